@@ -1,0 +1,112 @@
+"""Runs this folder on every rank: `torchrun --nproc-per-node N -m pytest tests/distributed`.
+
+Ranks use NCCL with a GPU each, share GPUs when there are fewer, and use gloo when there is none.
+Rank 0 reports for all. Plain pytest collects this folder only when it is named, and as one rank.
+"""
+
+import datetime
+import itertools
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+UNDER_TORCHRUN = "RANK" in os.environ
+RANK = int(os.environ.get("RANK", 0))
+SIZE = int(os.environ.get("WORLD_SIZE", 1))
+PATIENCE = datetime.timedelta(minutes=5)
+# How long a rank that has failed waits for the rest, which may be stuck in a collective.
+PATIENCE_AFTER_FAILURE = datetime.timedelta(seconds=10)
+
+_store = None
+_phases = itertools.count()
+
+
+def pytest_ignore_collect(config):
+    here = Path(__file__).parent
+    named = (config.invocation_params.dir / argument.split("::")[0] for argument in config.args)
+    is_named = any(path.resolve().is_relative_to(here.resolve()) for path in named)
+    return None if UNDER_TORCHRUN or is_named else True
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    if RANK > 0:
+        config.get_terminal_writer()._file = open(os.devnull, "w")  # noqa: SIM115
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device():
+    """This rank's device, with torch.distributed initialised."""
+    global _store
+    device = _claim_gpu() if torch.cuda.is_available() else torch.device("cpu")
+    if UNDER_TORCHRUN:
+        store, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
+    else:
+        store = dist.HashStore()
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=RANK, world_size=SIZE, timeout=PATIENCE)
+    _store = dist.PrefixStore("outcomes", store)
+    yield device
+    # Captured CUDA graphs keep NCCL's communicators busy, and destroying those would hang.
+    if device.type == "cpu":
+        dist.destroy_process_group()
+
+
+def _claim_gpu():
+    count = torch.cuda.device_count()
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count:
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ["NCCL_HOSTID"] = f"rank{RANK}"
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        if int(os.environ["LOCAL_WORLD_SIZE"]) == SIZE:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
+    torch.cuda.set_device(device)
+    return device
+
+
+@pytest.fixture
+def shared_path(device):
+    """One empty folder for all ranks. Across nodes, TMPDIR must be on a shared file system."""
+    with tempfile.TemporaryDirectory() as own:
+        names = [own]
+        dist.broadcast_object_list(names, src=0, device=device)
+        yield Path(names[0])
+
+
+@pytest.fixture(scope="session")
+def megatron(device):
+    """Makes megatron.core usable on this device. Import it only after this fixture has run."""
+    from scripts import cpu_megatron
+
+    if device.type == "cpu":
+        cpu_megatron.install()
+    else:
+        cpu_megatron.allow_sequence_parallel_norm()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    """Give every rank the same outcome, and end the run if a failure has left others waiting."""
+    report = yield
+    if _store is None or SIZE == 1:
+        return report
+    phase = next(_phases)
+    keys = [f"{phase}/{rank}" for rank in range(SIZE)]
+    _store.set(keys[RANK], f"on rank {RANK}:\n{report.longreprtext}" if report.failed else "-")
+    try:
+        _store.wait(keys, PATIENCE_AFTER_FAILURE if report.failed else PATIENCE)
+    except dist.DistError:
+        reason = report.longreprtext if report.failed else "another rank never finished"
+        print(f"\nFAILED {report.nodeid} on rank {RANK}:\n{reason}", file=sys.stderr, flush=True)
+        os._exit(1)  # torchrun then stops the other ranks
+    failures = [text.decode() for text in _store.multi_get(keys) if text != b"-"]
+    if failures and not report.failed:
+        report.outcome, report.longrepr = "failed", failures[0]
+    return report
