@@ -1,0 +1,65 @@
+"""Checks on arguments that need no look at tensor values. Every error names its argument."""
+
+import math
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INTEGERS += (torch.uint16, torch.uint32)  # type: ignore[assignment]
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    dtypes: Collection[torch.dtype],
+    *,
+    shape: Sequence[int] | None = None,
+    device: torch.device | None = None,
+) -> None:
+    if isinstance(value, DTensor):
+        raise TypeError(f"{name} is a DTensor: pass {name}.to_local() and the process group")
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(f"{name} has dtype {value.dtype}, expected one of {allowed}")
+    if shape is not None and value.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {tuple(shape)}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on device {value.device}, but the logits are on {device}")
+
+
+def check_number(
+    name: str, value: object, low: float, high: float = math.inf, *, strict: bool = False
+) -> None:
+    """Require a finite number from `low` to `high`, both excluded if `strict`."""
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    number = float(value)
+    if math.isfinite(number) and (low < number < high if strict else low <= number <= high):
+        return
+    if high < math.inf:
+        wanted = f"{'strictly ' if strict else ''}between {low} and {high}"
+    else:
+        wanted = f"finite and {'greater than' if strict else 'at least'} {low}"
+    raise ValueError(f"{name} must be {wanted}, got {value!r}")
+
+
+def check_integer(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_no_gradient(name: str, value: Tensor) -> None:
+    if value.requires_grad:
+        raise ValueError(f"{name} requires grad, but it would get no gradient: detach it")

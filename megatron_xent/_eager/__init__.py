@@ -1,0 +1,44 @@
+"""The primitives in plain torch, for CPU and fp64. `kernels` has the same ones in Triton.
+
+All are local to one rank. Labels and ids are global.
+"""
+
+from megatron_xent._eager.divergence import divergence
+from megatron_xent._eager.listed import (
+    listed_hidden_gradient,
+    listed_logits,
+    listed_weight_gradient,
+)
+from megatron_xent._eager.masks import mark_bits, pack_bits
+from megatron_xent._eager.operands import (
+    add_slots,
+    finish_hidden_gradient,
+    scale_rows,
+    slab_dtype,
+)
+from megatron_xent._eager.rows import coefficients, combine
+from megatron_xent._eager.softmax import (
+    gradient_from_exponentials,
+    softmax_gradient,
+    summarize,
+    summary_bytes,
+)
+
+__all__ = [
+    "add_slots",
+    "coefficients",
+    "combine",
+    "divergence",
+    "finish_hidden_gradient",
+    "gradient_from_exponentials",
+    "listed_hidden_gradient",
+    "listed_logits",
+    "listed_weight_gradient",
+    "mark_bits",
+    "pack_bits",
+    "scale_rows",
+    "slab_dtype",
+    "softmax_gradient",
+    "summarize",
+    "summary_bytes",
+]

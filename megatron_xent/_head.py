@@ -1,0 +1,162 @@
+"""One call's logits, flattened to [tokens, columns] and ready for a back end."""
+
+import math
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from megatron_xent._arguments import FLOATS, check_tensor
+from megatron_xent._backend import backend_for
+from megatron_xent._blocks import Block, Product, Values, accumulator_dtype
+from megatron_xent._logits import (
+    DEFAULT_BUDGET,
+    DenseLogits,
+    LinearLogits,
+    Logits,
+    shard_width,
+    token_shape,
+)
+from megatron_xent._shard import Pending, Shard
+from megatron_xent._value_checks import ValueChecks
+
+
+class MainGrad:
+    """Holds the parameter itself, since a saved tensor may come back without its attributes."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        if getattr(parameter, "main_grad", None) is None:
+            raise ValueError("accumulate_into_main_grad=True, but weight has no main_grad")
+        self._parameter = parameter
+        shape, device = parameter.shape, parameter.device
+        check_tensor("weight.main_grad", self.buffer, FLOATS, shape=shape, device=device)
+
+    @property
+    def buffer(self) -> Tensor:
+        return self._parameter.main_grad  # type: ignore[attr-defined]
+
+    def mark_added(self) -> Tensor:
+        """Tell Megatron's DDP, and return the stand-in gradient that makes its hook run."""
+        parameter = self._parameter
+        parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+        # Without this, DDP drops a gradient that reaches a tied weight from its other use.
+        parameter.zero_out_wgrad = True  # type: ignore[attr-defined]
+        return parameter.new_zeros(()).expand_as(parameter)
+
+
+@dataclass(frozen=True)
+class Head:
+    source: Tensor  # hidden [tokens on this rank, H], or values [tokens, V]
+    weight: Tensor | None  # None for dense logits
+    bias: Tensor | None
+    scale: Tensor  # 1 / temperature for each token; NaN where that is invalid
+    softcap: float | None
+    shard: Shard
+    shape: tuple[int, ...]  # of per-token results
+    sequence_parallel: bool = False
+    reduce_hidden_grad: bool = True
+    main_grad: MainGrad | None = None
+    budget: int = DEFAULT_BUDGET
+    are_probabilities: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return len(self.scale)
+
+    @property
+    def backend(self) -> ModuleType:
+        return backend_for(self.source)
+
+    @property
+    def inputs(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        return self.source, self.weight, self.bias
+
+    @property
+    def needs_gradient(self) -> bool:
+        inputs = (tensor for tensor in self.inputs if tensor is not None)
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+
+    @property
+    def slab_dtype(self) -> torch.dtype:
+        return self.backend.slab_dtype(self.source.dtype)
+
+    @property
+    def slab_itemsize(self) -> int:
+        """0 where backward needs no slab: there is none, or it writes a dense gradient."""
+        return self.slab_dtype.itemsize if self.weight is not None and self.needs_gradient else 0
+
+    @property
+    def defers_scale(self) -> bool:
+        """Whether a row's factor can wait for the [N, H] data. fp16 lacks the range."""
+        return self.weight is not None and self.slab_dtype != torch.float16
+
+    def start_gather(self) -> Pending:
+        if self.sequence_parallel:
+            return self.shard.start_gather(self.source)
+        return lambda: self.source
+
+    def block(self, gather: Pending | None = None) -> Block:
+        """All tokens by this rank's real columns."""
+        real, first_id = slice(0, self.shard.columns), self.shard.first_id
+        if self.weight is None:
+            values = self.source[:, real]
+            return Values(values, self.scale, self.softcap, first_id, self.are_probabilities)
+        hidden = (gather or self.start_gather())()
+        bias = None if self.bias is None else self.bias[real].to(self.scale.dtype).contiguous()
+        return Product(hidden, self.weight[real], bias, self.scale, self.softcap, first_id)
+
+
+def shard_of(logits: Logits) -> Shard:
+    return Shard.of(logits.group, shard_width(logits), logits.vocab_size)
+
+
+def make_head(logits: Logits, checks: ValueChecks) -> Head:
+    shard, shape = shard_of(logits), token_shape(logits)
+    softcap = None if logits.softcap is None else float(logits.softcap)
+    if isinstance(logits, DenseLogits):
+        values = logits.values.reshape(-1, shard.width)
+        return Head(values, None, None, _scale(logits, values, checks), softcap, shard, shape)
+
+    hidden, weight = _operands(logits)
+    accumulates = logits.accumulate_into_main_grad and logits.weight.requires_grad
+    return Head(
+        hidden.reshape(-1, hidden.shape[-1]),
+        weight,
+        logits.bias,
+        _scale(logits, hidden, checks),
+        softcap,
+        shard,
+        shape,
+        sequence_parallel=logits.sequence_parallel and shard.ranks > 1,
+        reduce_hidden_grad=logits.reduce_hidden_grad,
+        main_grad=MainGrad(logits.weight) if accumulates and torch.is_grad_enabled() else None,
+        budget=int(logits.memory_budget),
+    )
+
+
+def _operands(logits: LinearLogits) -> tuple[Tensor, Tensor]:
+    """Cast as `linear` does under autocast, where autograd sees it."""
+    hidden, weight = logits.hidden, logits.weight
+    device = hidden.device.type
+    if torch.is_autocast_enabled(device) and torch.float64 not in (hidden.dtype, weight.dtype):
+        dtype = torch.get_autocast_dtype(device)
+        return hidden.to(dtype), weight.to(dtype)
+    if hidden.dtype != weight.dtype:
+        raise TypeError(
+            f"hidden has dtype {hidden.dtype}, but weight has {weight.dtype}: "
+            "cast one of them, or use torch.autocast"
+        )
+    return hidden, weight
+
+
+def _scale(logits: Logits, like: Tensor, checks: ValueChecks) -> Tensor:
+    shape, dtype = token_shape(logits), accumulator_dtype(like.dtype)
+    temperature = logits.temperature
+    if not isinstance(temperature, Tensor):
+        return like.new_full((math.prod(shape),), 1 / float(temperature), dtype=dtype)
+    # In fp64, so that a tensor and a number give the same scale.
+    temperature = temperature.to(like.device, torch.float64).expand(shape)
+    bad = ~((temperature > 0) & temperature.isfinite())
+    checks.add("temperature", "must be finite and greater than 0", temperature, bad)
+    return temperature.reciprocal().masked_fill(bad, math.nan).to(dtype).contiguous().view(-1)

@@ -1,0 +1,52 @@
+"""Restrictions of a softmax to some columns. Kernels read them as bits, one block at a time."""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from megatron_xent._blocks import SLAB_STEP, Block, round_up
+
+
+def mask_words(columns: int) -> int:
+    """The int32 words in a row of bits: whole tiles, so that a kernel needs no bounds check."""
+    return round_up(columns, SLAB_STEP) // 32
+
+
+@dataclass(frozen=True)
+class BoolMask:
+    allowed: Tensor  # [N, this rank's columns]
+    unrestricted: Tensor  # [N]: rows that allow everything
+    first_id: int
+
+    def bits(self, backend: ModuleType, rows: slice, block: Block) -> Tensor:
+        start, columns = block.first_id - self.first_id, block.shape[1]
+        bits = _new_bits(block)
+        allowed = self.allowed[rows, start : start + columns]
+        backend.pack_bits(allowed, self.unrestricted[rows], bits)
+        return bits
+
+
+@dataclass(frozen=True)
+class ListMask:
+    """Row i allows `ids[starts[i]:stops[i]]`, or everything else if `inverted`."""
+
+    ids: Tensor
+    starts: Tensor
+    stops: Tensor
+    inverted: bool = False
+
+    def bits(self, backend: ModuleType, rows: slice, block: Block) -> Tensor:
+        bits = _new_bits(block).fill_(-1 if self.inverted else 0)
+        lists = self.ids, self.starts[rows], self.stops[rows]
+        backend.mark_bits(*lists, block.first_id, block.shape[1], not self.inverted, bits)
+        return bits
+
+
+Mask = BoolMask | ListMask
+
+
+def _new_bits(block: Block) -> Tensor:
+    rows, columns = block.shape
+    return block.scale.new_empty(rows, mask_words(columns), dtype=torch.int32)

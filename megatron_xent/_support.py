@@ -1,0 +1,128 @@
+"""Log-probabilities renormalised over each token's own list of ids.
+
+A short list costs just its own logits. A long one takes the masked GEMM, and an empty one the
+plain GEMM. The choice depends on the row alone, so a token's result doesn't depend on its batch.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from megatron_xent._arguments import INTEGERS, check_tensor
+from megatron_xent._autograd import Outputs, Term, evaluate
+from megatron_xent._blocks import BAD, IGNORED, NO_LABEL, Wanted, round_up
+from megatron_xent._head import Head
+from megatron_xent._masks import ListMask
+from megatron_xent._shard import Shard
+from megatron_xent._targets import Support
+from megatron_xent._terms.listed import ListedTerm
+from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
+from megatron_xent._value_checks import ValueChecks, is_capturing
+
+LONGEST_SHORT_LIST = 768  # about where gathering rows of the weight costs as much as the GEMM
+_WIDTH_STEP = 16  # padded widths then all get one compiled kernel, with one order of summation
+
+
+def restricted_to_lists(
+    head: Head, labels: Tensor, support: Support, wanted: Wanted, checks: ValueChecks
+) -> tuple[Tensor, Outputs | None]:
+    """The log-probabilities, and the results over the whole vocabulary if any are wanted."""
+    ids, offsets = _checked_lists(head, support, checks)
+    starts, stops = offsets[:-1], offsets[1:]
+    lengths = stops - starts
+    is_long, is_empty = lengths > LONGEST_SHORT_LIST, lengths == 0
+    # Ignored tokens give 0 on any route, so they take the cheapest.
+    is_long, is_empty = is_long & (labels != IGNORED), is_empty & (labels != IGNORED)
+    is_short = ~(is_long | is_empty)
+    short_lengths = lengths.where(is_short & (labels != IGNORED), 0)
+    longest = short_lengths.max() if head.tokens else lengths.sum()
+    width, long_rows, empty_rows = torch.stack([longest, is_long.sum(), is_empty.sum()]).tolist()
+
+    wants_whole = wanted != Wanted()
+    passes = bool(long_rows) + bool(wants_whole or empty_rows)
+    listed = _padded_lists(ids, starts, short_lengths, round_up(max(width, 1), _WIDTH_STEP))
+    terms: list[Term] = [ListedTerm(listed)]
+    routes: list[Tensor] = []
+    if long_rows:
+        terms.append(_term_for(head, labels, is_long, passes, ListMask(ids, starts, stops)))
+        routes.append(is_long)
+    if wants_whole:
+        terms.append(SoftmaxTerm(plan_softmax(head, wanted, passes=passes), labels, wanted))
+    elif empty_rows:
+        terms.append(_term_for(head, labels, is_empty, passes))
+    if empty_rows:
+        routes.append(is_empty)
+
+    (logits,), *others = evaluate(head, terms, checks)
+    assert logits is not None
+    log_prob = _log_prob_among(head, logits, listed, labels.masked_fill(~is_short, IGNORED))
+    for route, (part, *_) in zip(routes, others, strict=False):
+        assert part is not None
+        if len(part) < head.tokens:
+            log_prob = log_prob.masked_scatter(route, part)
+        else:
+            log_prob = part.where(route, log_prob)
+    return log_prob, others[-1] if wants_whole else None
+
+
+def _checked_lists(head: Head, support: Support, checks: ValueChecks) -> tuple[Tensor, Tensor]:
+    device, vocab_size = head.source.device, head.shard.vocab_size
+    check_tensor("support.ids", support.ids, INTEGERS, device=device)
+    shape = (head.tokens + 1,)
+    check_tensor("support.offsets", support.offsets, INTEGERS, shape=shape, device=device)
+    if is_capturing(head.source):
+        raise ValueError(
+            "support can't be Support lists under CUDA-graph capture, because their lengths "
+            "choose the kernels: pass a bool mask"
+        )
+    ids, offsets = support.ids.long().contiguous(), support.offsets.long().contiguous()
+    out_of_range = (ids < 0) | (ids >= vocab_size)
+    checks.add("support.ids", f"must be in [0, {vocab_size})", ids, out_of_range)
+    misfit = offsets != offsets.clamp(0, len(ids))
+    misfit[0] |= offsets[0] != 0
+    misfit[-1] |= offsets[-1] != len(ids)
+    misfit[1:] |= offsets[1:] < offsets[:-1]
+    checks.add("support.offsets", f"must rise from 0 to len(ids) = {len(ids)}", offsets, misfit)
+    # The lengths are about to be read anyway, and bad offsets must reach no kernel.
+    checks.send(head.source)
+    checks.raise_if_flagged()
+    return ids, offsets
+
+
+def _padded_lists(ids: Tensor, starts: Tensor, lengths: Tensor, width: int) -> Tensor:
+    """[N, width]: each list in falling order, with -1 for repeats and after its end."""
+    if not len(ids):
+        return ids.new_full((len(starts), width), -1)
+    places = torch.arange(width, device=ids.device)
+    padded = ids[(starts[:, None] + places).clamp_(max=len(ids) - 1)]
+    padded = padded.masked_fill_(places >= lengths[:, None], -1).sort(descending=True).values
+    padded[:, 1:].masked_fill_(padded[:, 1:] == padded[:, :-1], -1)
+    return padded
+
+
+def _term_for(
+    head: Head, labels: Tensor, route: Tensor, passes: int, mask: ListMask | None = None
+) -> SoftmaxTerm:
+    masked = mask is not None
+    if head.weight is None:  # picking rows of dense logits would copy them
+        plan = plan_softmax(head, Wanted(), masked=masked, passes=passes)
+        return SoftmaxTerm(plan, labels.masked_fill(~route, IGNORED), mask=mask)
+    rows = route.nonzero()[:, 0]
+    if mask is not None:
+        mask = replace(mask, starts=mask.starts[rows], stops=mask.stops[rows])
+    plan = plan_softmax(head, Wanted(), masked=masked, rows=len(rows), passes=passes)
+    return SoftmaxTerm(plan, labels[rows], mask=mask, rows=rows)
+
+
+def _log_prob_among(head: Head, logits: Tensor, listed: Tensor, labels: Tensor) -> Tensor:
+    """The listed logits are dense logits of their own, on every rank."""
+    is_listed, place = (listed == labels[:, None]).max(1)
+    has_no_label = (labels == IGNORED) | (labels == BAD)
+    places = labels.where(has_no_label, place.masked_fill(~is_listed, NO_LABEL))
+    shard = Shard.of(None, logits.shape[1], None)
+    among = Head(logits, None, None, torch.ones_like(head.scale), None, shard, (head.tokens,))
+    term = SoftmaxTerm(plan_softmax(among, Wanted()), places)
+    ((log_prob, *_),) = evaluate(among, [term], ValueChecks(shard))
+    assert log_prob is not None
+    return log_prob

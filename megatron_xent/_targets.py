@@ -1,0 +1,50 @@
+"""Records that say what logits are compared with, or restricted to."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from megatron_xent._arguments import FLOATS, INTEGERS, check_tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Support:
+    """One list of global ids per token: token i has `ids[offsets[i]:offsets[i + 1]]`.
+
+    Tokens count in the order of `labels.flatten()`. An empty list means no restriction.
+    """
+
+    ids: Tensor
+    offsets: Tensor
+
+    def __post_init__(self) -> None:
+        for name, value in (("Support.ids", self.ids), ("Support.offsets", self.offsets)):
+            check_tensor(name, value, INTEGERS)
+            if value.dim() != 1:
+                raise ValueError(f"{name} has shape {tuple(value.shape)}, expected one dimension")
+
+
+@dataclass(frozen=True, eq=False)
+class TopK:
+    """A teacher's [..., K] global ids (-1 is padding) and their log-probabilities."""
+
+    ids: Tensor
+    log_probs: Tensor
+
+    def __post_init__(self) -> None:
+        check_tensor("TopK.ids", self.ids, INTEGERS)
+        if self.ids.dim() == 0:
+            raise ValueError("TopK.ids has shape (), expected [..., K]")
+        check_tensor("TopK.log_probs", self.log_probs, FLOATS, shape=self.ids.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Probabilities:
+    """A teacher's [..., V] probabilities, sharded like the student's logits."""
+
+    values: Tensor
+
+    def __post_init__(self) -> None:
+        check_tensor("Probabilities.values", self.values, FLOATS)
+        if self.values.dim() == 0:
+            raise ValueError("Probabilities.values has shape (), expected [..., V]")

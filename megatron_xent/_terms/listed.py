@@ -1,0 +1,70 @@
+"""The logits of a few listed ids a token, without a GEMM over the vocabulary."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_xent._autograd import Outputs
+from megatron_xent._blocks import Block
+from megatron_xent._gradients import Gradients
+from megatron_xent._head import Head
+from megatron_xent._terms.softmax import Slots, SoftmaxState, SoftmaxTerm
+
+
+@dataclass(frozen=True)
+class ListedTerm:
+    """Gives [N, K] logits for `ids`, which don't repeat within a row. An id of -1 gives -inf."""
+
+    ids: Tensor
+
+    def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, Tensor | None]:
+        if block.shape[1] and self.ids.numel():
+            raw = head.backend.listed_logits(block, self.ids)
+        else:
+            raw = head.scale.new_zeros(self.ids.shape)
+        raw = head.shard.start_sum(raw)()  # exact in any order: all but one rank add 0
+        slope = None
+        if head.softcap is not None:
+            tanh = torch.tanh(raw / head.softcap)
+            raw, slope = tanh * head.softcap, 1 - tanh.square()
+        logits = (raw * head.scale[:, None]).masked_fill_(self.ids < 0, -torch.inf)
+        return (logits,), (), slope
+
+    def backward(
+        self, state: Tensor | None, upstream: Outputs, into: Gradients, *, fresh: bool, last: bool
+    ) -> None:
+        into.add_listed(self.ids, self.raw_gradient(into.head, state, upstream[0]), last=last)
+
+    def raw_gradient(self, head: Head, slope: Tensor | None, upstream: Tensor | None) -> Tensor:
+        assert upstream is not None
+        factor = head.scale[:, None] if slope is None else head.scale[:, None] * slope
+        return (upstream * factor).where((self.ids >= 0) & (upstream != 0), 0).contiguous()
+
+
+@dataclass(frozen=True)
+class ListedAndRestTerm:
+    """Gives listed logits and the logsumexp of all others, with one pair of backward GEMMs."""
+
+    listed: ListedTerm
+    rest: SoftmaxTerm  # masked to leave the listed ids out
+
+    def forward(
+        self, head: Head, block: Block
+    ) -> tuple[Outputs, Outputs, tuple[Tensor | None, SoftmaxState]]:
+        (_, logsumexp, *_), _, state = self.rest.forward(head, block)
+        (logits,), _, slope = self.listed.forward(head, block)
+        return (logits, logsumexp), (), (slope, state)
+
+    def backward(
+        self,
+        state: tuple[Tensor | None, SoftmaxState],
+        upstream: Outputs,
+        into: Gradients,
+        *,
+        fresh: bool,
+        last: bool,
+    ) -> None:
+        slope, rest = state
+        slots = Slots(self.listed.ids, self.listed.raw_gradient(into.head, slope, upstream[0]))
+        self.rest.backward(rest, (None, upstream[1]), into, fresh=fresh, last=last, slots=slots)

@@ -1,0 +1,98 @@
+"""Per-token statistics for RL and evaluation."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_xent._arguments import check_tensor
+from megatron_xent._autograd import Outputs, Term, evaluate
+from megatron_xent._blocks import Wanted
+from megatron_xent._head import Head, make_head, shard_of
+from megatron_xent._logits import Logits, check_logits
+from megatron_xent._masks import BoolMask
+from megatron_xent._support import restricted_to_lists
+from megatron_xent._targets import Support
+from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
+from megatron_xent._tokens import make_tokens
+from megatron_xent._value_checks import ValueChecks
+
+
+@dataclass(frozen=True, eq=False)
+class TokenStats:
+    """Results in the labels' shape; None for what was not asked. All but `argmax` have gradients.
+
+    Ignored tokens give 0, and -1 in `argmax`.
+    """
+
+    log_prob: Tensor
+    logsumexp: Tensor | None
+    entropy: Tensor | None
+    argmax: Tensor | None
+
+
+def token_stats(
+    logits: Logits,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    entropy: bool = False,
+    argmax: bool = False,
+    support: Support | Tensor | None = None,
+) -> TokenStats:
+    """Each label's log-probability, with other statistics of its token's distribution.
+
+    A token's results are the same bits whatever the batch, budget or other statistics.
+
+    Args:
+        support: The ids that the sampler could draw: `Support` lists, or a bool mask shaped like
+            this rank's logits. It renormalises `log_prob` only. An empty list or all-False row
+            means no restriction. A label outside its support gives -inf and no gradient. With
+            lists and neither `entropy` nor `argmax`, `logsumexp` is None.
+    """
+    check_logits("logits", logits)
+    if labels is None:
+        raise TypeError("labels must be a tensor, got None")
+    checks = ValueChecks(shard_of(logits))
+    head = make_head(logits, checks)
+    ids = make_tokens(head, checks, labels, ignore_index).labels
+    wanted = Wanted(entropy=bool(entropy), argmax=bool(argmax))
+
+    whole: Outputs | None
+    if support is None:
+        (whole,) = evaluate(head, [SoftmaxTerm(plan_softmax(head, wanted), ids, wanted)], checks)
+        log_prob = whole[0]
+    elif isinstance(support, Support):
+        log_prob, whole = restricted_to_lists(head, ids, support, wanted, checks)
+    else:
+        log_prob, whole = _restricted_to_mask(head, ids, support, wanted, checks)
+
+    assert log_prob is not None
+    if support is not None:
+        # A label outside its support is -inf whatever the logits are, so it has no gradient.
+        log_prob = log_prob.masked_fill(log_prob == -torch.inf, -torch.inf)
+    _, logsumexp, entropies, _, predictions, _ = whole or (None,) * 6
+    others = (
+        None if x is None else x.view(head.shape) for x in (logsumexp, entropies, predictions)
+    )
+    return TokenStats(log_prob.view(head.shape), *others)
+
+
+def _restricted_to_mask(
+    head: Head, labels: Tensor, support: Tensor, wanted: Wanted, checks: ValueChecks
+) -> tuple[Tensor, Outputs]:
+    shard = head.shard
+    shape, device = (*head.shape, shard.width), head.source.device
+    check_tensor("support", support, (torch.bool,), shape=shape, device=device)
+    plans = [plan_softmax(head, Wanted(), masked=True, passes=2)]
+    plans.append(plan_softmax(head, wanted, passes=2))
+    allowed = support.reshape(-1, shard.width)
+    unrestricted = ~shard.stack(allowed[:, : shard.columns].any(1)).any(0)
+    mask = BoolMask(allowed, unrestricted, shard.first_id)
+    terms: list[Term] = [
+        SoftmaxTerm(plans[0], labels, mask=mask),
+        SoftmaxTerm(plans[1], labels, wanted),
+    ]
+    (log_prob, *_), whole = evaluate(head, terms, checks)
+    assert log_prob is not None
+    return log_prob, whole
