@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import logging
 import os
 import runpy
 import sys
@@ -115,6 +116,9 @@ class _Idle:
     record = wait = wait_event = wait_stream = synchronize = _constant()
     elapsed_time = _constant(0.0)
 
+    def record_event(self) -> "_Idle":
+        return self
+
 
 @dataclasses.dataclass
 class _Properties:
@@ -155,6 +159,8 @@ def _adapt_core() -> None:
 
     random._get_cuda_rng_state = torch.cuda.get_rng_state
     random._set_cuda_rng_state = torch.cuda.set_rng_state
+    # The two generators are one here, which is what this warning is about.
+    logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG" not in record.msg)
     # Without Transformer Engine this check calls isinstance() on a placeholder, and raises.
     multi_token_prediction.is_inference_column_parallel_linear = _constant(False)
     allow_sequence_parallel_norm()

@@ -1,0 +1,81 @@
+"""Run an unmodified Megatron script with the fused head's flags added to its own.
+
+    torchrun ... -m megatron_xent pretrain_gpt.py <its arguments> --fused-lm-head
+
+`-m megatron_xent SCRIPT --help` lists the flags. Without any, the script runs as it would alone.
+"""
+
+import argparse
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+_FLAG = "--fused-lm-head"
+
+
+class _FlagInjector:
+    """Adds the flags to whichever parser meets them.
+
+    Waiting for that moment lets the script set up its paths and environment before anything
+    imports Megatron.
+    """
+
+    def __init__(self) -> None:
+        self.parsed = False
+        parse = argparse.ArgumentParser.parse_known_args
+
+        def parse_with_flags(
+            parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None
+        ) -> Any:
+            words = sys.argv[1:] if args is None else list(args)
+            if _has_flag(words) or {"-h", "--help"} & set(words):
+                self.parsed = True
+                if _FLAG not in parser._option_string_actions:
+                    from megatron_xent.mcore import add_arguments
+
+                    return add_arguments(parser).parse_known_args(words, namespace)
+            return parse(parser, words, namespace)
+
+        argparse.ArgumentParser.parse_known_args = parse_with_flags  # type: ignore[assignment]
+
+
+def _has_flag(words: Sequence[str]) -> bool:
+    return any(str(word).startswith(_FLAG) for word in words)
+
+
+def _run_script(script: str, arguments: list[str]) -> None:
+    # As `python script.py` has it: the script's folder in place of the working directory.
+    if sys.path[0] == os.getcwd():
+        del sys.path[0]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    sys.argv = [script, *arguments]
+    injector = _FlagInjector()
+    runpy.run_path(script, run_name="__main__")
+    if _has_flag(arguments) and not injector.parsed:
+        sys.exit(
+            f"error: {_FLAG} had no effect, since {script} does not use argparse. "
+            "Call megatron_xent.mcore.patch_model on its model instead."
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m megatron_xent",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("script", help="a training script, such as pretrain_gpt.py")
+    # Everything after the script's name is the script's own.
+    script = parser.parse_args(sys.argv[1:2]).script if not _has_flag(sys.argv[1:2]) else None
+    if script is None:
+        parser.error(f"{sys.argv[1]} goes after the script's name")
+    if not os.path.isfile(script):
+        parser.error(f"no such script: {script}")
+    _run_script(script, sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,236 @@
+"""One patched model: two of its methods are overridden, so that its layer and its loss meet."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron.core.transformer import multi_token_prediction
+from torch import Tensor
+
+from megatron_xent.mcore._deferred import DeferredLogits, Projection
+from megatron_xent.mcore._layer import IGNORED, FusedOutputLayer, LayerMode, megatron_losses
+from megatron_xent.mcore._obstacles import (
+    config_obstacle,
+    interception_obstacle,
+    projection_obstacle,
+    warnings_of,
+)
+from megatron_xent.mcore._options import HeadOptions
+from megatron_xent.mcore._override import Arguments, Override
+from megatron_xent.mcore._seam import LOSS_METHOD, head_method, positional_names
+from megatron_xent.mcore._stock_path import cap_and_mask, dense_logits, sharding_group
+
+# From 0.19 on, MTP logs how often each head's argmax is right.
+_MTP_READS_ARGMAX = hasattr(multi_token_prediction, "_compute_mtp_acceptance_counts")
+
+
+@dataclasses.dataclass
+class _Call:
+    """One pass through the head's method."""
+
+    labels: Tensor | None  # the main head's; MTP's heads get rolled copies of these two
+    loss_mask: Tensor | None
+    loss_ran: bool = False
+
+
+@dataclasses.dataclass
+class Capture:
+    """A request for the main head's logits in place of its loss."""
+
+    obstacle: str | None = None
+    projection: Projection | None = None
+    output: Tensor | None = None  # what the model was given to return
+
+    def take(self, logits: Tensor) -> Tensor:
+        if not isinstance(logits, DeferredLogits):
+            self.output = logits
+        elif logits.dense is not None:
+            self.output = logits.dense
+        else:
+            self.projection = logits.projection
+            self.output = torch.empty(0, dtype=torch.float32, device=logits.device)
+        return self.output
+
+
+class Head:
+    """The fused head of one model chunk. It holds no tensor between calls."""
+
+    def __init__(self, model: Any, options: HeadOptions) -> None:
+        self.model, self.options = model, options
+        self.warn = warnings_of(model)
+        # Told of the first fused loss, or on other pipeline stages of the first output.
+        self.on_first_call: Callable[[Head, Any], None] | None = None
+        self.capture: Capture | None = None
+        self._call: _Call | None = None
+        self._adopted: list[tuple[Any, dict[str, Any]]] = []
+        method = head_method(model)
+        assert method is not None
+        self._positional_names = positional_names(model, method)
+        self._run_method = Override(model, method, self._run)
+        self._loss_method = Override(model, LOSS_METHOD, self._loss, keep_signature=False)
+        self._adopt_layer()
+
+    def remove(self) -> None:
+        self._run_method.remove()
+        self._loss_method.remove()
+        for layer, state in self._adopted:
+            if state:
+                vars(layer).update(state)
+            elif type(layer) is FusedOutputLayer:
+                layer.__class__ = ColumnParallelLinear
+                del layer._options, layer._warn
+            else:  # FSDP2 has derived a class from ours, which without options acts as stock
+                layer._options = HeadOptions()
+
+    def obstacle(self) -> str | None:
+        """Why the head has to stay stock, as far as this pipeline stage can tell."""
+        model = self.model
+        if (obstacle := config_obstacle(model.config)) or not model.post_process:
+            return obstacle
+        layer = model.output_layer
+        if obstacle := interception_obstacle(model, layer, FusedOutputLayer.forward):
+            return obstacle
+        stock_loss = getattr(LanguageModule, LOSS_METHOD)
+        if not self._loss_method.replaces_only(stock_loss):
+            return f"the model has a {LOSS_METHOD} of its own"
+        return projection_obstacle(layer)
+
+    def group_of(self, logits: Tensor) -> Any:
+        return sharding_group(logits, self.model.vocab_size, self.model.pg_collection.tp)
+
+    def _adopt_layer(self) -> None:
+        """Make the layer fusable in place, which keeps its parameters, hooks and wrappers."""
+        layer = self.model.output_layer if self.model.post_process else None
+        if any(layer is adopted for adopted, _ in self._adopted):
+            return
+        if isinstance(layer, FusedOutputLayer):
+            self._adopted.append((layer, {"_options": layer._options, "_warn": layer._warn}))
+        elif layer is not None and type(layer) is ColumnParallelLinear:
+            self._adopted.append((layer, {}))
+            layer.__class__ = FusedOutputLayer
+        else:
+            return
+        layer._options, layer._warn = self.options, self.warn
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        method = self._run_method.original
+        if not self.model.post_process:
+            output = method(*args, **kwargs)
+            self._report_first_call(output)
+            return output
+        self._adopt_layer()  # a subclass may have put in another since
+        arguments = Arguments(self._positional_names, args, kwargs)
+        labels, loss_mask = arguments.get("labels"), arguments.get("loss_mask")
+        processor = arguments.get("output_processor")
+
+        capture = self.capture
+        fuses = labels is not None or capture is not None
+        if fuses and (obstacle := (capture and capture.obstacle) or self.obstacle()):
+            self.warn(obstacle)
+            fuses = False
+        if fuses and processor is not None:
+            arguments["output_processor"] = self._with_real_logits(processor)
+        elif labels is not None and (fuses or self._loss_terms()):
+            labels = arguments["labels"] = self._drop_masked_outliers(labels, loss_mask)
+
+        call = _Call(labels, loss_mask)
+        with self._serving(call, defers=fuses):
+            output = method(*arguments.args, **arguments.kwargs)
+        if capture is not None:
+            return capture.take(output)
+        if labels is not None and not call.loss_ran and (terms := self._loss_terms()):
+            raise RuntimeError(
+                f"{' and '.join(terms)} cannot be applied: the loss is computed by an "
+                f"output_processor or by the model's own {LOSS_METHOD}"
+            )
+        return output
+
+    @contextlib.contextmanager
+    def _serving(self, call: _Call | None, defers: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_assigned(self, "_call", call))
+            # Whatever now stands in the layer's place is capped as a whole, adapter included.
+            raw = self.options.changes_logits and not defers
+            if raw:
+                layer = self.model.output_layer
+                stack.enter_context(layer.register_forward_hook(self._cap_and_mask, prepend=True))
+            for layer, _ in self._adopted:
+                stack.enter_context(_assigned(layer, "_mode", LayerMode(defers, raw)))
+            yield
+
+    def _cap_and_mask(self, layer: Any, inputs: Any, output: tuple) -> tuple:
+        logits, *rest = output
+        return cap_and_mask(logits, self.options, self.group_of(logits)), *rest
+
+    def _with_real_logits(self, processor: Callable) -> Callable:
+        """An output_processor gets the stock layer. The MTP heads before it are still fused."""
+
+        def process(*args: Any, **kwargs: Any) -> Any:
+            self.warn("the model is given an output_processor")
+            with self._serving(self._call, defers=False):
+                return processor(*args, **kwargs)
+
+        return process
+
+    def _drop_masked_outliers(self, labels: Tensor, loss_mask: Tensor | None) -> Tensor:
+        """Stock takes any label where the mask is 0, so these must not count as errors."""
+        if loss_mask is None or loss_mask.shape != labels.shape:
+            return labels
+        size = self.options.vocab_size or self.model.vocab_size
+        return labels.long().masked_fill((labels >= size) & (loss_mask == 0), IGNORED)
+
+    def _loss_terms(self) -> dict[str, Any]:
+        return self.options.loss_terms(self.model.training)
+
+    def _loss(self, labels: Tensor, logits: Tensor, return_argmax: bool = False) -> Any:
+        is_main = self._call is None or labels is self._call.labels
+        if is_main and self.capture is not None:
+            return logits.transpose(0, 1)
+        terms = self._loss_terms()
+        deferred = logits if isinstance(logits, DeferredLogits) else None
+        if deferred is not None and deferred.dense is None and not deferred.projection.batch_first:
+            fused = deferred.projection.logits()
+            self._report_first_call(fused)
+            argmax = return_argmax or (_MTP_READS_ARGMAX and self.model.training and not is_main)
+            losses = megatron_losses(fused, labels, argmax=argmax, **terms)
+            deferred.losses = losses if argmax else None
+        else:
+            logits = logits if deferred is None else deferred.materialize(LOSS_METHOD)
+            if not terms or not self._loss_method.wraps(getattr(LanguageModule, LOSS_METHOD)):
+                return self._stock_loss(labels, logits, return_argmax)
+            dense = dense_logits(logits, self.options, self.group_of(logits))
+            losses = megatron_losses(dense, labels, argmax=return_argmax, **terms)
+        if is_main and self._call is not None:
+            self._call.loss_ran = True
+        loss = losses.loss.t().contiguous()
+        return (loss, losses.argmax) if return_argmax else loss
+
+    def _stock_loss(self, labels: Tensor, logits: Tensor, return_argmax: bool) -> Any:
+        stock = self._loss_method.original
+        if not return_argmax:
+            return stock(labels, logits)
+        if "return_argmax" in inspect.signature(stock).parameters:
+            return stock(labels, logits, return_argmax=True)
+        return stock(labels, logits), None
+
+    def _report_first_call(self, subject: Any) -> None:
+        if self.on_first_call is not None:
+            report, self.on_first_call = self.on_first_call, None
+            report(self, subject)
+
+
+@contextlib.contextmanager
+def _assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
+    state = vars(owner)
+    previous = {name: state[name]} if name in state else {}
+    state[name] = value
+    try:
+        yield
+    finally:
+        del state[name]
+        state.update(previous)

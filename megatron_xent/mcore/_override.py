@@ -1,0 +1,65 @@
+"""A method overridden on one object, in a way that can be undone and survives `deepcopy`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+class Override:
+    """Installs itself as `owner.name`. `function` is a bound method, which `deepcopy` rebinds."""
+
+    def __init__(
+        self, owner: Any, name: str, function: Callable, keep_signature: bool = True
+    ) -> None:
+        self._owner, self._name, self._keep_signature = owner, name, keep_signature
+        self._function: Callable | None = function
+        self._shadowed = vars(owner).get(name)
+        setattr(owner, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._function or self.original)(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Megatron inspects these methods to learn which arguments it may pass."""
+        is_own = self._function is not None and not self._keep_signature
+        return inspect.signature(self._function if self._function and is_own else self.original)
+
+    @property
+    def original(self) -> Callable:
+        return self._shadowed or getattr(type(self._owner), self._name).__get__(self._owner)
+
+    def wraps(self, function: Callable) -> bool:
+        """Whether the overridden method is this function."""
+        return getattr(self.original, "__func__", None) is function
+
+    def replaces_only(self, function: Callable) -> bool:
+        """Whether nobody else has overridden this function, before or since."""
+        return self.wraps(function) and vars(self._owner).get(self._name) is self
+
+    def remove(self) -> None:
+        # Someone who has wrapped this override since keeps calling it, and now gets the original.
+        self._function = None
+        if vars(self._owner).get(self._name) is self:
+            delattr(self._owner, self._name)
+            if self._shadowed is not None:
+                setattr(self._owner, self._name, self._shadowed)
+
+
+class Arguments:
+    """A call's arguments by name, however they were passed."""
+
+    def __init__(self, names: list[str], args: tuple, kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = list(args), kwargs
+        self._positions = {name: index for index, name in enumerate(names[: len(args)])}
+
+    def get(self, name: str) -> Any:
+        return (
+            self.args[self._positions[name]] if name in self._positions else self.kwargs.get(name)
+        )
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self._positions:
+            self.args[self._positions[name]] = value
+        else:
+            self.kwargs[name] = value

@@ -1,0 +1,37 @@
+"""The head's options on real logits, so that none is lost where the head is not fused."""
+
+from typing import Any
+
+import torch
+from megatron.core.utils import get_pg_rank
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from megatron_xent import DenseLogits
+from megatron_xent.mcore._options import HeadOptions
+
+
+def sharding_group(logits: Tensor, padded_size: int, group: Any) -> ProcessGroup | None:
+    """The group over which these logits are split. Gathered ones have none."""
+    return None if logits.shape[-1] == padded_size else group
+
+
+def cap_and_mask(logits: Tensor, options: HeadOptions, group: ProcessGroup | None) -> Tensor:
+    if options.softcap is not None:
+        logits = options.softcap * torch.tanh(logits / options.softcap)
+    if options.vocab_size is not None:
+        width = logits.shape[-1]
+        ids = torch.arange(width, device=logits.device) + get_pg_rank(group) * width
+        # Finite, since stock losses multiply logits by probabilities of 0.
+        logits = logits.masked_fill(ids >= options.vocab_size, torch.finfo(logits.dtype).min)
+    return logits
+
+
+def dense_logits(
+    logits: Tensor,
+    options: HeadOptions,
+    group: ProcessGroup | None,
+    temperature: float | Tensor = 1.0,
+) -> DenseLogits:
+    """Describe logits that have been through `cap_and_mask`."""
+    return DenseLogits(logits, temperature=temperature, vocab_size=options.vocab_size, group=group)
