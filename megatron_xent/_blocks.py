@@ -143,7 +143,7 @@ class Coefficient(IntEnum):
 
 
 class Match(IntEnum):
-    """How a row of the student meets the teacher's, and what its gradient is multiplied by."""
+    """How a row of the student meets the teacher's, and its gradient's weights. In fp64."""
 
     STUDENT_LOGSUMEXP = 0
     TEACHER_LOGSUMEXP = 1

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from megatron_xent._arguments import FLOATS, check_choice, check_number, check_tensor
 from megatron_xent._autograd import evaluate
-from megatron_xent._backend import uses_triton
 from megatron_xent._blocks import Kind
 from megatron_xent._divergences import mix
 from megatron_xent._head import Head, make_head, shard_of
@@ -124,7 +123,7 @@ def _check_matches(student: Head, teacher: Head) -> None:
             f"the teacher's tokens have shape {teacher.shape}, but the student's {student.shape}"
         )
     check_tensor("teacher", teacher.source, FLOATS, device=student.source.device)
-    if uses_triton(teacher.source) != uses_triton(student.source):
+    if teacher.backend is not student.backend:
         raise TypeError(
             f"the teacher has dtype {teacher.source.dtype} and the student {student.source.dtype}: "
             "on a GPU, both or neither must be float64"

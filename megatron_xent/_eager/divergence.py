@@ -30,8 +30,9 @@ def divergence(
         table = match[:, rows, None]
         ours, slope = capped_logits(student, rows, raw_logits(student, rows, columns))
         theirs, _ = capped_logits(teacher, rows, raw_logits(teacher, rows, columns))
-        ours = ours - table[Match.STUDENT_LOGSUMEXP]
+        ours = (ours - table[Match.STUDENT_LOGSUMEXP]).to(ours.dtype)
         theirs = (theirs - table[Match.TEACHER_LOGSUMEXP]).to(ours.dtype)
+        table = table.to(ours.dtype)
         p = ours.exp()
         ratio = log_ratio(kind, ours, theirs, beta) if kind.is_centred else None
         if sums:

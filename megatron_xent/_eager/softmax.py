@@ -26,7 +26,7 @@ from megatron_xent._eager.tiles import (
 )
 
 
-def summary_bytes(source: Tensor, weight: Tensor | None, wanted: Wanted, columns: int) -> int:
+def summary_bytes(weight: Tensor | None, wanted: Wanted, columns: int) -> int:
     """The scratch that `summarize` or a gradient needs for each row."""
     return 8 * ceil_div(columns, TILE_COLUMNS)
 

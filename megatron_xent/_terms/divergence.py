@@ -47,7 +47,7 @@ def plan_divergence(student: Head, teacher: Head) -> Plan:
 def _row_bytes(student: Head, teacher: Head, columns: int) -> int:
     total = 0
     for head in (student, teacher):
-        total += head.backend.summary_bytes(head.source, head.weight, Wanted(), columns)
+        total += head.backend.summary_bytes(head.weight, Wanted(), columns)
         if head.weight is not None:
             total += head.scale.itemsize * slab_stride(columns)
     return total
@@ -75,9 +75,8 @@ class DivergenceTerm:
         rows, columns = block.shape
         kept_columns = min(self.plan.kept_columns, columns)
         kept = new_slab(head, rows, kept_columns) if kept_columns else None
-        state = DivergenceState(
-            head.scale.new_zeros(len(Match), rows), kept, head.scale.new_zeros(rows)
-        )
+        match = head.scale.new_zeros(len(Match), rows, dtype=torch.float64)
+        state = DivergenceState(match, kept, head.scale.new_zeros(rows))
         divergence, label_loss = torch.empty_like(head.scale), torch.empty_like(head.scale)
         teacher = self.teacher.block()
         # Chunks hold collectives, so every rank must cut the same ones.

@@ -36,7 +36,7 @@ def plan_softmax(
 
 
 def _row_bytes(head: Head, wanted: Wanted, masked: bool, columns: int) -> int:
-    tiles = head.backend.summary_bytes(head.source, head.weight, wanted, columns)
+    tiles = head.backend.summary_bytes(head.weight, wanted, columns)
     return tiles + (4 * mask_words(columns) if masked else 0)
 
 

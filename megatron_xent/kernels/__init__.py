@@ -1,0 +1,37 @@
+"""The primitives in Triton. Private. `megatron_xent._eager` has the same ones, and documents them."""
+
+from megatron_xent.kernels._divergence import divergence
+from megatron_xent.kernels._listed import (
+    listed_hidden_gradient,
+    listed_logits,
+    listed_weight_gradient,
+)
+from megatron_xent.kernels._masks import mark_bits, pack_bits
+from megatron_xent.kernels._operands import (
+    add_slots,
+    finish_hidden_gradient,
+    scale_rows,
+    slab_dtype,
+)
+from megatron_xent.kernels._rows import coefficients, combine
+from megatron_xent.kernels._softmax_gradient import gradient_from_exponentials, softmax_gradient
+from megatron_xent.kernels._summary import summarize, summary_bytes
+
+__all__ = [
+    "add_slots",
+    "coefficients",
+    "combine",
+    "divergence",
+    "finish_hidden_gradient",
+    "gradient_from_exponentials",
+    "listed_hidden_gradient",
+    "listed_logits",
+    "listed_weight_gradient",
+    "mark_bits",
+    "pack_bits",
+    "scale_rows",
+    "slab_dtype",
+    "softmax_gradient",
+    "summarize",
+    "summary_bytes",
+]

@@ -1,0 +1,102 @@
+"""Builds every kernel that the public API launches for a GPU that isn't there, and runs none.
+
+    python -m tests.ahead_of_time 90
+
+prints one JSON record a kernel. It needs a process of its own, without Triton's interpreter.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import megatron_xent as mx
+from megatron_xent.kernels._tile_table import Gpu
+from tests.interpreter import route_to_kernels
+
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def compile_instead_of_launching(capability):
+    """Returns a dict that collects the compiled kernels."""
+    patch, built = pytest.MonkeyPatch(), {}
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    route_to_kernels(patch, Gpu(capability // 10, 100, SHARED_BYTES[capability]))
+
+    def launcher(function, grid):
+        def build(*args, **kwargs):
+            compiled = function.run(*args, grid=grid, warmup=True, **kwargs)
+            built[compiled.hash] = compiled
+
+        return build
+
+    patch.setattr(triton.JITFunction, "__getitem__", launcher)
+    return built
+
+
+def linear(tokens, hidden_size, dtype=torch.bfloat16, vocab=1024, bias=False, **options):
+    hidden, weight = (
+        torch.zeros(rows, hidden_size, dtype=dtype, requires_grad=True) for rows in (tokens, vocab)
+    )
+    offsets = torch.zeros(vocab, dtype=dtype, requires_grad=True) if bias else None
+    return mx.LinearLogits(hidden, weight, bias=offsets, **options)
+
+
+def call_everything():
+    labels = torch.zeros(64, dtype=torch.long)
+    tight = {"memory_budget": 64 * 256 * 6}
+    mask = torch.ones(64, 1024, dtype=torch.bool)
+    lists = mx.Support(torch.arange(863), torch.arange(65).masked_fill(torch.arange(65) == 64, 863))
+    top_k = mx.TopK(torch.arange(4).expand(64, 4), torch.full((64, 4), -2.0))
+    dense = mx.DenseLogits(torch.zeros(64, 1024, dtype=torch.bfloat16, requires_grad=True))
+
+    for hidden_size in (1024, 2048):
+        mx.cross_entropy(linear(64, hidden_size, **tight), labels).backward()
+        mx.distillation_loss(linear(64, hidden_size), linear(64, hidden_size)).loss.backward()
+        mx.distillation_loss(linear(64, hidden_size), top_k).loss.backward()
+        heaviest = linear(64, hidden_size, bias=True, softcap=30.0)
+        mx.token_stats(heaviest, labels, entropy=True, argmax=True).entropy.sum().backward()
+    for dtype in (torch.float16, torch.float32):
+        mx.cross_entropy(linear(64, 100, dtype, **tight), labels, label_smoothing=0.1).backward()
+    for logits, support in ((linear(64, 2048), lists), (dense, mask)):
+        stats = mx.token_stats(logits, labels, entropy=True, support=support)
+        (stats.log_prob + stats.entropy).sum().backward()
+    for kind in ("cross_entropy", "reverse_kl", "jsd"):
+        mx.distillation_loss(dense, mx.Probabilities(dense.values), kind=kind).loss.backward()
+
+
+def vary_the_token_count():
+    for tokens in (1, 2, 15, 16, 17, 127, 128, 129, 1000, 4096):
+        mx.cross_entropy(linear(tokens, 64), torch.zeros(tokens, dtype=torch.long)).backward()
+        yield
+
+
+def describe(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    units = [name for name in ("mma.sync", "wgmma", "tcgen05") if name in compiled.asm["ptx"]]
+    record = {"name": compiled.name, "shared": compiled.metadata.shared, "units": units}
+    return record | {"registers": registers, "stack": stack}
+
+
+if __name__ == "__main__":
+    built = compile_instead_of_launching(int(sys.argv[1]))
+    call_everything()
+    counts = [len(built) for _ in vary_the_token_count()]
+    print(json.dumps({"kernels": list(map(describe, built.values())), "counts": counts}))

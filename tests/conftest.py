@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """Where tensors take the Triton kernels: the GPU, or else the CPU under the interpreter."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    from tests import interpreter
+
+    interpreter.repair(monkeypatch)
+    interpreter.route_to_kernels(monkeypatch)
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["torch", "triton"])
+def device(request):
+    """Runs a test on both back ends."""
+    if request.param == "torch":
+        return torch.device("cpu")
+    return request.getfixturevalue("triton_device")

@@ -1,0 +1,61 @@
+"""Runs the real kernels on CPU tensors, under Triton's interpreter.
+
+The interpreter keeps bf16 as raw bits, and gets some operations on it silently wrong. `repair`
+mends those that the kernels use, and a few other gaps.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from megatron_xent import _backend
+from megatron_xent.kernels import _tile_table
+
+HOPPER = _tile_table.Gpu(major=9, multiprocessors=3, shared_bytes=227 << 10)
+
+
+def route_to_kernels(patch, gpu=HOPPER):
+    """Send CPU tensors to the Triton back end, tiled as for `gpu`."""
+    patch.setattr(_backend, "uses_triton", lambda tensor: tensor.dtype != torch.float64)
+    patch.setattr(_tile_table, "gpu_of", lambda device: gpu)
+
+
+def repair(patch):
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    dot, cast, patch_tensor = builder.create_dot, builder.cast_impl, interpreter._patch_lang_tensor
+
+    binary_op = builder.binary_op
+
+    def widened(value):
+        if value.dtype.scalar == tl.bfloat16:
+            return handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        return value
+
+    def rounding_cast(self, value, to):
+        if to.scalar != tl.bfloat16:
+            return cast(self, widened(value), to)
+        rounded = torch.from_numpy(value.data.astype(np.float32)).bfloat16()
+        return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def fused_multiply_add(self, a, b, c):
+        return handle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype)
+
+    def with_loop_bounds(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def widening_dot(self, a, b, *rest):
+        return dot(self, widened(a), widened(b), *rest)
+
+    def typed_binary_op(self, a, b, operation):
+        result = binary_op(self, a, b, operation)
+        return handle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    patch.setattr(builder, "binary_op", typed_binary_op)
+    patch.setattr(builder, "create_dot", widening_dot)
+    patch.setattr(builder, "cast_impl", rounding_cast)
+    patch.setattr(builder, "create_fma", fused_multiply_add)
+    patch.setattr(interpreter, "_patch_lang_tensor", with_loop_bounds)
+    patch.setattr(libdevice, "fast_log2f", lambda value: tl.log2(value))
