@@ -1,0 +1,1 @@
+"""Set-up, demo, benchmarks and examples. Not part of the installed package."""
