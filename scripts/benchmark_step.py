@@ -1,0 +1,161 @@
+"""Time whole `pretrain()` steps at Qwen3-0.6B's shape, with each output head in turn.
+
+    torchrun --standalone --nproc-per-node 1 scripts/benchmark_step.py [Megatron's arguments]
+
+One process trains one model and changes its head between steps, in an order that rotates, so that
+all heads meet the same weights, clocks and temperature. Needs megatron-core 0.21, Transformer
+Engine 2.19 or later and a GPU with 60 GiB. Further arguments override the model's.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import sys
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import pretrain_text
+import torch
+from megatron.core import __version__ as megatron_version
+from megatron.core.ops.loss.backends import select_cross_entropy
+from megatron.core.utils import unwrap_model
+from megatron.training import training
+from megatron.training.arguments import parse_and_validate_args
+from step_log import Step, record_steps
+
+from megatron_xent.mcore import patch_model, unpatch_model
+
+HEADS = {
+    "stock": "Megatron",
+    "native": "Megatron's fused loss",
+    "te": "Transformer Engine's loss",
+    "fused": "--fused-lm-head",
+}
+
+QWEN3_0_6B = """
+    --num-layers 28 --hidden-size 1024 --ffn-hidden-size 3072 --vocab-size 151936
+    --num-attention-heads 16 --group-query-attention --num-query-groups 8 --kv-channels 128
+    --qk-layernorm --normalization RMSNorm --norm-epsilon 1e-6 --swiglu --disable-bias-linear
+    --position-embedding-type rope --rotary-base 1000000 --hidden-dropout 0 --attention-dropout 0
+    --seq-length 4096 --max-position-embeddings 4096 --micro-batch-size 4 --global-batch-size 16
+    --bf16 --transformer-impl transformer_engine --no-gradient-accumulation-fusion
+    --lr 1e-4 --lr-decay-style constant --log-interval 1 --eval-iters 0 --eval-interval 1000000
+"""
+
+
+def warm_up_order(heads: list[str]) -> list[str]:
+    # Twice each: the first step compiles, and the second settles the allocator.
+    return [head for head in heads for _ in range(2)]
+
+
+def timed_order(heads: list[str], rounds: int) -> list[str]:
+    return [heads[(turn + i) % len(heads)] for turn in range(rounds) for i in range(len(heads))]
+
+
+class HeadSwitcher:
+    """Gives the model the next head of `order` at each call."""
+
+    def __init__(self, order: list[str]) -> None:
+        self.order = iter(order)
+        self.layers: list[str] = []  # the output layer's class at each step, as evidence
+
+    def __call__(self, chunks: list[Any]) -> None:
+        head, model = next(self.order), unwrap_model(chunks[-1])
+        unpatch_model(chunks)
+        # What --cross-entropy-loss-fusion and --cross-entropy-fusion-impl do in the constructor.
+        model.vocab_parallel_cross_entropy = (
+            select_cross_entropy(True, head) if head in ("native", "te") else select_cross_entropy()
+        )
+        if head == "fused":
+            patch_model(chunks)
+        self.layers.append(type(getattr(model, "output_layer", None)).__name__)
+
+
+def table(timed: dict[str, list[Step]], tokens_per_step: int) -> str:
+    """The last two columns compare each head with the first."""
+    times = {head: [1000 * step.seconds for step in steps] for head, steps in timed.items()}
+    peaks = {head: max(step.peak_bytes for step in steps) / 2**20 for head, steps in timed.items()}
+    first = next(iter(timed))
+    lines = [
+        f"{'':26}{'median ms':>10}{'range':>16}{'tokens/s':>10}{'peak MiB':>10}"
+        f"{'speed-up':>10}{'GiB saved':>11}"
+    ]
+    for head, ms in times.items():
+        speed_up, saved = median(times[first]) / median(ms), (peaks[first] - peaks[head]) / 1024
+        lines.append(
+            f"{HEADS[head]:26}{median(ms):>10.1f}{f'{min(ms):.0f} to {max(ms):.0f}':>16}"
+            f"{1000 * tokens_per_step / median(ms):>10,.0f}{peaks[head]:>10,.0f}"
+            f"{speed_up:>10.3f}{saved:>11.2f}"
+        )
+    return "\n".join(lines)
+
+
+def describe_machine() -> dict[str, str]:
+    versions = {"torch": str(torch.__version__), "megatron-core": megatron_version}
+    for name in ("triton", "transformer_engine"):
+        if name in sys.modules:
+            versions[name] = importlib.metadata.version(name)
+    return {"device": torch.cuda.get_device_properties(0).name, **versions}
+
+
+def parse_own_arguments() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--heads",
+        nargs="+",
+        choices=HEADS,
+        default=["stock", "te", "fused"],
+        help="default: stock te fused",
+    )
+    parser.add_argument("--rounds", type=int, default=9, help="timed steps a head (default: 9)")
+    parser.add_argument("--output", type=Path, help="write every step here, as JSON")
+    options, megatron_arguments = parser.parse_known_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    return options, megatron_arguments
+
+
+def main() -> None:
+    options, overrides = parse_own_arguments()
+    warm_up = warm_up_order(options.heads)
+    order = warm_up + timed_order(options.heads, options.rounds)
+    arguments = [*QWEN3_0_6B.split(), *overrides, "--train-iters", str(len(order))]
+    sys.argv[1:] = arguments
+    args = parse_and_validate_args(extra_args_provider=pretrain_text.add_text_arguments)
+    machine = describe_machine()
+    if "te" in options.heads and "transformer_engine" not in machine:
+        sys.exit("error: the head 'te' needs Transformer Engine, which did not import")
+    # These compile variants that this model never runs. The warm-up steps compile the rest.
+    training.set_jit_fusion_options = training.warmup_training_kernels = lambda *args, **kw: None
+    warnings.filterwarnings("error", "megatron_xent: the LM head stays stock")
+
+    switcher = HeadSwitcher(order)
+    with record_steps(before_step=switcher) as steps:
+        pretrain_text.train(args)
+
+    if args.rank != args.world_size - 1:
+        return
+    taken = list(zip(order, steps, strict=True))
+    timed = {
+        head: [step for used, step in taken[len(warm_up) :] if used == head]
+        for head in options.heads
+    }
+    print("\n" + ", ".join(f"{name} {value}" for name, value in machine.items()))
+    print(table(timed, args.global_batch_size * args.seq_length))
+    if options.output:
+        rows = [
+            {"head": head, "layer": switcher.layers[i], "warm_up": i < len(warm_up), **asdict(step)}
+            for i, (head, step) in enumerate(taken)
+        ]
+        results = {**machine, "arguments": " ".join(arguments), "steps": rows}
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
