@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prepare .venv (Python 3.12, torch, Megatron and this package) and print its interpreter's path.
+# Prepare .venv-xent (Python 3.12, torch, Megatron, this package) and print its interpreter's path.
 # With MEGATRON_XENT_PYTHON set, install nothing and print that interpreter's path instead.
 set -euo pipefail
 
@@ -17,7 +17,7 @@ if [[ -n ${MEGATRON_XENT_PYTHON:-} ]]; then
 fi
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-venv=$PWD/.venv
+venv=$PWD/.venv-xent # not .venv, which may be the user's own
 
 find_uv() {
   local own=$PWD/.venv-uv
@@ -25,6 +25,7 @@ find_uv() {
     echo uv
     return
   fi
+  export PIP_ROOT_USER_ACTION=ignore
   [[ -x $own/bin/uv ]] ||
     python3 -m pip install --quiet --upgrade --target "$own" uv >&2 ||
     { python3 -m venv --clear "$own" && "$own/bin/pip" install --quiet uv; } >&2 ||
@@ -52,14 +53,14 @@ install() {
   local uv python
   uv=$(find_uv)
   export UV_SYSTEM_CERTS=${UV_SYSTEM_CERTS:-true}
-  if [[ -x $venv/bin/python ]]; then
-    "$venv/bin/python" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' ||
-      fail "$venv is not Python 3.12. Move it away, or set MEGATRON_XENT_PYTHON to use it as it is."
-  elif python=$(find_python); then
-    "$uv" venv --quiet --python "$python" "$venv"
-  else
-    "$uv" venv --managed-python --python 3.12 "$venv" ||
-      fail "found no Python 3.12 with headers, and could not download one."
+  if [[ ! -x $venv/bin/python ]]; then
+    rm -rf "$venv"
+    if python=$(find_python); then
+      "$uv" venv --quiet --python "$python" "$venv"
+    else
+      "$uv" venv --managed-python --python 3.12 "$venv" ||
+        fail "found no Python 3.12 with headers, and could not download one."
+    fi
   fi
   "$uv" pip install --quiet --python "$venv/bin/python" --editable ".[test]" "$TORCH" pip
   # Proves the install, and leaves the bytecode that makes every later start three times as fast.
