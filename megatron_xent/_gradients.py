@@ -140,8 +140,7 @@ class LinearGradients(Gradients):
                     scaled_hidden = head.backend.scale_rows(hidden, scale, slab.dtype)
                 matmul_into(self._weight_target()[columns], slab.T, scaled_hidden, add=adds)
             if self._bias_grad is not None:
-                row_scales = scale.to(slab.dtype)[None]
-                matmul_into(self._bias_grad[None, columns], row_scales, slab, add=True)
+                self._bias_grad[columns] += _weighted_column_sums(slab, scale)
 
     def add_listed(self, ids: Tensor, values: Tensor, *, last: bool) -> None:
         backend, first_id = self.head.backend, self.head.shard.first_id
@@ -230,3 +229,11 @@ class LinearGradients(Gradients):
         if head.sequence_parallel:
             return head.shard.start_sum_and_scatter(part)
         return head.shard.start_sum(part)
+
+
+def _weighted_column_sums(slab: Tensor, scale: Tensor) -> Tensor:
+    """scale @ slab. Two rows carry the scale through the slab's dtype without its rounding."""
+    high = scale.to(slab.dtype)
+    sums = scale.new_empty(2, slab.shape[1])
+    matmul_into(sums, torch.stack([high, (scale - high).to(slab.dtype)]), slab, add=False)
+    return sums.sum(0)

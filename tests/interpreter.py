@@ -24,7 +24,7 @@ def route_to_kernels(patch, gpu=HOPPER):
 
 def repair(patch):
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    dot, cast, patch_tensor = builder.create_dot, builder.cast_impl, interpreter._patch_lang_tensor
+    cast, patch_tensor = builder.cast_impl, interpreter._patch_lang_tensor
 
     binary_op = builder.binary_op
 
@@ -46,16 +46,26 @@ def repair(patch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def widening_dot(self, a, b, *rest):
-        return dot(self, widened(a), widened(b), *rest)
+    def exact_dot(self, a, b, total, *_):
+        # In fp32, BLAS would give a row different bits in different places of a tile.
+        product = widened(a).data.astype(np.float64) @ widened(b).data.astype(np.float64)
+        return handle((product + total.data).astype(np.float32), tl.float32)
+
+    def round_to_bf16(*, args, **_):
+        rounded = args[0].to(tl.bfloat16)
+        return rounded, rounded.to(tl.float32)
 
     def typed_binary_op(self, a, b, operation):
         result = binary_op(self, a, b, operation)
         return handle(result.data, tl.int1) if result.data.dtype == bool else result
 
     patch.setattr(builder, "binary_op", typed_binary_op)
-    patch.setattr(builder, "create_dot", widening_dot)
+    patch.setattr(builder, "create_dot", exact_dot)
+    # Like the GPU, these two drop a NaN.
+    patch.setattr(builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
+    patch.setattr(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
     patch.setattr(builder, "cast_impl", rounding_cast)
     patch.setattr(builder, "create_fma", fused_multiply_add)
     patch.setattr(interpreter, "_patch_lang_tensor", with_loop_bounds)
+    patch.setattr(tl, "inline_asm_elementwise", round_to_bf16)  # the kernels' only assembly
     patch.setattr(libdevice, "fast_log2f", lambda value: tl.log2(value))

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+import megatron_xent as mx
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+ROOMY = 1 << 30
+
 # Relative error in norm of a gradient, and absolute error of a per-token value.
 GRADIENT_ERROR = {
     torch.bfloat16: 4e-3,
@@ -56,6 +61,25 @@ def make_problem(shape, hidden_size, vocab, dtype, device, *, seed=0, bias=False
     offsets = leaf(torch.randn(vocab, generator=generator)) if bias else None
     hidden = leaf(hidden.view(*shape, hidden_size))
     return Problem(hidden, leaf(weight), offsets, labels.view(shape).to(device))
+
+
+def tight_budget(problem):
+    """Room for one or two slabs of the narrowest width, on either back end."""
+    return problem.labels.numel() * 256 * max(problem.weight.itemsize, 4) * 5 // 4
+
+
+def make_lists(labels, lengths, vocab_size, seed=2):
+    """Lists of these lengths that hold their labels and repeat an id, and the same as a mask."""
+    generator = torch.Generator().manual_seed(seed)
+    lists, mask = [], torch.zeros(labels.numel(), vocab_size, dtype=torch.bool)
+    for row, (label, length) in enumerate(zip(labels.flatten().tolist(), lengths, strict=True)):
+        ids = torch.randint(vocab_size, (length,), generator=generator)
+        ids[-2:] = max(label, 0)
+        mask[row, ids] = True
+        lists.append(ids)
+    offsets = torch.tensor([0, *lengths], device=labels.device).cumsum(0)
+    mask = mask.view(*labels.shape, vocab_size).to(labels.device)
+    return mx.Support(torch.cat(lists).to(labels.device), offsets), mask
 
 
 def uneven(like, seed=1):

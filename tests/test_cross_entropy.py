@@ -6,15 +6,16 @@ import torch
 import megatron_xent as mx
 from megatron_xent._losses import describe_schedule, token_losses
 from tests import reference
-from tests.reference import assert_gradients, assert_values, make_problem, relative_error, uneven
-
-DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
-ROOMY = 1 << 30
-
-
-def tight_budget(problem):
-    """Room for one or two slabs of the narrowest width, on either back end."""
-    return problem.labels.numel() * 256 * max(problem.weight.itemsize, 4) * 5 // 4
+from tests.reference import (
+    DTYPES,
+    ROOMY,
+    assert_gradients,
+    assert_values,
+    make_problem,
+    relative_error,
+    tight_budget,
+    uneven,
+)
 
 
 def compare(problem, budget=ROOMY, loss_options=None, **options):

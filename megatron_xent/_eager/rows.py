@@ -28,7 +28,8 @@ def combine(
     rest = reduce(torch.logaddexp, rests).masked_fill(labels == BAD, torch.nan)
     label = summaries[:, Summary.LABEL].amax(0)
     logsumexp, top = torch.logaddexp(rest, label), tops.amax(0).maximum(label)
-    # From the rest alone, so that it is never positive. The last term is NaN after an overflow.
+    logsumexp.masked_fill_(logsumexp == torch.inf, torch.nan)  # an overflow must reach everything
+    # From the rest alone, so that it is never positive. The first term carries NaN over.
     log_prob = (logsumexp - logsumexp) - torch.logaddexp(rest - label, torch.zeros_like(rest))
 
     gap, entropy, total, argmax = torch.zeros_like(rest), None, None, None

@@ -1,4 +1,4 @@
-"""The primitives in Triton. Private. `megatron_xent._eager` has the same ones, and documents them."""
+"""The primitives in Triton, all private. `megatron_xent._eager` documents them."""
 
 from megatron_xent.kernels._divergence import divergence
 from megatron_xent.kernels._listed import (

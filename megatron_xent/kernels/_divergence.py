@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra import libdevice
 
 from megatron_xent._blocks import Kind, Values, ceil_div
 from megatron_xent.kernels import _tile_table
@@ -24,6 +23,7 @@ from megatron_xent.kernels._constants import (
     MATCH_TEACHER_LOGSUMEXP,
     REVERSE_KL,
 )
+from megatron_xent.kernels._instructions import fast_log2, round_to
 from megatron_xent.kernels._jit import kernel
 from megatron_xent.kernels._logit_tiles import capped, load_values, row_and_start, times_slope
 
@@ -64,6 +64,7 @@ def _divergence(
     V: tl.tensor,
     kept: tl.tensor,
     KIND: tl.constexpr,
+    CENTRED: tl.constexpr,
     PROBABILITIES: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
@@ -98,22 +99,21 @@ def _divergence(
         # Against the larger of the two, so that the mixture's log never cancels or underflows.
         lead = log_t - log_p
         share = tl.where(lead > 0, beta, 1.0 - beta)
-        mixture = libdevice.fast_log2f(share + (1.0 - share) * tl.exp2(-tl.abs(lead)))
+        mixture = fast_log2(share + (1.0 - share) * tl.exp2(-tl.abs(lead)))
         ratio = (tl.minimum(-lead, 0.0) - mixture) * LN2
         terms = beta * t * (tl.minimum(lead, 0.0) - mixture) * LN2 + (1.0 - beta) * p * ratio
 
     tile = tl.program_id(0).to(tl.int64)
-    is_centred: tl.constexpr = KIND == REVERSE_KL or KIND == JSD
     if sums is not None:
         tl.store(sums + 2 * tile, tl.sum(terms))
-        tl.store(sums + 2 * tile + 1, tl.sum(p * ratio) if is_centred else 0.0)
+        tl.store(sums + 2 * tile + 1, tl.sum(p * ratio) if CENTRED else 0.0)
     if out is not None:
         weight = tl.load(match + MATCH_DIVERGENCE_WEIGHT * stride).to(tl.float32)
         label_weight = tl.load(match + MATCH_LABEL_WEIGHT * stride).to(tl.float32)
         gradient = tl.zeros((BN,), tl.float32)
         # Branches, so that a part of weight 0 is left out even where it is NaN.
         if weight != 0:
-            if is_centred:
+            if CENTRED:
                 centre = tl.load(match + MATCH_CENTRE * stride).to(tl.float32)
                 gradient = p * (ratio - centre) * (weight * (1.0 - beta) if KIND == JSD else weight)
             else:
@@ -123,9 +123,9 @@ def _divergence(
             miss = tl.load(match + MATCH_LABEL_MISS * stride).to(tl.float32)
             gradient += tl.where(at_label, -miss, p) * label_weight
         gradient = tl.where(columns < kept, times_slope(gradient, z, student_softcap), 0.0)
-        rounded = gradient.to(out.dtype.element_ty)
+        rounded, widened = round_to(gradient, out.dtype.element_ty)
         tl.store(out + row * out_stride + columns, rounded, columns < kept)
-        tl.store(residuals + tile, tl.sum(rounded.to(tl.float32) - gradient))
+        tl.store(residuals + tile, tl.sum(widened - gradient))
 
 
 def divergence(
@@ -165,6 +165,7 @@ def divergence(
         columns,
         0 if gradient is None else gradient.shape[1],
         int(kind),
+        kind.is_centred,
         teacher.are_probabilities,
         tile.columns,
         num_warps=tile.warps,

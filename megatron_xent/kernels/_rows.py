@@ -84,7 +84,8 @@ def _combine(
         summary += rank_stride
     rest = tl.where(ids == BAD, zero * INF, rest)
     logsumexp, top = _log_add_exp(rest, label), _larger(top, label)
-    # From the rest alone, so that it is never positive. The first term is NaN after an overflow.
+    logsumexp = tl.where(logsumexp == INF, zero * INF, logsumexp)  # an overflow reaches everything
+    # From the rest alone, so that it is never positive. The first term carries NaN over.
     log_prob = (logsumexp - logsumexp) - _log_add_exp(rest - label, zero)
 
     gap, total = _times(tl.exp(label - logsumexp), top - label), zero

@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra import libdevice
 
 from megatron_xent._blocks import TOP_TOLERANCE, Block, Product, Values, ceil_div
 from megatron_xent.kernels import _tile_table
@@ -24,6 +23,7 @@ from megatron_xent.kernels._gemm import (
     store_tile,
     tile_position,
 )
+from megatron_xent.kernels._instructions import fast_log2, round_to
 from megatron_xent.kernels._jit import kernel
 from megatron_xent.kernels._logit_tiles import (
     allowed_columns,
@@ -146,8 +146,8 @@ def _product_gradient(
         raw = product_tile(x, w, w_strides, bias, row, start, V, H, BM, BN, BK, PRECISION)
         gradient = _from_logits(raw, scales, softcap, table, stride, rows, N, TOLERANCE)
         gradient = _without_skipped(gradient, rows, start, label, is_dead, bits, words, N, V)
-        rounded = gradient.to(out.dtype)
-        residual = tl.sum(rounded.to(tl.float32) - gradient, 1)
+        rounded, widened = round_to(gradient, out.dtype)
+        residual = tl.sum(widened - gradient, 1)
         tl.store(residuals + n.to(tl.int64) * N + rows, residual, rows < N)
         store_tile(out, row, start, rounded)
 
@@ -181,7 +181,7 @@ def _values_gradient(
         gradient = _from_logits(loaded, scales, softcap, table, stride, rows, N, TOLERANCE)
     else:
         is_wide: tl.constexpr = values.dtype.element_ty == tl.float32
-        exponents = tl.log2(loaded) if is_wide else libdevice.fast_log2f(loaded)
+        exponents = tl.log2(loaded) if is_wide else fast_log2(loaded)
         gradient = _from_powers(loaded, exponents, table, stride, rows, N, TOLERANCE)
     label = label_columns(labels, rows, N, first_id, V)
     is_dead = _field(table, stride, COEFFICIENT_SCALE, rows, N) == 0
@@ -189,10 +189,10 @@ def _values_gradient(
     at = out + row * out_stride + columns
     if ADD:
         gradient += tl.load(at, columns < V, other=0.0).to(tl.float32)
-    rounded = gradient.to(out.dtype.element_ty)
+    rounded, widened = round_to(gradient, out.dtype.element_ty)
     tl.store(at, rounded, columns < V)
     if residuals is not None:
-        residual = tl.sum(rounded.to(tl.float32) - gradient, 1)
+        residual = tl.sum(widened - gradient, 1)
         tl.store(residuals + (start // BN).to(tl.int64) * N + rows, residual)
 
 

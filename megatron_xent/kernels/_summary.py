@@ -15,6 +15,7 @@ from megatron_xent.kernels._gemm import (
     store_tile,
     tile_position,
 )
+from megatron_xent.kernels._instructions import round_to
 from megatron_xent.kernels._jit import kernel
 from megatron_xent.kernels._logit_tiles import (
     allowed_columns,
@@ -128,8 +129,8 @@ def _summarize_product(
             if softcap is not None:
                 powers = times_slope(powers, z, softcap)
                 total = tl.sum(powers, 1)
-            rounded = powers.to(exponentials.dtype)
-            residual = tl.sum(rounded.to(tl.float32), 1) - total
+            rounded, widened = round_to(powers, exponentials.dtype)
+            residual = tl.sum(widened, 1) - total
             tl.store(residuals + n.to(tl.int64) * N + rows, residual, rows < N)
             store_tile(exponentials, row, start, rounded)
 

@@ -1,0 +1,36 @@
+"""A drop-in for miles' `calculate_log_probs_and_entropy`."""
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from megatron_xent import DenseLogits, token_stats
+
+__all__ = ["calculate_log_probs_and_entropy"]
+
+
+def calculate_log_probs_and_entropy(
+    logits: Tensor,
+    tokens: Tensor,
+    tp_group: ProcessGroup | None,
+    with_entropy: bool = False,
+    entropy_requires_grad: bool = True,
+    chunk_size: int = -1,
+    true_on_policy: bool = False,
+    vocab_size: int | None = None,
+    sampling_mask: Tensor | None = None,
+    temperature: float = 1.0,
+) -> tuple[Tensor, Tensor | None]:
+    """Log-probabilities of `tokens` [R] under `logits` [R, V], and entropy [R] or None.
+
+    As in miles, `true_on_policy` cuts the padding from `vocab_size` on and gives [R]. Without it
+    the padding counts and the result is [R, 1]. `chunk_size` changes nothing: no copy of the logits
+    is made, so there is nothing to chunk.
+    """
+    columns = logits.shape[-1] * (1 if tp_group is None else tp_group.size())
+    real = min(vocab_size, columns) if true_on_policy and vocab_size is not None else None
+    dense = DenseLogits(logits, temperature=temperature, vocab_size=real, group=tp_group)
+    stats = token_stats(dense, tokens, entropy=with_entropy, support=sampling_mask)
+    log_prob = stats.log_prob if true_on_policy or not len(tokens) else stats.log_prob[:, None]
+    if stats.entropy is None or entropy_requires_grad:
+        return log_prob, stats.entropy
+    return log_prob, stats.entropy.detach()

@@ -1,0 +1,30 @@
+"""Hardware instructions that the compiler doesn't pick by itself."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def fast_log2(x: tl.tensor) -> tl.tensor:
+    """One instruction, good to 22 bits. `tl.log2` takes about twenty."""
+    return libdevice.fast_log2f(x)
+
+
+@triton.jit
+def round_to(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """fp32 `x` rounded to `dtype`, and the same values as fp32 again."""
+    if dtype == tl.bfloat16:
+        # Written as two casts, this converts one value at a time, on the unit that exp2 needs.
+        rounded, widened = tl.inline_asm_elementwise(
+            asm="cvt.rn.bf16x2.f32 $0, $4, $3; shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;",
+            constraints="=r,=r,=r,r,r",
+            args=[x],
+            dtype=(tl.bfloat16, tl.float32),
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        rounded = x.to(dtype)
+        widened = rounded.to(tl.float32)
+    return rounded, widened

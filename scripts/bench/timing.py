@@ -1,0 +1,50 @@
+"""Times steps against each other on a GPU that throttles on power.
+
+A short burst flatters whatever runs after a pause. So each step runs in long blocks, in an order
+that rotates over several rounds, and is compared with the baseline of its own round.
+"""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+Step = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Timing:
+    milliseconds: float  # the median over rounds
+    ratio: float  # to the first step
+    least_ratio: float
+    most_ratio: float
+
+
+def time_steps(steps: dict[str, Step], rounds: int, block_milliseconds: float) -> dict[str, Timing]:
+    """The steps must be warm."""
+    repeats = {name: math.ceil(block_milliseconds / _time(step, 2)) for name, step in steps.items()}
+    names = list(steps)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn * max(len(names) // rounds, 1) % len(names)
+        for name in names[first:] + names[:first]:
+            times[name].append(_time(steps[name], repeats[name]))
+
+    def summary(own: list[float]) -> Timing:
+        ratios = [time / baseline for time, baseline in zip(own, times[names[0]], strict=True)]
+        return Timing(statistics.median(own), statistics.median(ratios), min(ratios), max(ratios))
+
+    return {name: summary(own) for name, own in times.items()}
+
+
+def _time(step: Step, repeats: int) -> float:
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    step()  # so that the clock starts on a busy GPU, as in training
+    start.record()
+    for _ in range(repeats):
+        step()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / repeats

@@ -1,0 +1,26 @@
+"""Every kernel builds for each supported GPU, fits it, and uses its matrix units."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.ahead_of_time import SHARED_BYTES
+
+MATRIX_UNITS = {80: "mma.sync", 90: "wgmma", 100: "tcgen05"}
+
+
+@pytest.mark.parametrize("capability", MATRIX_UNITS)
+def test_builds(capability):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.ahead_of_time", str(capability)]
+    report = json.loads(subprocess.check_output(command, env=environment))
+    kernels = report["kernels"]
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
+    for name in ("_summarize_product", "_product_gradient"):
+        plainest = next(kernel for kernel in kernels if kernel["name"] == name)
+        assert MATRIX_UNITS[capability] in plainest["units"]
+        assert plainest["stack"] == 0, f"{name} spills registers"
+    assert len(set(report["counts"])) == 1, "a new number of tokens compiled a kernel"

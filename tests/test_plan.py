@@ -1,0 +1,41 @@
+"""Plans stay within their budget, and keep as much as fits."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatron_xent._blocks import SLAB_STEP, ceil_div
+from megatron_xent._plan import MIB, Scratch, make_plan
+
+SCRATCH = Scratch(lambda columns: 12 * ceil_div(columns, 256))
+
+
+def plan(rows, columns, budget, can_keep=True):
+    return make_plan(rows, columns, budget, SCRATCH, slab_itemsize=2, can_keep=can_keep)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.integers(0, 200000), st.integers(1, 300000), st.integers(8, 36), st.booleans())
+def test_a_plan_fits_or_says_what_would(rows, columns, budget_bits, can_keep):
+    budget = 1 << budget_bits
+    try:
+        made = plan(rows, columns, budget, can_keep)
+    except ValueError as error:
+        budget = int(str(error).split()[-2])
+        assert budget > 1 << budget_bits
+        made = plan(rows, columns, budget, can_keep)
+    row_bytes = SCRATCH.row_bytes(columns)
+    assert made.slab_bytes >= 2 * rows * made.slab_columns
+    assert made.slab_bytes + made.chunk_rows(rows, row_bytes) * row_bytes <= budget
+    assert made.slab_columns == columns or made.slab_columns % SLAB_STEP == 0 < made.slab_columns
+    assert made.kept_columns == (made.slab_columns if can_keep else 0)
+    if can_keep and made.kept_columns < columns:
+        assert made.slab_bytes + made.scratch_bytes + 2 * rows * SLAB_STEP > budget
+
+
+@pytest.mark.parametrize(
+    ("budget", "text"),
+    [(4096, "keep schedule, 2051 MiB"), (256, "recompute schedule (11% kept), 256 MiB")],
+)
+def test_a_plan_describes_itself(budget, text):
+    assert str(plan(8192, 128256, budget * MIB)) == text
