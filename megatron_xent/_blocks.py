@@ -35,6 +35,10 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def _is_all(part: Rows, length: int) -> bool:
+    return isinstance(part, slice) and part.start == 0 and part.stop == length
+
+
 @dataclass(frozen=True)
 class Product:
     """Logits still to be computed: softcap(hidden @ weight.T + bias) * scale."""
@@ -48,16 +52,20 @@ class Product:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.hidden), len(self.weight)
+        return self.hidden.shape[0], self.weight.shape[0]
 
     @property
     def dtype(self) -> torch.dtype:
         return self.weight.dtype
 
     def rows(self, rows: Rows) -> "Product":
+        if _is_all(rows, self.shape[0]):
+            return self
         return replace(self, hidden=self.hidden[rows], scale=self.scale[rows])
 
     def columns(self, columns: slice) -> "Product":
+        if _is_all(columns, self.shape[1]):
+            return self
         bias = None if self.bias is None else self.bias[columns]
         first_id = self.first_id + columns.start
         return replace(self, weight=self.weight[columns], bias=bias, first_id=first_id)
@@ -85,9 +93,13 @@ class Values:
         return self.values.dtype
 
     def rows(self, rows: Rows) -> "Values":
+        if _is_all(rows, self.shape[0]):
+            return self
         return replace(self, values=self.values[rows], scale=self.scale[rows])
 
     def columns(self, columns: slice) -> "Values":
+        if _is_all(columns, self.shape[1]):
+            return self
         first_id = self.first_id + columns.start
         return replace(self, values=self.values[:, columns], first_id=first_id)
 

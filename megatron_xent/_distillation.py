@@ -13,7 +13,7 @@ from megatron_xent._head import Head, make_head, shard_of
 from megatron_xent._logits import DenseLogits, Logits, check_logits
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
-from megatron_xent._tokens import REDUCTIONS, make_tokens
+from megatron_xent._tokens import REDUCTIONS, make_tokens, make_unlabelled_tokens
 from megatron_xent._top_k import top_k_losses
 from megatron_xent._value_checks import ValueChecks
 
@@ -61,7 +61,10 @@ def distillation_loss(
         raise ValueError(f"label_weight={label_weight} needs labels, got labels=None")
     checks = ValueChecks(shard_of(student))
     head = make_head(student, checks)
-    tokens = make_tokens(head, checks, labels, ignore_index, loss_mask)
+    if labels is None:
+        tokens = make_unlabelled_tokens(head, loss_mask)
+    else:
+        tokens = make_tokens(head, checks, labels, ignore_index, loss_mask)
 
     if isinstance(teacher, TopK):
         divergence, label_loss = top_k_losses(head, teacher, tokens, _KINDS[kind], beta, checks)

@@ -16,6 +16,19 @@ from megatron_xent._shard import Pending
 InputGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
+# Matrix units truncate as they sum. Over a whole vocabulary, a large part common to all rows of W
+# then leaves 1e-2 of error in dX. Sums this short, added with proper rounding, leave none.
+_SHORT_SUM = 2048
+
+
+def probe_offset(head: Head) -> Tensor | None:
+    """A flag on the device that says whether dX needs short sums."""
+    if head.weight is None or head.shard.most_columns <= _SHORT_SUM:
+        return None
+    with torch.cuda.device_of(head.weight):
+        return head.backend.has_large_offset(head.weight.detach()[: head.shard.columns or 1])
+
+
 def new_slab(head: Head, rows: int, columns: int) -> Tensor:
     return head.source.new_empty(rows, slab_stride(columns), dtype=head.slab_dtype)
 
@@ -130,7 +143,7 @@ class LinearGradients(Gradients):
                     residual = rounding if residual is None else residual + rounding
                 if product is None:
                     product = scale.new_empty(len(scale), self._weight.shape[1])
-                matmul_into(product, slab, self._weight[columns], add=index > 0)
+                self._multiply_by_weight(product, slab, self._weight[columns], add=index > 0)
                 if columns is slabs[-1]:
                     self._add_product(product, residual, gradient, last)
                     product = None
@@ -176,6 +189,12 @@ class LinearGradients(Gradients):
         if self._bias_grad is not None and head.bias is not None:
             bias_grad = self._bias_grad.to(head.bias.dtype)
         return hidden_grad, weight_grad, bias_grad
+
+    def _multiply_by_weight(self, out: Tensor, slab: Tensor, weight: Tensor, *, add: bool) -> None:
+        if not self.head.has_large_offset():
+            return matmul_into(out, slab, weight, add=add)
+        for index, piece in enumerate(spans(len(weight), _SHORT_SUM)):
+            matmul_into(out, slab[:, piece], weight[piece], add=add or index > 0)
 
     def _hidden(self, rows: Tensor | None) -> Tensor:
         block = self.block()

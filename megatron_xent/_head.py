@@ -1,6 +1,7 @@
 """One call's logits, flattened to [tokens, columns] and ready for a back end."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -42,6 +43,10 @@ class MainGrad:
         parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
         # Without this, DDP drops a gradient that reaches a tied weight from its other use.
         parameter.zero_out_wgrad = True  # type: ignore[attr-defined]
+        if getattr(parameter, "sparse_placeholder_grad", False):  # `mcore` sets it where it is safe
+            # Dense zeros would be copied, then added to main_grad: two passes over [V, H].
+            dtype, device = parameter.dtype, parameter.device
+            return torch.empty(parameter.shape, dtype=dtype, device=device, layout=torch.sparse_coo)
         return parameter.new_zeros(()).expand_as(parameter)
 
 
@@ -59,10 +64,11 @@ class Head:
     main_grad: MainGrad | None = None
     budget: int = DEFAULT_BUDGET
     are_probabilities: bool = False
+    has_large_offset: Callable[[], bool] = bool  # answered by the time backward runs
 
     @property
     def tokens(self) -> int:
-        return len(self.scale)
+        return self.scale.shape[0]
 
     @property
     def backend(self) -> ModuleType:
@@ -98,13 +104,14 @@ class Head:
 
     def block(self, gather: Pending | None = None) -> Block:
         """All tokens by this rank's real columns."""
-        real, first_id = slice(0, self.shard.columns), self.shard.first_id
+        shared = self.scale, self.softcap, self.shard.first_id
+        whole: Block
         if self.weight is None:
-            values = self.source[:, real]
-            return Values(values, self.scale, self.softcap, first_id, self.are_probabilities)
-        hidden = (gather or self.start_gather())()
-        bias = None if self.bias is None else self.bias[real].to(self.scale.dtype).contiguous()
-        return Product(hidden, self.weight[real], bias, self.scale, self.softcap, first_id)
+            whole = Values(self.source, *shared, self.are_probabilities)
+        else:
+            bias = None if self.bias is None else self.bias.to(self.scale.dtype).contiguous()
+            whole = Product((gather or self.start_gather())(), self.weight, bias, *shared)
+        return whole.columns(slice(0, self.shard.columns))
 
 
 def shard_of(logits: Logits) -> Shard:

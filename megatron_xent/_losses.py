@@ -96,8 +96,6 @@ def token_losses(
     check_choice("reduction", reduction, REDUCTIONS)
     check_number("label_smoothing", label_smoothing, 0, 1)
     check_number("z_loss", z_loss, 0)
-    if labels is None:
-        raise TypeError("labels must be a tensor, got None")
     checks = ValueChecks(shard_of(logits))
     head = make_head(logits, checks)
     tokens = make_tokens(head, checks, labels, ignore_index, loss_mask)

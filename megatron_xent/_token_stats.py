@@ -51,8 +51,6 @@ def token_stats(
             lists and neither `entropy` nor `argmax`, `logsumexp` is None.
     """
     check_logits("logits", logits)
-    if labels is None:
-        raise TypeError("labels must be a tensor, got None")
     checks = ValueChecks(shard_of(logits))
     head = make_head(logits, checks)
     ids = make_tokens(head, checks, labels, ignore_index).labels

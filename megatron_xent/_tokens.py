@@ -17,12 +17,14 @@ from megatron_xent._head import Head
 from megatron_xent._value_checks import ValueChecks
 
 REDUCTIONS = ("none", "sum", "mean")
+_MASK_DTYPES = (torch.bool, *FLOATS, *INTEGERS)
 
 
 @dataclass(frozen=True)
 class Tokens:
     labels: Tensor  # [N] int64: a global id, NO_LABEL, IGNORED or BAD
     weights: Tensor | None
+    mean_factor: Tensor  # 1 over the summed weight of the counted tokens, or 0 if there is none
     shape: tuple[int, ...]
 
     @property
@@ -41,39 +43,34 @@ class Tokens:
             return losses.view(self.shape)
         if reduction == "sum":
             return losses.sum()
-        if self.weights is None:
-            return losses.sum() / self.counted.sum().clamp(min=1)
-        weight = self.weights.where(self.counted, 0).sum()
-        return losses.sum() / weight.masked_fill(weight == 0, torch.inf)
+        return losses.sum() * self.mean_factor
 
 
 def make_tokens(
     head: Head,
     checks: ValueChecks,
-    labels: Tensor | None,
+    labels: Tensor,
     ignore_index: int,
     loss_mask: Tensor | None = None,
 ) -> Tokens:
     shape, device, vocab_size = head.shape, head.source.device, head.shard.vocab_size
+    check_tensor("labels", labels, INTEGERS, shape=shape, device=device)
     check_integer("ignore_index", ignore_index)
-    weights = ignored = None
+    weights = None
     if loss_mask is not None:
-        dtypes = (torch.bool, *FLOATS, *INTEGERS)
-        check_tensor("loss_mask", loss_mask, dtypes, shape=shape, device=device)
+        check_tensor("loss_mask", loss_mask, _MASK_DTYPES, shape=shape, device=device)
         check_no_gradient("loss_mask", loss_mask)
-        weights = loss_mask.to(head.scale.dtype)
-        ignored, weights = weights == 0, weights.reshape(-1)
+        weights = loss_mask.to(head.scale.dtype).contiguous().view(-1)
+    with torch.cuda.device_of(labels):
+        ids, any_bad, mean_factor = head.backend.read_labels(
+            labels.contiguous().view(-1), weights, int(ignore_index), vocab_size, head.scale
+        )
+    rule = f"must be in [0, {vocab_size}) or equal ignore_index ({ignore_index})"
+    checks.add_flag("labels", rule, labels, lambda: ids.view(shape) == BAD, any_bad)
+    return Tokens(ids, weights, mean_factor, shape)
 
-    if labels is None:
-        ids = torch.full(shape, NO_LABEL, device=device)
-    else:
-        check_tensor("labels", labels, INTEGERS, shape=shape, device=device)
-        labels = labels.long()
-        ignored = labels == ignore_index if ignored is None else ignored | (labels == ignore_index)
-        ids = labels.masked_fill(labels.clamp(0, vocab_size - 1) != labels, BAD)
-    if ignored is not None:
-        ids.masked_fill_(ignored, IGNORED)
-    if labels is not None:
-        rule = f"must be in [0, {vocab_size}) or equal ignore_index ({ignore_index})"
-        checks.add("labels", rule, labels, ids == BAD)
-    return Tokens(ids.contiguous().view(-1), weights, shape)
+
+def make_unlabelled_tokens(head: Head, loss_mask: Tensor | None) -> Tokens:
+    zeros = head.scale.new_zeros(head.shape, dtype=torch.int64)
+    tokens = make_tokens(head, ValueChecks(head.shard), zeros, -1, loss_mask)
+    return replace(tokens, labels=tokens.labels.clamp(max=NO_LABEL))

@@ -59,10 +59,13 @@ def fused_entropy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 def compare(
     title: str, plain: Loss, fused: Loss, hidden: Tensor, weight: Tensor, labels: Tensor
 ) -> None:
+    generator = torch.Generator().manual_seed(0)
+    upstream = torch.rand(len(labels), generator=generator).to(hidden.device) - 0.5
+
     def run(loss: Loss, dtype: torch.dtype) -> list[Tensor]:
         leaves = [x.detach().to(dtype).requires_grad_() for x in (hidden, weight)]
         values = loss(*leaves, labels)
-        return [values.detach(), *torch.autograd.grad(values.sum(), leaves)]
+        return [values.detach(), *torch.autograd.grad((values * upstream).sum(), leaves)]
 
     print(f"{title}, {len(labels)} tokens")
     exact_values, *exact = run(plain, torch.float64)
@@ -73,7 +76,8 @@ def compare(
         outliers = sum((~ours.double().isclose(theirs, 0.04, 0.02)).sum() for ours, theirs in pairs)
         worst = (values - exact_values).abs().max()
         print(
-            f"  {name:12} worst value {worst:.1e}, dX {dx:.1e}, dW {dw:.1e}, {outliers} elements beyond 0.02 + 4%"
+            f"  {name:12} worst value {worst:.1e}, dX {dx:.1e}, dW {dw:.1e}, "
+            f"{outliers} elements beyond 0.02 + 4%"
         )
 
 

@@ -59,7 +59,8 @@ def measure(case: str, shape: Shape, rounds: int, block: float) -> list[dict[str
     for name, timing in time_steps(steps, rounds, block).items():
         spread = f"({timing.least_ratio:.3f} to {timing.most_ratio:.3f})"
         print(
-            f"  {name:24}{timing.milliseconds:9.2f} ms {timing.ratio:6.3f}x {spread} {peaks[name]:8.0f} MiB",
+            f"  {name:24}{timing.milliseconds:9.2f} ms {timing.ratio:6.3f}x {spread} "
+            f"{peaks[name]:8.0f} MiB",
             flush=True,
         )
         records.append(

@@ -18,7 +18,7 @@ import megatron_xent as mx
 from megatron_xent.kernels import _tile_table
 from megatron_xent.kernels._tile_table import GemmTile, RowTile
 from scripts.bench.inputs import Inputs, Shape
-from scripts.bench.timing import Step, time_steps
+from scripts.bench.timing import Step, graphed, time_steps
 
 WIDE, NARROW = GemmTile(128, 256, 64, 8, 4), GemmTile(128, 128, 64, 4, 3, 2, group=16)
 GEMM_TILES = [
@@ -49,17 +49,16 @@ def streaming(part: str, shape: Shape) -> tuple[Step, Step]:
     dtype = torch.float32 if part == "divergence" else torch.bfloat16
     values = 3 * torch.randn(shape.tokens, shape.vocab, device="cuda", dtype=dtype)
     logits, labels = mx.DenseLogits(values.requires_grad_()), values.argmax(1)
-    forward = partial(mx.token_stats, logits, labels, entropy=True)
-    if part == "summary":
-        return values.clone, forward
-    if part == "divergence":
-        teacher = mx.DenseLogits(values.detach().flip(0))
-        return values.clone, lambda: mx.distillation_loss(
-            logits, teacher, kind="jsd"
-        ).loss.backward()
-    return values.clone, partial(
-        torch.autograd.grad, forward().entropy.sum(), values, retain_graph=True
-    )
+    teacher = mx.DenseLogits(values.detach().flip(0))
+
+    def step() -> object:
+        if part == "divergence":
+            loss = mx.distillation_loss(logits, teacher, kind="jsd").loss
+        else:
+            loss = mx.token_stats(logits, labels, entropy=True).entropy.sum()
+        return None if part == "summary" else torch.autograd.grad(loss, values)
+
+    return values.detach().clone, step
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Sweep:
             step()
 
 
-STREAMED = Shape(16384, 1, 76032)
+STREAMED = Shape(8192, 1, 76032)
 SWEEPS = {
     **{
         f"gemm{size}": Sweep("gemm_tile", GEMM_TILES, forward_gemm, Shape(8192, size, 131072))
@@ -122,7 +121,7 @@ def main() -> None:
         steps = {"baseline": baseline}
         for tile in sweep.tiles:
             if usable[name, tile]:
-                steps[str(astuple(tile))] = partial(sweep.with_tile, tile, step)
+                steps[str(astuple(tile))] = graphed(partial(sweep.with_tile, tile, step))
         print(f"\n{name}, {sweep.shape}")
         for tile, timing in time_steps(steps, arguments.rounds, arguments.block_ms).items():
             print(f"  {tile:40}{timing.milliseconds:8.3f} ms {timing.ratio:6.3f}x", flush=True)

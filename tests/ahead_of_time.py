@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import megatron_xent as mx
+from megatron_xent._value_checks import ValueChecks
 from megatron_xent.kernels._tile_table import Gpu
 from tests.interpreter import route_to_kernels
 
@@ -42,11 +43,12 @@ def compile_instead_of_launching(capability):
 
         return build
 
+    patch.setattr(ValueChecks, "raise_if_flagged", lambda self: None)  # no kernel sets the flags
     patch.setattr(triton.JITFunction, "__getitem__", launcher)
     return built
 
 
-def linear(tokens, hidden_size, dtype=torch.bfloat16, vocab=1024, bias=False, **options):
+def linear(tokens, hidden_size, dtype=torch.bfloat16, vocab=4096, bias=False, **options):
     hidden, weight = (
         torch.zeros(rows, hidden_size, dtype=dtype, requires_grad=True) for rows in (tokens, vocab)
     )
@@ -57,10 +59,10 @@ def linear(tokens, hidden_size, dtype=torch.bfloat16, vocab=1024, bias=False, **
 def call_everything():
     labels = torch.zeros(64, dtype=torch.long)
     tight = {"memory_budget": 64 * 256 * 6}
-    mask = torch.ones(64, 1024, dtype=torch.bool)
+    mask = torch.ones(64, 4096, dtype=torch.bool)
     lists = mx.Support(torch.arange(863), torch.arange(65).masked_fill(torch.arange(65) == 64, 863))
     top_k = mx.TopK(torch.arange(4).expand(64, 4), torch.full((64, 4), -2.0))
-    dense = mx.DenseLogits(torch.zeros(64, 1024, dtype=torch.bfloat16, requires_grad=True))
+    dense = mx.DenseLogits(torch.zeros(64, 4096, dtype=torch.bfloat16, requires_grad=True))
 
     for hidden_size in (1024, 2048):
         mx.cross_entropy(linear(64, hidden_size, **tight), labels).backward()

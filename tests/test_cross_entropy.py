@@ -1,9 +1,12 @@
 """Cross-entropy against the unsharded layer in fp64."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import megatron_xent as mx
+from megatron_xent import _gradients
 from megatron_xent._losses import describe_schedule, token_losses
 from tests import reference
 from tests.reference import (
@@ -83,6 +86,17 @@ def test_a_common_offset_does_not_leak_into_the_gradient(device, tight):
     with torch.no_grad():
         problem.hidden[:, 0], problem.weight[:, 0] = 1, -100
     compare(problem, tight_budget(problem) if tight else ROOMY)
+
+
+@pytest.mark.parametrize(("offset", "gemms"), [(0, 2), (-100, 4)])
+def test_a_large_offset_shortens_the_sums_of_dx(triton_device, monkeypatch, offset, gemms):
+    problem = make_problem((16,), 64, 4200, torch.bfloat16, triton_device)
+    with torch.no_grad():
+        problem.hidden[:, 0], problem.weight[:, 0] = 1, offset
+    spy = Mock(wraps=_gradients.matmul_into)
+    monkeypatch.setattr(_gradients, "matmul_into", spy)
+    compare(problem)
+    assert spy.call_count == gemms
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])

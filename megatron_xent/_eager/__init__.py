@@ -4,6 +4,7 @@ All are local to one rank. Labels and ids are global.
 """
 
 from megatron_xent._eager.divergence import divergence
+from megatron_xent._eager.inputs import has_large_offset, read_labels
 from megatron_xent._eager.listed import (
     listed_hidden_gradient,
     listed_logits,
@@ -31,11 +32,13 @@ __all__ = [
     "divergence",
     "finish_hidden_gradient",
     "gradient_from_exponentials",
+    "has_large_offset",
     "listed_hidden_gradient",
     "listed_logits",
     "listed_weight_gradient",
     "mark_bits",
     "pack_bits",
+    "read_labels",
     "scale_rows",
     "slab_dtype",
     "softmax_gradient",

@@ -1,6 +1,7 @@
 """The primitives in Triton, all private. `megatron_xent._eager` documents them."""
 
 from megatron_xent.kernels._divergence import divergence
+from megatron_xent.kernels._inputs import has_large_offset, read_labels
 from megatron_xent.kernels._listed import (
     listed_hidden_gradient,
     listed_logits,
@@ -24,11 +25,13 @@ __all__ = [
     "divergence",
     "finish_hidden_gradient",
     "gradient_from_exponentials",
+    "has_large_offset",
     "listed_hidden_gradient",
     "listed_logits",
     "listed_weight_gradient",
     "mark_bits",
     "pack_bits",
+    "read_labels",
     "scale_rows",
     "slab_dtype",
     "softmax_gradient",

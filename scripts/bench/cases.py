@@ -9,7 +9,7 @@ import torch
 import megatron_xent as mx
 from scripts.bench import peers
 from scripts.bench.inputs import Inputs, Shape
-from scripts.bench.timing import Step
+from scripts.bench.timing import Step, graphed
 
 MIB = 1 << 20
 ROOMY = 1 << 40
@@ -101,6 +101,8 @@ def dense(shape: Shape) -> list[Contender]:
         Contender("copy of its bytes", lambda: copy),
         Contender("log-probs", lambda: partial(stats, False)),
         Contender("log-probs + entropy", lambda: partial(stats, True)),
+        Contender("log-probs, graph", lambda: graphed(partial(stats, False))),
+        Contender("with entropy, graph", lambda: graphed(partial(stats, True))),
     ]
 
 

@@ -39,6 +39,17 @@ def time_steps(steps: dict[str, Step], rounds: int, block_milliseconds: float) -
     return {name: summary(own) for name, own in times.items()}
 
 
+def graphed(step: Step) -> Step:
+    """The same work without the host's share, which a model's other layers would hide."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return lambda keep_alive=step: graph.replay()
+
+
 def _time(step: Step, repeats: int) -> float:
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     step()  # so that the clock starts on a busy GPU, as in training

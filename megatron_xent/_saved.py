@@ -1,0 +1,44 @@
+"""Saves nested tuples and dataclasses for backward.
+
+Every tensor in them goes to autograd, which frees it, offloads it, and notices writes to it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+class _Place(int):
+    """An index into `ctx.saved_tensors`."""
+
+
+def save(ctx: Any, state: tuple[object, ...]) -> None:
+    tensors: list[Tensor] = []
+
+    def put(tensor: Tensor) -> object:
+        if tensor.is_inference():  # autograd refuses these
+            return tensor
+        tensors.append(tensor)
+        return _Place(len(tensors) - 1)
+
+    ctx.state = _replace_leaves(state, Tensor, put)
+    ctx.save_for_backward(*tensors)
+
+
+def restore(ctx: Any) -> Any:
+    return _replace_leaves(ctx.state, _Place, ctx.saved_tensors.__getitem__)
+
+
+def _replace_leaves(tree: Any, kind: type, function: Callable[[Any], object]) -> Any:
+    if isinstance(tree, kind):
+        return function(tree)
+    if type(tree) is tuple:
+        return tuple([_replace_leaves(item, kind, function) for item in tree])
+    if not hasattr(tree, "__dataclass_fields__"):
+        return tree
+    twin = object.__new__(type(tree))
+    for name, item in vars(tree).items():
+        is_plain = item is None or type(item) in (int, bool)
+        vars(twin)[name] = item if is_plain else _replace_leaves(item, kind, function)
+    return twin
