@@ -1,5 +1,6 @@
 """Arithmetic on one number a token, in fp64."""
 
+from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -48,7 +49,9 @@ def combine(
         None if result is None else result.masked_fill(labels == IGNORED, 0).to(like.dtype)
         for result in (log_prob, logsumexp, entropy, total)
     )
-    return torch.stack([logsumexp, rest, label, top, gap]), Statistics(*results, argmax)
+    return torch.stack([logsumexp, rest, label, top, gap]), replace(
+        Statistics(*results), argmax=argmax
+    )
 
 
 def coefficients(

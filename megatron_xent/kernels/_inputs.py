@@ -1,4 +1,4 @@
-"""A first look at the labels and the weight. Each is one program, and leaves a flag for the host."""
+"""A first look at the labels and the weight. Each is one program that leaves the host a flag."""
 
 import torch
 import triton.language as tl

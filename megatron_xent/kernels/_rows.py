@@ -194,7 +194,7 @@ def combine(
 ) -> tuple[Tensor, Statistics]:
     rows = len(labels)
     softmax = summaries.new_empty(len(Softmax), rows)
-    floats = [
+    log_prob, logsumexp, entropy, total = [
         like.new_empty(rows) if exists else None
         for exists in (True, True, wanted.entropy, wanted.total)
     ]
@@ -206,13 +206,16 @@ def combine(
             len(summaries),
             labels,
             softmax,
-            *floats,
+            log_prob,
+            logsumexp,
+            entropy,
+            total,
             argmax,
             rows,
             _ROWS,
             enable_fp_fusion=False,
         )
-    return softmax, Statistics(*floats, argmax)
+    return softmax, Statistics(log_prob, logsumexp, entropy, total, argmax)
 
 
 def coefficients(

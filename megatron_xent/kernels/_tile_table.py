@@ -34,7 +34,7 @@ class RowTile:
     warps: int
 
 
-SUMMARY_TILE = RowTile(2048, 2)
+SUMMARY_TILE = RowTile(4096, 1)
 GRADIENT_TILE = RowTile(2048, 4)
 DIVERGENCE_TILE = RowTile(2048, 4)
 
@@ -48,7 +48,7 @@ LONGEST_SHORT_ROW = 1024
 @cache
 def gpu_of(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
-    shared_bytes = properties.shared_memory_per_block_optin
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Gpu(properties.major, properties.multi_processor_count, shared_bytes)
 
 
