@@ -58,9 +58,8 @@ class ValueChecks:
         if shard.ranks > 1:
             # A shard of another width would silently shift every later id.
             flags = [*flags, like.new_full((), shard.width, dtype=torch.int64)]
-        stacked = flags[0] if len(flags) == 1 else torch.stack(flags)
-        by_rank = stacked.view(1, -1) if shard.ranks == 1 else shard.stack(stacked)
-        self._on_host = by_rank.to("cpu", non_blocking=True)
+        stacked = flags[0].view(1) if len(flags) == 1 else torch.stack(flags)
+        self._on_host = shard.stack(stacked).to("cpu", non_blocking=True)
         if like.is_cuda:
             self._copied = torch.accelerator.current_stream(like.get_device()).record_event()
 
