@@ -106,6 +106,17 @@ def _redirect_tensors() -> None:
     _replace(torch.Tensor, type=cuda_type, to=_on_cpu(torch.Tensor.to))
     _replace(torch.nn.Module, cuda=unchanged)
 
+    all_to_all = dist.all_to_all_single
+
+    def all_to_all_by_lists(*args: Any, **kwargs: Any) -> Any:
+        # The MoE dispatcher converts its split sizes only as it moves them off a GPU.
+        for name in ("input_split_sizes", "output_split_sizes"):
+            if isinstance(kwargs.get(name), torch.Tensor):
+                kwargs[name] = kwargs[name].tolist()
+        return all_to_all(*args, **kwargs)
+
+    _replace(dist, all_to_all_single=all_to_all_by_lists)
+
 
 class _Idle:
     """A stream or an event: on the CPU all work is finished when its call returns."""
@@ -155,14 +166,22 @@ def _replace_cuda_runtime() -> None:
 
 def _adapt_core() -> None:
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer import multi_token_prediction
 
     random._get_cuda_rng_state = torch.cuda.get_rng_state
     random._set_cuda_rng_state = torch.cuda.set_rng_state
     # The two generators are one here, which is what this warning is about.
     logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG" not in record.msg)
-    # Without Transformer Engine this check calls isinstance() on a placeholder, and raises.
+    allow_missing_transformer_engine()
+
+
+def allow_missing_transformer_engine() -> None:
+    """Repair what Megatron gets wrong without Transformer Engine, on a GPU too."""
+    from megatron.core.transformer import multi_token_prediction
+    from megatron.core.transformer.moe import moe_utils
+
+    # This check would call isinstance() on a placeholder, and raise.
     multi_token_prediction.is_inference_column_parallel_linear = _constant(False)
+    vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 leaves it undefined
     allow_sequence_parallel_norm()
 
 

@@ -40,10 +40,17 @@ class Projection:
     dtype: torch.dtype
     scale: float = 1.0
     batch_first: bool = False
+    # Megatron-FSDP's gradient hooks, which only note the moment. None refuses to take any.
+    signals: list[Callable] | None = None
 
     def logits(self, temperature: float | Tensor = 1.0) -> LinearLogits:
         """The scaled logits, sequence first."""
         return dataclasses.replace(self.fused, temperature=temperature / self.scale)
+
+    def signal_backward_of(self, result: Tensor) -> None:
+        """Move the hooks to the tensor whose gradient leads into the layer's backward."""
+        for hook in self.signals or ():
+            result.register_hook(hook)
 
     def run_stock(self, hidden: Tensor) -> Tensor:
         logits = self.stock(hidden)
@@ -64,11 +71,16 @@ class DeferredLogits(Tensor):
             self.projection.warn(f"`{reader}` reads the logits")
             with torch.set_grad_enabled(self.grad_enabled):
                 self.dense = self.projection.run_stock(self.projection.fused.hidden)
+            self.projection.signal_backward_of(self.dense)
         return self.dense
 
     def _answer(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The result of an operation that needs no logits, or NotImplemented."""
         projection = self.projection
+        if function is Tensor.view_as and args and args[0] is self:
+            return self
+        if function is Tensor.register_hook and projection.signals is not None:
+            return projection.signals.extend(args)
         operands = (*args, *kwargs.values())
         if len(operands) > 2 or any(isinstance(operand, Tensor) for operand in operands):
             return NotImplemented
@@ -139,7 +151,7 @@ class _Defer(torch.autograd.Function):
         hidden = fused.hidden.detach().requires_grad_()
         with torch.enable_grad():
             logits = ctx.projection.run_stock(hidden)
-        inputs = (None, hidden, fused.weight, fused.bias)
+        inputs: tuple[Any, ...] = (None, hidden, fused.weight, fused.bias)
         wanted = [
             tensor for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed
         ]

@@ -4,7 +4,6 @@ import argparse
 import functools
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch.distributed as dist
 from megatron.core import tensor_parallel
@@ -13,6 +12,7 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron_xent.mcore._announce import announce
 from megatron_xent.mcore._layer import FusedOutputLayer, needs_missing_apex
 from megatron_xent.mcore._options import HeadOptions
+from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._patch import Models, head_of, language_models, patch_model
 from megatron_xent.mcore._seam import check_construction_seam, head_methods
 
@@ -81,11 +81,11 @@ def patch_from_arguments(model: Models, arguments: Any) -> Models:
 
         options["vocab_size"] = get_tokenizer().vocab_size
     patch_model(model, **options)
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        for chunk in language_models(model):
-            # Of a rank's interleaved chunks, only one has the embedding.
-            if chunk.pre_process and (head := head_of(chunk)):
-                head.on_first_call = announce
+    for head in filter(None, map(head_of, language_models(model))):
+        head.expects_labels = True
+        # Of rank 0's interleaved chunks, only one has the embedding.
+        if head.model.pre_process and (not dist.is_initialized() or dist.get_rank() == 0):
+            head.on_first_call = announce
     return model
 
 
@@ -136,7 +136,7 @@ def _without_apex(construct: Callable) -> Callable:
         if not (_parsed.fused_lm_head and config and needs_missing_apex(config)):
             return construct(model, *args, **kwargs)
         # Only the output layer is looked up under this name; the others come from specs.
-        with mock.patch.object(tensor_parallel, "ColumnParallelLinear", FusedOutputLayer):
+        with assigned(tensor_parallel, "ColumnParallelLinear", FusedOutputLayer):
             return construct(model, *args, **kwargs)
 
     return construct_model

@@ -21,7 +21,7 @@ from megatron_xent.mcore._obstacles import (
     warnings_of,
 )
 from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._override import Arguments, Override
+from megatron_xent.mcore._override import Arguments, Override, assigned
 from megatron_xent.mcore._seam import LOSS_METHOD, head_method, positional_names
 from megatron_xent.mcore._stock_path import cap_and_mask, dense_logits, sharding_group
 
@@ -35,7 +35,8 @@ class _Call:
 
     labels: Tensor | None  # the main head's; MTP's heads get rolled copies of these two
     loss_mask: Tensor | None
-    loss_ran: bool = False
+    applied_terms: bool = False
+    gave_logits: bool = False
 
 
 @dataclasses.dataclass
@@ -65,6 +66,7 @@ class Head:
         self.warn = warnings_of(model)
         # Told of the first fused loss, or on other pipeline stages of the first output.
         self.on_first_call: Callable[[Head, Any], None] | None = None
+        self.expects_labels = False
         self.capture: Capture | None = None
         self._call: _Call | None = None
         self._adopted: list[tuple[Any, dict[str, Any]]] = []
@@ -125,71 +127,85 @@ class Head:
             return output
         self._adopt_layer()  # a subclass may have put in another since
         arguments = Arguments(self._positional_names, args, kwargs)
-        labels, loss_mask = arguments.get("labels"), arguments.get("loss_mask")
-        processor = arguments.get("output_processor")
+        call = _Call(arguments.get("labels"), arguments.get("loss_mask"))
+        fuses = self._fuses(call)
+        if (processor := arguments.get("output_processor")) is not None:
+            arguments["output_processor"] = self._with_real_logits(processor, call, fuses)
+        elif call.labels is not None and (fuses or self._loss_terms()):
+            call.labels = arguments["labels"] = self._drop_masked_outliers(call)
 
-        capture = self.capture
-        fuses = labels is not None or capture is not None
-        if fuses and (obstacle := (capture and capture.obstacle) or self.obstacle()):
-            self.warn(obstacle)
-            fuses = False
-        if fuses and processor is not None:
-            arguments["output_processor"] = self._with_real_logits(processor)
-        elif labels is not None and (fuses or self._loss_terms()):
-            labels = arguments["labels"] = self._drop_masked_outliers(labels, loss_mask)
-
-        call = _Call(labels, loss_mask)
         with self._serving(call, defers=fuses):
             output = method(*arguments.args, **arguments.kwargs)
-        if capture is not None:
-            return capture.take(output)
-        if labels is not None and not call.loss_ran and (terms := self._loss_terms()):
+        if self.capture is not None:
+            if call.labels is not None and not call.gave_logits:
+                raise RuntimeError("the model's forward replaces `labels`, so do not pass any")
+            return self.capture.take(output)
+        if call.labels is not None and not call.applied_terms and (terms := self._loss_terms()):
             raise RuntimeError(
                 f"{' and '.join(terms)} cannot be applied: the loss is computed by an "
                 f"output_processor or by the model's own {LOSS_METHOD}"
             )
         return output
 
+    def _fuses(self, call: _Call) -> bool:
+        if self.capture is None and call.labels is None:
+            if self.expects_labels and self.model.training and torch.is_grad_enabled():
+                self.warn("the model is trained without `labels` (see model_logits)")
+            return False
+        if obstacle := (self.capture and self.capture.obstacle) or self.obstacle():
+            self.warn(obstacle)
+        return not obstacle
+
     @contextlib.contextmanager
-    def _serving(self, call: _Call | None, defers: bool) -> Iterator[None]:
+    def _serving(self, call: _Call, defers: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_assigned(self, "_call", call))
+            stack.enter_context(assigned(self, "_call", call))
             # Whatever now stands in the layer's place is capped as a whole, adapter included.
             raw = self.options.changes_logits and not defers
             if raw:
                 layer = self.model.output_layer
                 stack.enter_context(layer.register_forward_hook(self._cap_and_mask, prepend=True))
             for layer, _ in self._adopted:
-                stack.enter_context(_assigned(layer, "_mode", LayerMode(defers, raw)))
+                stack.enter_context(assigned(layer, "_mode", LayerMode(defers, raw)))
             yield
 
-    def _cap_and_mask(self, layer: Any, inputs: Any, output: tuple) -> tuple:
+    def _cap_and_mask(self, layer: Any, inputs: Any, output: tuple | Tensor) -> tuple | None:
+        if isinstance(output, Tensor):  # losses, which the layer has made with its own options
+            return None
         logits, *rest = output
         return cap_and_mask(logits, self.options, self.group_of(logits)), *rest
 
-    def _with_real_logits(self, processor: Callable) -> Callable:
+    def _with_real_logits(self, processor: Callable, call: _Call, fuses: bool) -> Callable:
         """An output_processor gets the stock layer. The MTP heads before it are still fused."""
 
         def process(*args: Any, **kwargs: Any) -> Any:
+            call.applied_terms = False
+            if not fuses:
+                return processor(*args, **kwargs)
             self.warn("the model is given an output_processor")
-            with self._serving(self._call, defers=False):
+            with self._serving(call, defers=False):
                 return processor(*args, **kwargs)
 
         return process
 
-    def _drop_masked_outliers(self, labels: Tensor, loss_mask: Tensor | None) -> Tensor:
+    def _drop_masked_outliers(self, call: _Call) -> Tensor | None:
         """Stock takes any label where the mask is 0, so these must not count as errors."""
-        if loss_mask is None or loss_mask.shape != labels.shape:
+        labels, loss_mask = call.labels, call.loss_mask
+        if labels is None or loss_mask is None or loss_mask.shape != labels.shape:
             return labels
         size = self.options.vocab_size or self.model.vocab_size
-        return labels.long().masked_fill((labels >= size) & (loss_mask == 0), IGNORED)
+        return labels.masked_fill((labels >= size) & (loss_mask == 0), IGNORED)
 
     def _loss_terms(self) -> dict[str, Any]:
         return self.options.loss_terms(self.model.training)
 
     def _loss(self, labels: Tensor, logits: Tensor, return_argmax: bool = False) -> Any:
-        is_main = self._call is None or labels is self._call.labels
+        if self._call is None:
+            self.warn("the model computes its loss outside Megatron's own head")
+        call = self._call or _Call(labels, None)
+        is_main = labels is call.labels
         if is_main and self.capture is not None:
+            call.gave_logits = True
             return logits.transpose(0, 1)
         terms = self._loss_terms()
         deferred = logits if isinstance(logits, DeferredLogits) else None
@@ -198,6 +214,7 @@ class Head:
             self._report_first_call(fused)
             argmax = return_argmax or (_MTP_READS_ARGMAX and self.model.training and not is_main)
             losses = megatron_losses(fused, labels, argmax=argmax, **terms)
+            deferred.projection.signal_backward_of(losses.loss)
             deferred.losses = losses if argmax else None
         else:
             logits = logits if deferred is None else deferred.materialize(LOSS_METHOD)
@@ -205,8 +222,7 @@ class Head:
                 return self._stock_loss(labels, logits, return_argmax)
             dense = dense_logits(logits, self.options, self.group_of(logits))
             losses = megatron_losses(dense, labels, argmax=return_argmax, **terms)
-        if is_main and self._call is not None:
-            self._call.loss_ran = True
+        call.applied_terms = True
         loss = losses.loss.t().contiguous()
         return (loss, losses.argmax) if return_argmax else loss
 
@@ -222,15 +238,3 @@ class Head:
         if self.on_first_call is not None:
             report, self.on_first_call = self.on_first_call, None
             report(self, subject)
-
-
-@contextlib.contextmanager
-def _assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
-    state = vars(owner)
-    previous = {name: state[name]} if name in state else {}
-    state[name] = value
-    try:
-        yield
-    finally:
-        del state[name]
-        state.update(previous)

@@ -12,9 +12,11 @@ from megatron.core.utils import get_pg_size
 from torch import Tensor
 
 from megatron_xent import DenseLogits, LinearLogits
+from megatron_xent._arguments import INTEGERS, check_tensor
+from megatron_xent._logits import token_shape
 from megatron_xent._losses import TokenLosses, token_losses
 from megatron_xent.mcore._deferred import Projection, defer
-from megatron_xent.mcore._obstacles import StockPathWarnings, projection_obstacle
+from megatron_xent.mcore._obstacles import StockPathWarnings, awaits_backward, projection_obstacle
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._seam import check_layer_seam
 from megatron_xent.mcore._stock_path import cap_and_mask, dense_logits, sharding_group
@@ -114,7 +116,8 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         length = len(hidden) * (get_pg_size(self.tp_group) if self.sequence_parallel else 1)
         shape = (length, *hidden.shape[1:-1], self.output_size_per_partition)
         dtype = kwargs.get("output_dtype") or getattr(self, "output_dtype", None) or hidden.dtype
-        return Projection(fused, stock, self._warn, shape, dtype)
+        signals: list[Callable] | None = [] if awaits_backward(self) else None
+        return Projection(fused, stock, self._warn, shape, dtype, signals=signals)
 
     def _linear_logits(self, hidden: Tensor, weight: Tensor | None) -> LinearLogits:
         weight = self.weight if weight is None else weight
@@ -126,7 +129,11 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         into_main_grad = _takes_main_grad(weight, self.config)
         if into_main_grad:
             # Ahead of backward, where a stock user of this weight would else return garbage.
-            weight.zero_out_wgrad = True  # type: ignore[attr-defined]
+            vars(weight)["zero_out_wgrad"] = True
+            # DDP adds the placeholder gradient to main_grad, which costs nothing if it is sparse.
+            # An embedding's own placeholder cannot be summed with a sparse one.
+            under_ddp = hasattr(weight, "grad_added_to_main_grad")
+            vars(weight)["sparse_placeholder_grad"] = under_ddp and weight is self.weight
         return LinearLogits(
             hidden,
             weight,
@@ -156,8 +163,12 @@ def megatron_losses(
     logits: LinearLogits | DenseLogits, labels: Tensor, **terms: Any
 ) -> TokenLosses:
     """[s, b] losses for Megatron's [b, s] labels, of which every negative one is ignored."""
-    if labels.dim() > 2:
-        raise ValueError(f"labels must have shape [batch, sequence], got {tuple(labels.shape)}")
+    check_tensor("labels", labels, INTEGERS)
+    expected = token_shape(logits)[::-1]
+    if labels.shape != expected:
+        raise ValueError(
+            f"labels must be [batch, sequence], here {expected}, got {tuple(labels.shape)}"
+        )
     if labels.is_signed():
         labels = labels.masked_fill(labels < 0, IGNORED)
     return token_losses(logits, labels.t(), ignore_index=IGNORED, **terms)

@@ -10,6 +10,7 @@ from torch.nn import Module
 from megatron_xent import DenseLogits, LinearLogits
 from megatron_xent.mcore._head import Capture, Head
 from megatron_xent.mcore._options import HeadOptions
+from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._patch import (
     attach_head,
     check_patchable,
@@ -76,6 +77,5 @@ def _capturing(chunk: Any, capture: Capture) -> Iterator[Head]:
             check_patchable(chunk, HeadOptions())
             head = attach_head(chunk, {})
             stack.callback(detach_head, chunk)
-        head.capture = capture
-        stack.callback(setattr, head, "capture", None)
+        stack.enter_context(assigned(head, "capture", capture))
         yield head

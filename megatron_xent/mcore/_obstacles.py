@@ -18,8 +18,9 @@ _CONFIG_OPTIONS = (
     "mtp_kl_loss_weight",
     "config_logger_dir",
 )
-# Megatron-FSDP puts this on every module. It ignores the output.
-_HARMLESS_HOOK = "_release_module_fp8_transpose_cache"
+# Megatron-FSDP's hooks. One asks to be told when backward reaches the layer; neither reads values.
+_BACKWARD_SIGNAL = "create_custom_backward_hook.<locals>.forward_hook"
+_HARMLESS_HOOKS = (_BACKWARD_SIGNAL, "_release_module_fp8_transpose_cache")
 
 
 def config_obstacle(config: Any) -> str | None:
@@ -48,7 +49,7 @@ def interception_obstacle(model: Module, layer: Module, fused_forward: Any) -> s
         return f"output_layer is a {type(layer).__name__}, with a forward of its own"
     for hooks in (layer._forward_hooks, layer._backward_hooks, layer._backward_pre_hooks):
         for hook in hooks.values():
-            if not _name(hook).endswith(_HARMLESS_HOOK):
+            if not _name(hook).endswith(_HARMLESS_HOOKS):
                 return f"output_layer has a hook, {_name(hook)}"
     # The module is absent before 0.20, and loaded by the models from then on.
     observation = sys.modules.get("megatron.core.tensor_observation")
@@ -56,6 +57,10 @@ def interception_obstacle(model: Module, layer: Module, fused_forward: Any) -> s
         if observation and observation.is_observing_tensor(kind):
             return f"a tensor observer reads {kind}"
     return None
+
+
+def awaits_backward(layer: Module) -> bool:
+    return any(_name(hook).endswith(_BACKWARD_SIGNAL) for hook in layer._forward_hooks.values())
 
 
 def _name(function: Any) -> str:

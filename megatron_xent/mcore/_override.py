@@ -1,7 +1,8 @@
-"""A method overridden on one object, in a way that can be undone and survives `deepcopy`."""
+"""Overriding one object's attributes, in ways that can be undone and survive `deepcopy`."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -22,8 +23,8 @@ class Override:
     @property
     def __signature__(self) -> inspect.Signature:
         """Megatron inspects these methods to learn which arguments it may pass."""
-        is_own = self._function is not None and not self._keep_signature
-        return inspect.signature(self._function if self._function and is_own else self.original)
+        shown = None if self._keep_signature else self._function
+        return inspect.signature(shown or self.original)
 
     @property
     def original(self) -> Callable:
@@ -63,3 +64,16 @@ class Arguments:
             self.args[self._positions[name]] = value
         else:
             self.kwargs[name] = value
+
+
+@contextlib.contextmanager
+def assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of this very object, for the length of the block."""
+    state = vars(owner)
+    previous = {name: state[name]} if name in state else {}
+    state[name] = value
+    try:
+        yield
+    finally:
+        del state[name]
+        state.update(previous)

@@ -56,7 +56,7 @@ def unpatch_model(model: Models) -> Models:
 
 
 def language_models(model: Module | Sequence[Module]) -> list[Any]:
-    roots = model if isinstance(model, list | tuple) else [model]
+    roots: Sequence[Any] = model if isinstance(model, list | tuple) else [model]
     for root in roots:
         if not isinstance(root, Module):
             raise TypeError(f"model must be a module or a list of them, got {type(root).__name__}")

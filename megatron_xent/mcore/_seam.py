@@ -17,6 +17,7 @@ _HEAD_METHODS = (
     ("mamba.mamba_model", "MambaModel", "forward"),
 )
 LOSS_METHOD = "compute_language_model_loss"
+_LOSS_SIGNATURES = (["labels", "logits"], ["labels", "logits", "return_argmax"])
 
 
 @functools.cache
@@ -90,9 +91,6 @@ def check_construction_seam() -> None:
             and getattr(kind, name) is getattr(LanguageModule, name, None),
             f"a {kind.__name__} whose constructor calls LanguageModule.{name}",
         )
-
-
-_LOSS_SIGNATURES = (["labels", "logits"], ["labels", "logits", "return_argmax"])
 
 
 def _parameters(function: Callable) -> list[str]:

@@ -2,9 +2,11 @@
 
 Ranks use NCCL with a GPU each, share GPUs when there are fewer, and use gloo when there is none.
 Rank 0 reports for all. Plain pytest collects this folder only when it is named, and as one rank.
+MEGATRON_XENT_TEST_TIMEOUT sets how many seconds a test may take (default: 300).
 """
 
 import datetime
+import faulthandler
 import itertools
 import os
 import sys
@@ -18,7 +20,7 @@ import torch.distributed as dist
 UNDER_TORCHRUN = "RANK" in os.environ
 RANK = int(os.environ.get("RANK", 0))
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
-PATIENCE = datetime.timedelta(minutes=5)
+PATIENCE = datetime.timedelta(seconds=float(os.environ.get("MEGATRON_XENT_TEST_TIMEOUT", 300)))
 # How long a rank that has failed waits for the rest, which may be stuck in a collective.
 PATIENCE_AFTER_FAILURE = datetime.timedelta(seconds=10)
 
@@ -66,6 +68,8 @@ def _claim_gpu():
         if int(os.environ["LOCAL_WORLD_SIZE"]) == SIZE:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    # Transformer Engine would round fp32 products to TF32, which hides small errors.
+    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
     torch.cuda.set_device(device)
     return device
@@ -82,13 +86,29 @@ def shared_path(device):
 
 @pytest.fixture(scope="session")
 def megatron(device):
-    """Makes megatron.core usable on this device. Import it only after this fixture has run."""
+    """Makes megatron.core usable on this device."""
     from scripts import cpu_megatron
 
     if device.type == "cpu":
         cpu_megatron.install()
     else:
-        cpu_megatron.allow_sequence_parallel_norm()
+        cpu_megatron.allow_missing_transformer_engine()
+        # Megatron would compile its small fused functions anew for each test's shapes.
+        torch.compiler.set_stance("force_eager")
+
+
+@pytest.fixture(scope="session")
+def terminal_stderr(pytestconfig):
+    with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+        return os.dup(2)
+
+
+@pytest.fixture(autouse=True)
+def deadline(terminal_stderr):
+    """A test that hangs, for whatever reason, shows where and ends the run."""
+    faulthandler.dump_traceback_later(PATIENCE.total_seconds(), exit=True, file=terminal_stderr)
+    yield
+    faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -1,0 +1,169 @@
+"""What only a GPU can run: FP8, Transformer Engine's loss, both FSDPs and CUDA graphs."""
+
+import pytest
+import torch
+
+from tests.distributed.megatron_models import (
+    RANKS,
+    SEQUENCE_PARALLEL,
+    SHARDED,
+    WITH_TE,
+    Setup,
+    needs_gpu,
+    needs_ranks,
+    needs_release,
+    needs_te,
+)
+from tests.distributed.megatron_training import (
+    TOLERANCES,
+    Trainer,
+    assert_fused,
+    assert_same_training,
+    assert_stock_because,
+    check_parity,
+)
+from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
+from tests.distributed.test_megatron_parity import FINE_GRAINED
+
+# isort: split
+from megatron.core import full_cuda_graph
+from megatron.core.distributed import DistributedDataParallel, TorchFullyShardedDataParallel
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+from megatron.core.tensor_parallel.random import initialize_rng_tracker
+
+pytestmark = [needs_gpu, pytest.mark.usefixtures("megatron")]
+
+BF16 = torch.bfloat16
+TE_LOSS = {"cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te"}
+
+
+@needs_te
+@pytest.mark.parametrize("loss", [{}, TE_LOSS], ids=["stock-loss", "te-loss"])
+@pytest.mark.parametrize("recipe", [None, "delayed", "tensorwise", "blockwise"])
+def test_transformer_engine(recipe, loss):
+    config = {"hidden_size": 128 * RANKS, "kv_channels": 128, **loss}
+    if recipe:
+        if torch.cuda.get_device_capability() < (9, 0):
+            pytest.skip("needs FP8")
+        config.update(fp8="hybrid" if recipe == "delayed" else "e4m3", fp8_recipe=recipe)
+
+    def tolerance_of(name):
+        # Behind an FP8 layer, any change to a gradient moves some entries by a whole FP8 step.
+        is_before_fp8 = recipe is None or "output_layer" in name or "final_layernorm" in name
+        return TOLERANCES[BF16][1] if is_before_fp8 else 2**-3
+
+    check_parity(SHARDED.but(dtype=BF16, config=config), tolerance_of)
+
+
+def megatron_fsdp(strategy="optim_grads_params", **changes):
+    ddp = {
+        "use_megatron_fsdp": True,
+        "gradient_reduce_div_fusion": False,
+        "grad_reduce_in_fp32": False,
+        "use_distributed_optimizer": True,
+        "data_parallel_sharding_strategy": strategy,
+        "overlap_grad_reduce": True,
+        "overlap_param_gather": True,
+    }
+    return Setup(ddp=ddp, **changes)
+
+
+class FsdpTrainer(Trainer):
+    """Trains for three steps, and checks that the first batch has been learnt."""
+
+    def __init__(self, setup, options, wrapper=FullyShardedDataParallel, **arguments):
+        pytest.importorskip("einops", reason="Megatron-FSDP needs einops")
+        super().__init__(setup.but(steps=3), options, wrapper=wrapper, **arguments)
+
+    def train(self):
+        run = super().train()
+        first = run.losses[0][0].clone()
+        self.step(0, evaluate=True)
+        assert run.losses[-1][0].sum() < first.sum() - 1, "the model did not learn"
+        return run
+
+
+@needs_ranks
+@pytest.mark.parametrize(
+    "setup",
+    [megatron_fsdp(), megatron_fsdp(tied=True), megatron_fsdp("optim_grads")],
+    ids=["parameters", "parameters-tied", "gradients"],
+)
+def test_megatron_fsdp(setup):
+    stock, fused = (FsdpTrainer(setup, options).train() for options in (None, {}))
+    assert_fused(fused, stock)
+    assert_same_training(fused, stock)
+
+
+@needs_ranks
+@needs_release(0, 19)
+def test_megatron_fsdp_under_the_fine_grained_1f1b_plan():
+    setup = megatron_fsdp(ep=RANKS, dtype=BF16, config=FINE_GRAINED)
+    stock, fused = (FsdpTrainer(setup, options).step() for options in (None, {}))
+    assert_fused(fused, stock)
+    assert_same_training(fused, stock, BF16)
+
+
+@needs_ranks
+def test_megatron_fsdp_knows_the_head_as_column_parallel():
+    def head_attributes(options):
+        weight = FsdpTrainer(megatron_fsdp(), options).chunks[0].output_layer.weight
+        return getattr(weight, "_tensor_parallel_mode", None), weight.placements
+
+    assert head_attributes({}) == head_attributes(None)
+
+
+@needs_ranks
+def test_model_logits_under_megatron_fsdp_are_dense():
+    stock = FsdpTrainer(megatron_fsdp(), None, call=policy_loss_stock).train()
+    run = FsdpTrainer(megatron_fsdp(), None, call=policy_loss_fused).train()
+    assert_stock_because(run, "Megatron-FSDP")
+    assert_same_training(run, stock)
+
+
+@needs_ranks
+def test_torch_fsdp2_stays_stock():
+    setup = Setup(config={"transformer_impl": "transformer_engine" if WITH_TE else "local"})
+    stock, run = (
+        Trainer(setup, options, wrapper=TorchFullyShardedDataParallel).train()
+        for options in (None, {})
+    )
+    assert_stock_because(run, "FSDP2")
+    assert_same_training(run, stock)
+
+
+@pytest.fixture
+def graph_safe_rng():
+    initialize_rng_tracker(use_te_rng_tracker=True, force_reset=True)
+    yield
+    full_cuda_graph.FullCudaGraphWrapper.reset_cuda_graph()
+    for buffers in full_cuda_graph.StaticBufferLoader.static_buffers.values():
+        buffers.clear()
+    initialize_rng_tracker(force_reset=True)
+
+
+def ddp_on_capture_stream(*arguments):
+    stream = full_cuda_graph.get_shared_capture_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        model = DistributedDataParallel(*arguments)
+    torch.cuda.current_stream().wait_stream(stream)
+    return model
+
+
+@needs_te
+@needs_release(0, 21)
+@pytest.mark.parametrize(
+    "setup", [Setup(), SEQUENCE_PARALLEL.but(tied=True)], ids=["data-parallel", "sp-tied"]
+)
+def test_full_iteration_cuda_graph(setup, graph_safe_rng):
+    """One eager step, the capture, and two replays on new batches."""
+    setup = setup.but(steps=4)
+    stock = Trainer(setup, None).train()
+    config = {"cuda_graph_impl": "full_iteration", "use_te_rng_tracker": True}
+    trainer = Trainer(setup.but(config=config), {}, wrapper=ddp_on_capture_stream)
+    trainer.schedule = full_cuda_graph.FullCudaGraphWrapper(trainer.schedule, 1)
+    fused = trainer.train()
+    assert trainer.schedule.cuda_graph["training"] is not None
+    assert_fused(fused, stock)
+    assert_same_training(fused, stock)
