@@ -1,9 +1,11 @@
 """Tiny Megatron models in any parallel layout, built the same way on every supported release."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable
+from unittest import mock
 
 import pytest
 import torch
@@ -77,11 +79,22 @@ def _parallel_globals():
 _UNINITIALISED = _parallel_globals()
 
 
+_gloo_group = functools.cache(torch.distributed.new_group)
+
+
+def _shared_gloo_group(ranks=None, **options):
+    """Each gloo group has a thread that polls, and hundreds of them starve a small machine."""
+    return _gloo_group(tuple(range(RANKS) if ranks is None else ranks))
+
+
 def use_layout(setup):
     """Switch parallel_state. Groups are kept for later tests, since NCCL is slow to make them."""
     layout = (setup.tp, setup.pp, setup.vp, setup.cp, setup.ep)
     vars(parallel_state).update(_layouts.get(layout, _UNINITIALISED))
-    if layout not in _layouts:
+    if layout in _layouts:
+        return
+    new_group = torch.distributed.new_group if ON_GPU else _shared_gloo_group
+    with mock.patch.object(torch.distributed, "new_group", new_group):
         parallel_state.initialize_model_parallel(
             setup.tp,
             setup.pp,
@@ -89,7 +102,7 @@ def use_layout(setup):
             context_parallel_size=setup.cp,
             expert_model_parallel_size=setup.ep,
         )
-        _layouts[layout] = _parallel_globals()
+    _layouts[layout] = _parallel_globals()
 
 
 def make_config(setup):
@@ -201,6 +214,9 @@ def _sharpen(chunk):
         for name, parameter in chunk.named_parameters():
             if name.endswith(("word_embeddings.weight", "output_layer.weight")):
                 parameter.mul_(factor)
+            elif name.endswith("position_embeddings.weight"):
+                # Or a tied head would give each token's own id a logit that grows with the width.
+                parameter.mul_(5 * factor)
 
 
 def make_batch(seed=0, length=LENGTH, batch=BATCH, vocabulary=VOCABULARY):
