@@ -17,6 +17,6 @@ echo "== Without torchrun"
 for ranks in 1 2 3 4; do
   echo "== torchrun --nproc-per-node $ranks"
   "$python" -m torch.distributed.run --standalone --nproc-per-node "$ranks" \
-    -m pytest -q tests/distributed
+    -m pytest -q --disable-warnings tests/distributed
 done
 echo "All tests passed, in $((SECONDS / 60)) min $((SECONDS % 60)) s."

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Run the Megatron parity suite with two ranks on each supported megatron-core, or on those named.
-#   scripts/test_releases.sh [version ...]
+# Test each supported megatron-core, or those named.
+#   scripts/test_releases.sh [version ...]            the parity suite, with two ranks
+#   scripts/test_releases.sh --patch [version ...]    the patch applies, trains and reverts
 set -euo pipefail
 
 SUPPORTED=(0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0)
@@ -8,6 +9,14 @@ SUPPORTED=(0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0)
 python=$("$(dirname "${BASH_SOURCE[0]}")/setup.sh")
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+
+if [[ ${1:-} == --patch ]]; then
+  shift
+  suite=(-m pytest -q tests/mcore/test_patch.py)
+else
+  suite=(-m torch.distributed.run --standalone --nproc-per-node 2
+    -m pytest -q --disable-warnings tests/distributed/test_megatron_*.py)
+fi
 (($#)) || set -- "${SUPPORTED[@]}"
 
 # Each release sits in a folder of its own, ahead of the installed one on the path.
@@ -16,9 +25,7 @@ test_release() {
   [[ -d $folder/megatron_core-$version.dist-info ]] ||
     "$python" -m pip install --quiet --no-deps --upgrade --target "$folder" \
       "megatron-core==$version" || return
-  PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} \
-    "$python" -m torch.distributed.run --standalone --nproc-per-node 2 \
-    -m pytest -q tests/distributed/test_megatron_*.py
+  PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} "$python" "${suite[@]}"
 }
 
 failed=()
