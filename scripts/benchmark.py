@@ -1,100 +1,170 @@
-"""Time and peak memory of the head on one GPU, beside the floor and the installed peers.
+"""Time, peak memory and error of the head on one GPU, beside the floor and the installed peers.
 
-python -m scripts.benchmark                        # everything in docs/benchmarks.md
-python -m scripts.benchmark cross_entropy:A rl:4096x2048x50257
+python -m scripts.benchmark llama3-8b --tokens 4096,16384
+python -m scripts.benchmark 4096x2048x50304 rl:A --only ours,verl
+python -m scripts.benchmark --json results.jsonl    # everything in docs/benchmarks.md
+
+Forward and backward, in bf16. The floor is the head's three GEMMs in bare cuBLAS. Memory is the
+peak beyond inputs and gradients. Errors are against fp64, on the batch's first 1024 tokens with the
+whole weight: absolute for the worst token's loss, and relative to the norm for dX and dW.
 """
 
 import argparse
+import gc
 import json
-from dataclasses import asdict
+import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
 import triton
 
-from scripts.bench.cases import CASES, MIB
-from scripts.bench.inputs import SHAPES, Shape
-from scripts.bench.timing import Step, time_steps
+from scripts.bench.cases import CASES, Contender
+from scripts.bench.inputs import MODELS, SHAPES, Shape
+from scripts.bench.measure import Result, measure, reason
 
 DOCUMENTED = [
-    *(f"cross_entropy:{name}" for name in SHAPES),
+    *SHAPES,
+    *("graph:C", "graph:E", "long:D", "long:131072x4096x128256", "masked:A", "frozen:D"),
+    *("gpt2", "8192x768x50304", "gemma2-2b"),
+    *(f"{tokens}x4096x128256" for tokens in (512, 2048, 4096, 16384, 65536)),
     *("rl:A", "rl:B", "rl_forward:A", "dense:8192x1x76032", "distillation:A"),
 ]
+DEFAULT_TOKENS = 8192
 
 
-def parse_run(text: str) -> tuple[str, Shape]:
-    case, _, shape = text.partition(":")
-    sizes = shape.split("x")
-    if case in CASES and shape in SHAPES:
+def parse_run(text: str, tokens: int = DEFAULT_TOKENS) -> tuple[str, Shape]:
+    case, _, shape = text.rpartition(":")
+    case, sizes = case or "cross_entropy", shape.split("x")
+    if case not in CASES:
+        raise ValueError(f"the case {case!r} is not among {', '.join(CASES)}")
+    if shape in SHAPES:
         return case, SHAPES[shape]
-    if case in CASES and len(sizes) == 3 and all(size.isdigit() and int(size) for size in sizes):
+    if shape.lower() in MODELS:
+        return case, Shape(tokens, *MODELS[shape.lower()])
+    if len(sizes) == 3 and all(size.isdecimal() and int(size) for size in sizes):
         return case, Shape(*map(int, sizes))
-    raise argparse.ArgumentTypeError(
-        f"{text!r} is not CASE:SHAPE, with a case among {', '.join(CASES)} "
-        f"and a shape among {', '.join(SHAPES)} or written NxHxV"
+    raise ValueError(
+        f"the shape {shape!r} is neither NxHxV nor among {', '.join([*SHAPES, *MODELS])}"
     )
 
 
-def peak_bytes(step: Step) -> int:
-    """Beyond the inputs, and the gradients that the step returns."""
-    step()
-    torch.cuda.reset_peak_memory_stats()
-    gradients = step()
-    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del gradients
-    return peak
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
 
 
-def measure(case: str, shape: Shape, rounds: int, block: float) -> list[dict[str, object]]:
-    print(f"\n{case}, {shape}", flush=True)
-    steps, peaks = {}, {}
-    for contender in CASES[case](shape):
-        try:
-            step = contender.build()
-            peaks[contender.name] = peak_bytes(step) / MIB
-            steps[contender.name] = step
-        except (ImportError, torch.OutOfMemoryError) as error:
-            print(f"  {contender.name:24} left out: {str(error).splitlines()[0][:100]}")
-    records = []
-    for name, timing in time_steps(steps, rounds, block).items():
-        spread = f"({timing.least_ratio:.3f} to {timing.most_ratio:.3f})"
-        print(
-            f"  {name:24}{timing.milliseconds:9.2f} ms {timing.ratio:6.3f}x {spread} "
-            f"{peaks[name]:8.0f} MiB",
-            flush=True,
-        )
-        records.append(
-            {"case": case, "shape": shape, "name": name, "peak_mib": peaks[name], **asdict(timing)}
-        )
-    return records
-
-
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
+    sections = {
+        "cases": {name: case.__doc__ for name, case in CASES.items()},
+        "shapes (N x H x V)": SHAPES,
+        "models (H x V)": {name: f"{size} x {vocab}" for name, (size, vocab) in MODELS.items()},
+    }
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        description=__doc__,
+        epilog="\n\n".join(
+            "\n".join([f"{title}:", *(f"  {name:15}{text}" for name, text in entries.items())])
+            for title, entries in sections.items()
+        ),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("runs", nargs="*", type=parse_run, metavar="CASE:SHAPE")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--block-ms", type=float, default=400)
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    arguments = parser.parse_args()
+    add = parser.add_argument
+    add("runs", nargs="*", metavar="[CASE:]SHAPE", help="NxHxV, a letter or a model; see below")
+    add(
+        "--tokens",
+        type=lambda text: [positive(part) for part in text.split(",")],
+        metavar="N,...",
+        help=f"for models; {DEFAULT_TOKENS} by default",
+    )
+    names = {"type": lambda text: text.split(","), "default": [], "metavar": "NAME,..."}
+    add("--only", **names, help="contenders as printed, with * as a wildcard; or ours, or peers")
+    add("--skip", **names, help="likewise; the baseline always runs")
+    add("--rounds", type=positive, default=5)
+    add("--block-ms", type=positive, default=400, help="each contender's time in a round, at least")
+    add("--no-errors", action="store_true", help="leave out the comparison with fp64")
+    add("--json", type=Path, help="append the results to this file, one a line")
+    return parser
+
+
+def matches(contender: Contender, pattern: str) -> bool:
+    names = contender.name.lower(), "peers" if contender.is_peer else "ours"
+    return any(fnmatchcase(name, pattern.strip().lower()) for name in names)
+
+
+def run(case: str, shape: Shape, arguments: argparse.Namespace, matched: set[str]) -> list[Result]:
+    """Adds to `matched` the patterns of --only and --skip that name one of the contenders."""
+    try:
+        baseline, *others = CASES[case](shape)
+    except torch.OutOfMemoryError as error:
+        return [{"name": "inputs", "peer": False, "left_out": reason(error)}]
+    chosen = [baseline]
+    for contender in others:
+        hits = {it for it in arguments.only + arguments.skip if matches(contender, it)}
+        matched |= hits
+        wanted = not arguments.only or hits.intersection(arguments.only)
+        if wanted and hits.isdisjoint(arguments.skip):
+            chosen.append(contender)
+    return measure(chosen, arguments.rounds, arguments.block_ms, not arguments.no_errors)
+
+
+def describe(result: Result) -> str:
+    if "left_out" in result:
+        return "  {name:27}left out: {left_out}".format(**result)
+    line = (
+        "  {name:27}{milliseconds:8.2f} ms {ratio:6.3f}x ({least_ratio:.3f} to {most_ratio:.3f})"
+        "{peak_mib:7} MiB"
+    ).format(**result)
+    for title, key in (("loss", "loss_error"), ("dX", "dx_error"), ("dW", "dw_error")):
+        line += f"  {title} {result[key]:.1e}" if key in result else ""
+    if "errors_left_out" in result:
+        line += f"  errors left out: {result['errors_left_out']}"
+    return line
+
+
+def json_line(record: Result) -> str:
+    short = {key: float(f"{it:.5g}") if type(it) is float else it for key, it in record.items()}
+    return json.dumps(short, separators=(",", ":")) + "\n"
+
+
+def main(argv: list[str] | None = None) -> int:
+    """The exit status: 1 if a contender other than a peer was left out."""
+    parser = make_parser()
+    arguments = parser.parse_intermixed_args(argv)
+    texts, lengths = arguments.runs or DOCUMENTED, arguments.tokens or [DEFAULT_TOKENS]
+    try:
+        runs = dict.fromkeys(parse_run(text, tokens) for text in texts for tokens in lengths)
+    except ValueError as error:
+        parser.error(str(error))
+    if arguments.tokens and not any(text.split(":")[-1].lower() in MODELS for text in texts):
+        parser.error("--tokens applies to a named model, and none is given")
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA device")
-    machine = {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "triton": triton.__version__,
-    }
+    if arguments.json:
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    gpu = torch.cuda.get_device_name()
+    machine = {"gpu": gpu, "torch": torch.__version__, "triton": triton.__version__}
     print(*(f"{key}: {value}" for key, value in machine.items()), sep=", ")
-    records = []
-    for case, shape in arguments.runs or map(parse_run, DOCUMENTED):
-        records += measure(case, shape, arguments.rounds, arguments.block_ms)
-        torch.cuda.empty_cache()
+    matched: set[str] = set()
+    failed = False
+    for case, shape in runs:
+        print(f"\n{case}, {shape}", flush=True)
+        results = run(case, shape, arguments, matched)
+        print(*map(describe, results), sep="\n", flush=True)
         if arguments.json:
-            arguments.json.write_text(json.dumps({**machine, "results": records}, indent=1) + "\n")
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+            with arguments.json.open("a") as file:
+                records = ({"case": case, "shape": shape, **it, **machine} for it in results)
+                file.writelines(map(json_line, records))
+        failed |= any("left_out" in result and not result["peer"] for result in results)
+        gc.collect()  # a model freed in the middle of a later step would distort its peak
+        torch.cuda.empty_cache()
+    for pattern in sorted({*arguments.only, *arguments.skip} - matched):
+        print(f"No contender is named {pattern!r}.", file=sys.stderr)
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    status = main()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    sys.exit(status)

@@ -1,17 +1,20 @@
 """What is measured. A case's first contender is the baseline of the others."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 import megatron_xent as mx
 from scripts.bench import peers
+from scripts.bench.accuracy import Head, Reference
 from scripts.bench.inputs import Inputs, Shape
-from scripts.bench.timing import Step, graphed
+from scripts.bench.megatron_head import patched_head
+from scripts.bench.timing import Step
 
 MIB = 1 << 20
+DEFAULT = mx.LinearLogits.memory_budget
 ROOMY = 1 << 40
 
 
@@ -19,9 +22,12 @@ ROOMY = 1 << 40
 class Contender:
     name: str
     build: Callable[[], Step]  # a step returns its gradients, which don't count as memory
+    is_peer: bool = False
+    errors: Callable[[], dict[str, float]] | None = None
+    graphed: bool = False  # timed as a CUDA graph's replay
 
 
-def _logits(inputs: Inputs, budget: int = 4096 * MIB) -> mx.LinearLogits:
+def _logits(inputs: Inputs, budget: int = DEFAULT) -> mx.LinearLogits:
     return mx.LinearLogits(inputs.hidden, inputs.weight, memory_budget=budget)
 
 
@@ -29,28 +35,84 @@ def _ours(name: str, inputs: Inputs, loss: Callable[[], torch.Tensor]) -> Conten
     return Contender(name, lambda: lambda: inputs.gradients(loss()))
 
 
+def _fused(budget: int, inputs: Inputs, reduction: str) -> torch.Tensor:
+    return mx.cross_entropy(_logits(inputs, budget), inputs.labels, reduction=reduction)
+
+
+def _fused_per_token(budget: int, inputs: Inputs, reduction: str) -> torch.Tensor:
+    """Reduces outside the head, which then can't stream."""
+    losses = _fused(budget, inputs, "none")
+    return losses.mean() if reduction == "mean" else losses
+
+
+def _head(name: str, head: Head, inputs: Inputs, reference: Reference | None = None) -> Contender:
+    return replace(
+        _ours(name, inputs, partial(head, inputs, "mean")),
+        is_peer=name in peers.CROSS_ENTROPY,
+        errors=reference and partial(reference.errors, head),
+    )
+
+
 def cross_entropy(shape: Shape) -> list[Contender]:
+    """The mean loss and its gradients, beside every peer."""
     inputs = Inputs.random(shape)
-
-    def loss(budget: int) -> torch.Tensor:
-        return mx.cross_entropy(_logits(inputs, budget), inputs.labels)
-
-    budgets = {"keep": ROOMY, "256 MiB budget": 256 * MIB}
-    if 2 * shape.tokens * shape.vocab > 4096 * MIB:
-        budgets["default budget"] = 4096 * MIB
+    reference = Reference(inputs)
+    heads = {
+        "keep": partial(_fused, ROOMY),
+        "default budget": partial(_fused, DEFAULT),
+        "256 MiB budget": partial(_fused_per_token, 256 * MIB),
+        **peers.CROSS_ENTROPY,
+    }
     return [
         Contender("floor", inputs.floor),
-        *(_ours(name, inputs, partial(loss, budget)) for name, budget in budgets.items()),
-        Contender("Megatron", partial(peers.megatron_stock, inputs)),
-        Contender("Megatron + TE loss", partial(peers.transformer_engine, inputs)),
+        *(_head(name, head, inputs, reference) for name, head in heads.items()),
+    ]
+
+
+def graph(shape: Shape) -> list[Contender]:
+    """Cross-entropy replayed from a CUDA graph, which leaves out the host's time."""
+    names = ("floor", "keep", "TE")
+    return [
+        replace(it, graphed=True, errors=None) for it in cross_entropy(shape) if it.name in names
+    ]
+
+
+def long(shape: Shape) -> list[Contender]:
+    """Cross-entropy in 3.2 GiB, also in a patched Megatron model with an fp32 main_grad."""
+    inputs, budget = Inputs.random(shape), int(3.2 * 1024 * MIB)
+    return [
+        Contender("floor", inputs.floor),
+        _head("3.2 GiB budget", partial(_fused, budget), inputs),
+        Contender("3.2 GiB budget in Megatron", partial(patched_head, inputs, budget)),
+    ]
+
+
+def masked(shape: Shape) -> list[Contender]:
+    """Cross-entropy with tokens ignored at random. The floor is that of all tokens."""
+    inputs, head = Inputs.random(shape), partial(_fused, DEFAULT)
+    return [
+        Contender("floor", inputs.floor),
+        *(_head(f"{share:.0%} masked", head, inputs.masked(share)) for share in (0.5, 0.9)),
+    ]
+
+
+def frozen(shape: Shape) -> list[Contender]:
+    """Cross-entropy with a frozen weight, in 1 GiB. The floor still has three GEMMs."""
+    inputs = Inputs.random(shape)
+    inputs.weight.requires_grad_(False)
+    return [
+        Contender("floor", inputs.floor),
+        _head("1 GiB budget", partial(_fused, 1024 * MIB), inputs),
     ]
 
 
 def rl(shape: Shape) -> list[Contender]:
+    """Log-probs with entropy, and log-probs within a short list of ids, with gradients."""
     inputs = Inputs.random(shape)
-    ids = torch.randint(shape.vocab, (shape.tokens, 32), device="cuda")
+    device = inputs.labels.device
+    ids = torch.randint(shape.vocab, (shape.tokens, 32), device=device)
     ids[:, 0] = inputs.labels
-    support = mx.Support(ids.view(-1), torch.arange(shape.tokens + 1, device="cuda") * 32)
+    support = mx.Support(ids.view(-1), torch.arange(shape.tokens + 1, device=device) * 32)
 
     def both() -> torch.Tensor:
         stats = mx.token_stats(_logits(inputs, ROOMY), inputs.labels, entropy=True)
@@ -63,11 +125,12 @@ def rl(shape: Shape) -> list[Contender]:
         Contender("floor", inputs.floor),
         _ours("log-probs + entropy", inputs, both),
         _ours("32 ids a token", inputs, restricted),
-        Contender("verl", partial(peers.verl, inputs)),
+        Contender("verl", partial(peers.verl_with_entropy, inputs), is_peer=True),
     ]
 
 
 def rl_forward(shape: Shape) -> list[Contender]:
+    """Log-probs and entropy without gradients."""
     inputs = Inputs.random(shape)
 
     @torch.no_grad()
@@ -77,16 +140,19 @@ def rl_forward(shape: Shape) -> list[Contender]:
     return [
         Contender("one GEMM", partial(inputs.floor, forward_only=True)),
         Contender("log-probs + entropy", lambda: forward),
-        Contender("verl", partial(peers.verl, inputs, forward_only=True)),
+        Contender(
+            "verl", partial(peers.verl_with_entropy, inputs, forward_only=True), is_peer=True
+        ),
     ]
 
 
 def dense(shape: Shape) -> list[Contender]:
-    """Reads the logits twice and writes their gradient: the bytes of one and a half copies."""
-    values = 3 * torch.randn(shape.tokens, shape.vocab, device="cuda", dtype=torch.bfloat16)
-    labels = torch.randint(shape.vocab, (shape.tokens,), device="cuda")
+    """Log-probs of given logits: two reads and a write, the bytes of one and a half copies."""
+    labels = Inputs.random(shape).labels
+    device = labels.device
+    values = 3 * torch.randn(shape.tokens, shape.vocab, device=device, dtype=torch.bfloat16)
     source = torch.cat([values, values[: shape.tokens // 2]])
-    target, upstream = torch.empty_like(source), torch.randn(shape.tokens, device="cuda")
+    target, upstream = torch.empty_like(source), torch.randn(shape.tokens, device=device)
     values.requires_grad_()
 
     def copy() -> None:
@@ -101,12 +167,13 @@ def dense(shape: Shape) -> list[Contender]:
         Contender("copy of its bytes", lambda: copy),
         Contender("log-probs", lambda: partial(stats, False)),
         Contender("log-probs + entropy", lambda: partial(stats, True)),
-        Contender("log-probs, graph", lambda: graphed(partial(stats, False))),
-        Contender("with entropy, graph", lambda: graphed(partial(stats, True))),
+        Contender("log-probs in a graph", lambda: partial(stats, False), graphed=True),
+        Contender("with entropy in a graph", lambda: partial(stats, True), graphed=True),
     ]
 
 
 def distillation(shape: Shape) -> list[Contender]:
+    """A dense and a top-k teacher. The floor has only the student's three GEMMs."""
     student, teacher = Inputs.random(shape), Inputs.random(shape, seed=1)
     with torch.no_grad():
         tops = [
@@ -127,9 +194,14 @@ def distillation(shape: Shape) -> list[Contender]:
         *(_ours(kind, student, partial(loss, _logits(teacher), kind=kind)) for kind in kinds),
         _ours("top 64", student, partial(loss, top_k)),
         _ours("top 64 + labels", student, mixed),
-        Contender("Liger forward KL", partial(peers.liger_jsd, student, teacher, 0.0)),
-        Contender("Liger JSD", partial(peers.liger_jsd, student, teacher, 0.5)),
+        Contender(
+            "Liger forward KL", partial(peers.liger_jsd, student, teacher, 0.0), is_peer=True
+        ),
+        Contender("Liger JSD", partial(peers.liger_jsd, student, teacher, 0.5), is_peer=True),
     ]
 
 
-CASES = {case.__name__: case for case in (cross_entropy, rl, rl_forward, dense, distillation)}
+CASES = {
+    case.__name__: case
+    for case in (cross_entropy, graph, long, masked, frozen, rl, rl_forward, dense, distillation)
+}

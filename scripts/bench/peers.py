@@ -1,35 +1,95 @@
-"""Other LM heads. Each function returns a step, or raises ImportError if its peer is missing."""
+"""Other LM heads, with their default options. Each raises ImportError if its peer is missing."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
+from scripts.bench.accuracy import Head
 from scripts.bench.inputs import Inputs
+from scripts.bench.megatron_head import lone_group
 from scripts.bench.timing import Step
 
 
-def megatron_stock(inputs: Inputs) -> Step:
+def megatron_unfused(inputs: Inputs, reduction: str) -> Tensor:
     from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 
-    return _on_logits(inputs, vocab_parallel_cross_entropy)
+    return _on_logits(vocab_parallel_cross_entropy, inputs, reduction)
 
 
-def transformer_engine(inputs: Inputs) -> Step:
+def megatron_native(inputs: Inputs, reduction: str) -> Tensor:
+    from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
+
+    # A training run has one shape, so each of ours gets kernels of its own too.
+    torch._dynamo.config.automatic_dynamic_shapes = False
+    torch._dynamo.config.recompile_limit = 256
+    return _on_logits(fused_vocab_parallel_cross_entropy, inputs, reduction)
+
+
+def transformer_engine(inputs: Inputs, reduction: str) -> Tensor:
     import transformer_engine.pytorch  # noqa: F401
     from megatron.core.extensions.transformer_engine import te_parallel_cross_entropy
 
-    return _on_logits(inputs, te_parallel_cross_entropy)
+    return _on_logits(te_parallel_cross_entropy, inputs, reduction)
 
 
-def verl(inputs: Inputs, *, forward_only: bool = False) -> Step:
-    from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
+def liger(inputs: Inputs, reduction: str) -> Tensor:
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
 
+    # Bias, class weights, ignore_index, z-loss and smoothing: `apply` takes no keywords.
+    defaults = None, None, -100, 0.0, 0.0
+    operands = inputs.hidden, inputs.weight, inputs.labels
+    return LigerFusedLinearCrossEntropyFunction.apply(*operands, *defaults, reduction)[0]
+
+
+def cut_cross_entropy(inputs: Inputs, reduction: str) -> Tensor:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return linear_cross_entropy(inputs.hidden, inputs.weight, inputs.labels, reduction=reduction)
+
+
+def verl(inputs: Inputs, reduction: str) -> Tensor:
+    log_probs, _ = _verl_stats(inputs)
+    return _reduce(-log_probs, reduction)
+
+
+def quack(inputs: Inputs, reduction: str, **options: bool) -> Tensor:
+    """It has no per-token losses."""
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    return chunked_linear_cross_entropy(inputs.hidden, inputs.weight, inputs.labels, **options)
+
+
+def pytorch(inputs: Inputs, reduction: str) -> Tensor:
+    """Its chunked `linear_cross_entropy` in the releases that have one."""
+    if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        options = torch.nn.LinearCrossEntropyOptions()
+        operands = inputs.hidden, inputs.weight, inputs.labels
+        return F.linear_cross_entropy(*operands, reduction=reduction, options=options)
+    logits = F.linear(inputs.hidden, inputs.weight).float()
+    return F.cross_entropy(logits, inputs.labels, reduction=reduction)
+
+
+CROSS_ENTROPY: dict[str, Head] = {
+    "Megatron": megatron_unfused,
+    "Megatron native": megatron_native,
+    "TE": transformer_engine,
+    "Liger": liger,
+    "CCE": cut_cross_entropy,
+    "verl": verl,
+    "quack": quack,
+    "quack without scaled exp": partial(quack, use_scaled_exp=False),
+    "PyTorch": pytorch,
+}
+
+
+def verl_with_entropy(inputs: Inputs, *, forward_only: bool = False) -> Step:
     @torch.set_grad_enabled(not forward_only)
     def step() -> object:
-        results = linear_cross_entropy(inputs.hidden, inputs.weight, inputs.labels, 1.0, "none")
-        return None if forward_only else inputs.gradients((results[0] + results[1]).mean())
+        log_probs, entropy = _verl_stats(inputs)
+        return None if forward_only else inputs.gradients((log_probs + entropy).mean())
 
     return step
 
@@ -42,17 +102,18 @@ def liger_jsd(student: Inputs, teacher: Inputs, beta: float) -> Step:
     return lambda: student.gradients(LigerFusedLinearJSDFunction.apply(*operands, None, beta))
 
 
-def _on_logits(inputs: Inputs, loss: Callable[..., Tensor]) -> Step:
+def _verl_stats(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
+
+    return linear_cross_entropy(inputs.hidden, inputs.weight, inputs.labels, 1.0, "none")
+
+
+def _on_logits(loss: Callable[..., Tensor], inputs: Inputs, reduction: str) -> Tensor:
     """What a Megatron model does at TP = 1: a linear layer, then `loss` on [s, b, V] logits."""
-    from megatron.core import parallel_state
+    group = lone_group(inputs.weight.device)
+    logits = (inputs.hidden @ inputs.weight.T)[:, None]
+    return _reduce(loss(logits, inputs.labels[:, None], tp_group=group).view(-1), reduction)
 
-    if not dist.is_initialized():
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-        parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    group = parallel_state.get_tensor_model_parallel_group()
 
-    def step() -> object:
-        logits = (inputs.hidden @ inputs.weight.T)[:, None]
-        return inputs.gradients(loss(logits, inputs.labels[:, None], tp_group=group).mean())
-
-    return step
+def _reduce(losses: Tensor, reduction: str) -> Tensor:
+    return losses.mean() if reduction == "mean" else losses

@@ -20,11 +20,13 @@ class Timing:
     ratio: float  # to the first step
     least_ratio: float
     most_ratio: float
+    rounds: int
+    calls: int  # in a block
 
 
 def time_steps(steps: dict[str, Step], rounds: int, block_milliseconds: float) -> dict[str, Timing]:
     """The steps must be warm."""
-    repeats = {name: math.ceil(block_milliseconds / _time(step, 2)) for name, step in steps.items()}
+    repeats = {name: _calls_to_fill(step, block_milliseconds) for name, step in steps.items()}
     names = list(steps)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
@@ -32,11 +34,12 @@ def time_steps(steps: dict[str, Step], rounds: int, block_milliseconds: float) -
         for name in names[first:] + names[:first]:
             times[name].append(_time(steps[name], repeats[name]))
 
-    def summary(own: list[float]) -> Timing:
+    def summary(own: list[float], calls: int) -> Timing:
         ratios = [time / baseline for time, baseline in zip(own, times[names[0]], strict=True)]
-        return Timing(statistics.median(own), statistics.median(ratios), min(ratios), max(ratios))
+        medians = statistics.median(own), statistics.median(ratios)
+        return Timing(*medians, min(ratios), max(ratios), rounds, calls)
 
-    return {name: summary(own) for name, own in times.items()}
+    return {name: summary(own, repeats[name]) for name, own in times.items()}
 
 
 def graphed(step: Step) -> Step:
@@ -50,9 +53,17 @@ def graphed(step: Step) -> Step:
     return lambda keep_alive=step: graph.replay()
 
 
+def _calls_to_fill(step: Step, block_milliseconds: float) -> int:
+    estimate = _time(step, 1)
+    if estimate < block_milliseconds / 20:  # one short call is mostly the wait for its launch
+        estimate = _time(step, 4)
+    return max(math.ceil(block_milliseconds / estimate), 1)
+
+
 def _time(step: Step, repeats: int) -> float:
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    step()  # so that the clock starts on a busy GPU, as in training
+    if repeats > 1:  # a call that fills a block alone is long enough to do without
+        step()  # so that the clock starts on a busy GPU, as in training
     start.record()
     for _ in range(repeats):
         step()

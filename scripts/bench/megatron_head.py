@@ -1,0 +1,79 @@
+"""Megatron on one GPU: its groups, and the head of a patched model."""
+
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from scripts.bench.inputs import Inputs
+from scripts.bench.timing import Step
+
+
+@cache
+def lone_group(device: torch.device) -> dist.ProcessGroup:
+    """The tensor-parallel group at TP = 1."""
+    from megatron.core import parallel_state
+
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def patched_head(inputs: Inputs, budget: int) -> Step:
+    """What a GPTModel runs after its last layer, with dW going into an fp32 `main_grad`."""
+    from megatron_xent.mcore import patch_model
+
+    model = patch_model(_last_stage(inputs), memory_budget=budget)
+    weight = model.output_layer.weight
+    weight.data = inputs.weight.detach()
+    # As Megatron's DDP leaves a parameter.
+    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    labels = inputs.labels[None]
+    loss_mask = torch.ones_like(labels, dtype=torch.float32)
+    unused = ("input_ids", "position_ids", "rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin")
+
+    def step() -> object:
+        weight.grad_added_to_main_grad = False
+        losses = model._postprocess(
+            hidden_states=inputs.hidden[:, None],
+            labels=labels,
+            loss_mask=loss_mask,
+            **dict.fromkeys(unused),
+        )
+        loss = (losses * loss_mask).sum() / loss_mask.sum()
+        gradients = torch.autograd.grad(loss, (inputs.hidden, weight))
+        if not weight.grad_added_to_main_grad:
+            raise RuntimeError("the head stayed stock")
+        return gradients
+
+    return step
+
+
+def _last_stage(inputs: Inputs) -> torch.nn.Module:
+    """A GPTModel without an embedding. Its one small layer never runs."""
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer import TransformerConfig
+
+    lone_group(inputs.weight.device)
+    vocab, hidden_size = inputs.weight.shape
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=hidden_size,
+        num_attention_heads=1,
+        kv_channels=64,
+        ffn_hidden_size=64,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        perform_initialization=False,
+    )
+    return GPTModel(
+        config,
+        get_gpt_layer_local_spec(),
+        vocab,
+        max_sequence_length=len(inputs.labels),
+        pre_process=False,
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+    )

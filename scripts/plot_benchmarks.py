@@ -1,0 +1,141 @@
+"""Prints the results of `scripts.benchmark --json` as Markdown, and plots them against N.
+
+python -m scripts.plot_benchmarks docs/results/*.jsonl    # writes time.png and memory.png there
+"""
+
+import argparse
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from scripts.bench.inputs import SHAPES
+
+Record = dict[str, Any]
+OURS = "default budget"
+LINES = {  # contender: legend, colour, marker
+    OURS: ("megatron_xent, default budget", "#D55E00", "o"),
+    "Megatron": ("Megatron", "#555555", "s"),
+    "TE": ("Megatron with Transformer Engine's loss", "#009E73", "^"),
+    "Liger": ("Liger", "#0072B2", "D"),
+}
+ERRORS = {"loss_error": "Worst loss error", "dx_error": "dX error", "dw_error": "dW error"}
+
+
+def tables(records: list[Record]) -> str:
+    """A table for each case and shape. A ratio is to the nearest baseline above it."""
+    groups = defaultdict(list)
+    for record in records:
+        groups[record["case"], tuple(record["shape"])].append(record)
+    letters = {shape: f"{letter}, " for letter, shape in SHAPES.items()}
+    machines = dict.fromkeys(
+        "{gpu}, torch {torch}, Triton {triton}.".format(**it) for it in records
+    )
+    parts = list(machines)
+    if samples := {record["error_tokens"] for record in records if "error_tokens" in record}:
+        parts.append(
+            f"Errors are against fp64, on a batch of at most {max(samples)} tokens at the shape's "
+            "H and V."
+        )
+    for (case, shape), group in groups.items():
+        parts.append(f"### {case}: {letters.get(shape, '')}{' × '.join(map(str, shape))}")
+        if timed := [record for record in group if "left_out" not in record]:
+            parts.append(table(timed))
+        if absent := [f"{it['name']}, {it['left_out']}" for it in group if "left_out" in it]:
+            parts.append(f"Left out: {'; '.join(absent)}.")
+    return "\n\n".join(parts)
+
+
+def table(records: list[Record]) -> str:
+    errors = [key for key in ERRORS if any(key in record for record in records)]
+    titles = ["ms", "× baseline", "Range", "MiB", *(ERRORS[key] for key in errors), "Rounds × ms"]
+    rows = [["Contender", *titles], ["---", *["---:"] * len(titles)]]
+    rows += [
+        [
+            record["name"],
+            f"{record['milliseconds']:.2f}",
+            f"{record['ratio']:.3f}",
+            f"{record['least_ratio']:.2f} to {record['most_ratio']:.2f}",
+            str(record["peak_mib"]),
+            *(f"{record[key]:.1e}" if key in record else "" for key in errors),
+            f"{record['rounds']} × {record['block_ms']}",
+        ]
+        for record in records
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def sweep(records: list[Record]) -> dict[str, list[Record]]:
+    """Each line's records by rising N, at the H and V where ours has most. A later record wins."""
+    found: dict[tuple, dict[str, dict[int, Record]]] = defaultdict(lambda: defaultdict(dict))
+    for record in records:
+        if record["case"] == "cross_entropy" and "left_out" not in record:
+            tokens, size, vocab = record["shape"]
+            found[record["gpu"], size, vocab][record["name"]][tokens] = record
+    best = max(found.values(), key=lambda lines: len(lines[OURS]), default=None)
+    if best is None or len(best[OURS]) < 2:
+        return {}
+    return {name: [it for _, it in sorted(best[name].items())] for name in LINES if best[name]}
+
+
+def plot(lines: dict[str, list[Record]], key: str) -> Figure:
+    figure = Figure(figsize=(7, 4.2), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    for name, records in lines.items():
+        label, color, marker = LINES[name]
+        tokens = [record["shape"][0] for record in records]
+        values = [record[key] / (1024 if key == "peak_mib" else 1) for record in records]
+        emphasis = {"linewidth": 2.5, "zorder": 3} if name == OURS else {}
+        axes.plot(tokens, values, label=label, color=color, marker=marker, **emphasis)
+        if key == "ratio":
+            spread = ([record[end] for record in records] for end in ("least_ratio", "most_ratio"))
+            axes.fill_between(tokens, *spread, color=color, alpha=0.15, linewidth=0)
+    if key == "ratio":
+        axes.axhline(1, color="black", linestyle=":", label="The floor: three bare GEMMs")
+        # A peer's small batches can be so slow that they would flatten everything else.
+        axes.set(
+            ylabel="Time, as a multiple of the floor", ylim=(None, min(axes.get_ylim()[1], 2.5))
+        )
+    else:
+        axes.set(ylabel="Peak GiB beyond inputs and gradients", yscale="log")
+        axes.yaxis.set_major_formatter("{x:g}")
+    ticks = sorted({record["shape"][0] for records in lines.values() for record in records})
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.set_xlabel("Tokens in a call")
+    first = lines[OURS][0]
+    _, size, vocab = first["shape"]
+    axes.set_title(f"Forward and backward, H = {size}, V = {vocab}, {first['gpu']}")
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("results", nargs="+", type=Path)
+    parser.add_argument("--plots", type=Path, help="their folder; the first file's by default")
+    arguments = parser.parse_args(argv)
+    try:
+        texts = [path.read_text() for path in arguments.results]
+        records = [json.loads(line) for text in texts for line in text.splitlines() if line.strip()]
+    except (OSError, ValueError) as error:
+        parser.error(f"can't read the results: {error}")
+    print(tables(records))
+    if not (lines := sweep(records)):
+        print(f"No plots: they need '{OURS}' at two or more values of N.", file=sys.stderr)
+        return
+    folder = arguments.plots or arguments.results[0].parent
+    folder.mkdir(parents=True, exist_ok=True)
+    plot(lines, "ratio").savefig(folder / "time.png")
+    plot(lines, "peak_mib").savefig(folder / "memory.png")
+
+
+if __name__ == "__main__":
+    main()
