@@ -16,7 +16,7 @@ from triton import OutOfResources
 
 import megatron_xent as mx
 from megatron_xent.kernels import _tile_table
-from megatron_xent.kernels._tile_table import GemmTile, RowTile
+from megatron_xent.kernels._tile_table import GemmTile, RowTile, Warpgroups
 from scripts.bench.inputs import Inputs, Shape
 from scripts.bench.timing import Step, graphed, time_steps
 
@@ -29,6 +29,9 @@ GEMM_TILES = [
     replace(NARROW, group=32),
     replace(NARROW, flatten=True),
     GemmTile(256, 128, 64, 8, 4),
+    # Other GPUs than Hopper ignore `warpgroups`.
+    *(replace(WIDE, warpgroups=Warpgroups(2, 4, group)) for group in (8, 16, 32)),
+    *(replace(NARROW, warpgroups=Warpgroups(1, 6, group)) for group in (16, 32)),
 ]
 ROW_TILES = [
     RowTile(*tile)
@@ -124,7 +127,7 @@ def main() -> None:
                 steps[str(astuple(tile))] = graphed(partial(sweep.with_tile, tile, step))
         print(f"\n{name}, {sweep.shape}")
         for tile, timing in time_steps(steps, arguments.rounds, arguments.block_ms).items():
-            print(f"  {tile:40}{timing.milliseconds:8.3f} ms {timing.ratio:6.3f}x", flush=True)
+            print(f"  {tile:56}{timing.milliseconds:8.3f} ms {timing.ratio:6.3f}x", flush=True)
 
 
 if __name__ == "__main__":

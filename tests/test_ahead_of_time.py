@@ -19,7 +19,8 @@ def test_builds(capability):
     report = json.loads(subprocess.check_output(command, env=environment))
     kernels = report["kernels"]
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
-    for name in ("_summarize_product", "_product_gradient"):
+    specialised = ["_summarize_on_hopper"] if capability == 90 else []
+    for name in ("_summarize_product", "_product_gradient", *specialised):
         plainest = next(kernel for kernel in kernels if kernel["name"] == name)
         assert MATRIX_UNITS[capability] in plainest["units"]
         assert plainest["stack"] == 0, f"{name} spills registers"

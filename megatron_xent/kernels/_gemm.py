@@ -9,6 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatron_xent._blocks import Product, ceil_div, round_up
+from megatron_xent.kernels import _tile_table
 from megatron_xent.kernels._tile_table import GemmTile, programs
 
 _STORE_BYTES = 256  # of each row of a tile at a time: what fits beside the pipeline's stages
@@ -98,6 +99,15 @@ def gemm_launch(block: Product, tile: GemmTile) -> tuple[tuple[int], dict[str, A
         # Contracting to FMAs differs between variants of a kernel, and their bits must not.
         "enable_fp_fusion": False,
     }
+
+
+def suits_warpgroups(block: Product, tile: GemmTile) -> bool:
+    """Whether `_hopper` can compute this product."""
+    # Gluon has no interpreter, and its interface changes with each release of Triton.
+    has_gluon = triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
+    is_plain = block.dtype == torch.bfloat16 and block.bias is None and block.softcap is None
+    is_hopper = tile.warpgroups is not None and _tile_table.gpu_of(block.weight.device).major == 9
+    return is_hopper and has_gluon and is_plain and _is_addressable(block.weight, 8)
 
 
 def store_descriptor(out: Tensor | None, tile: GemmTile) -> TensorDescriptor | None:

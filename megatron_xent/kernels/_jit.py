@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 
 
-def kernel(*specialized: str) -> Callable[[Callable[..., None]], Any]:
+def kernel(
+    *specialized: str, jit: Callable[..., Any] = triton.jit
+) -> Callable[[Callable[..., None]], Any]:
     """`triton.jit`, except that only the named arguments may cause another compilation.
 
     Triton otherwise compiles anew for each size that is 1 or a multiple of 16, and for each
@@ -20,7 +22,7 @@ def kernel(*specialized: str) -> Callable[[Callable[..., None]], Any]:
         assert set(specialized) <= set(parameters)
         values = (name for name, it in parameters.items() if it.annotation is not tl.constexpr)
         loose = [name for name in values if name not in specialized]
-        compiled = triton.jit(function, do_not_specialize=loose)
+        compiled = jit(function, do_not_specialize=loose)
         if isinstance(compiled, triton.JITFunction) and compiled.cache_key:
             # The key now covers every constant. Checking them again costs a third of each launch.
             compiled.used_global_vals = {}

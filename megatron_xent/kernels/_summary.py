@@ -13,6 +13,7 @@ from megatron_xent.kernels._gemm import (
     product_tile,
     store_descriptor,
     store_tile,
+    suits_warpgroups,
     tile_position,
 )
 from megatron_xent.kernels._instructions import round_to
@@ -190,14 +191,19 @@ def summarize(
     anchors = None
     if isinstance(block, Product):
         anchors, tile = find_anchors(block, labels, bits), _tile_table.gemm_tile(block.weight)
-        grid, arguments = gemm_launch(block, tile)
-        _summarize_product[grid](
-            anchors=anchors,
-            exponentials=store_descriptor(exponentials, tile),
-            values=store_descriptor(values, tile),
-            **arguments,
-            **shared,
-        )
+        if bits is None and values is None and suits_warpgroups(block, tile):
+            from megatron_xent.kernels._hopper import summarize_on_hopper  # it needs Gluon
+
+            summarize_on_hopper(block, tile, labels, anchors, exponentials, table)
+        else:
+            grid, arguments = gemm_launch(block, tile)
+            _summarize_product[grid](
+                anchors=anchors,
+                exponentials=store_descriptor(exponentials, tile),
+                values=store_descriptor(values, tile),
+                **arguments,
+                **shared,
+            )
     else:
         _summarize_values[(table.tops.numel(),)](
             block.values,

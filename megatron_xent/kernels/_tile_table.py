@@ -15,6 +15,15 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Warpgroups:
+    """How Hopper's own forward kernel runs a tile."""
+
+    team: int  # warpgroups that share a tile: 2, or 1 if they take turns
+    stages: int
+    group: int = 16
+
+
+@dataclass(frozen=True)
 class GemmTile:
     rows: int
     columns: int
@@ -24,6 +33,7 @@ class GemmTile:
     programs_per_multiprocessor: int = 1
     group: int = 8  # tiles of rows that walk the vocabulary together, to share it in L2
     flatten: bool = False  # start the next tile's loads before this tile's epilogue
+    warpgroups: Warpgroups | None = None
 
 
 @dataclass(frozen=True)
@@ -39,9 +49,11 @@ GRADIENT_TILE = RowTile(2048, 4)
 DIVERGENCE_TILE = RowTile(2048, 4)
 
 # Measured with scripts/tune.py. Short rows spend long in the epilogue, where two small programs
-# on a multiprocessor hide each other's.
-HOPPER_SHORT_ROWS = GemmTile(128, 128, 64, 4, 3, programs_per_multiprocessor=2, group=16)
-HOPPER_LONG_ROWS = GemmTile(128, 256, 64, 8, 4)
+# on a multiprocessor, or two warpgroups that take turns, hide each other's.
+HOPPER_SHORT_ROWS = GemmTile(
+    128, 128, 64, 4, 3, programs_per_multiprocessor=2, group=16, warpgroups=Warpgroups(1, 6)
+)
+HOPPER_LONG_ROWS = GemmTile(128, 256, 64, 8, 4, warpgroups=Warpgroups(2, 4))
 LONGEST_SHORT_ROW = 1024
 
 
