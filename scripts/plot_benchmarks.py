@@ -26,7 +26,7 @@ ERRORS = {"loss_error": "Worst loss error", "dx_error": "dX error", "dw_error": 
 
 
 def tables(records: list[Record]) -> str:
-    """A table for each case and shape. A ratio is to the nearest baseline above it."""
+    """A table for each case and shape."""
     groups = defaultdict(list)
     for record in records:
         groups[record["case"], tuple(record["shape"])].append(record)
@@ -34,7 +34,7 @@ def tables(records: list[Record]) -> str:
     machines = dict.fromkeys(
         "{gpu}, torch {torch}, Triton {triton}.".format(**it) for it in records
     )
-    parts = list(machines)
+    parts = [*machines, "A ratio is to the nearest baseline above it, timed in the same rounds."]
     if samples := {record["error_tokens"] for record in records if "error_tokens" in record}:
         parts.append(
             f"Errors are against fp64, on a batch of at most {max(samples)} tokens at the shape's "
@@ -96,12 +96,11 @@ def plot(lines: dict[str, list[Record]], key: str) -> Figure:
     if key == "ratio":
         axes.axhline(1, color="black", linestyle=":", label="The floor: three bare GEMMs")
         # A peer's small batches can be so slow that they would flatten everything else.
-        axes.set(
-            ylabel="Time, as a multiple of the floor", ylim=(None, min(axes.get_ylim()[1], 2.5))
-        )
+        least, most = axes.dataLim.intervaly
+        limits = least - 0.05, min(most, max(2.5, 2 * least)) + 0.05
+        axes.set(ylabel="Time, as a multiple of the floor", ylim=limits)
     else:
-        axes.set(ylabel="Peak GiB beyond inputs and gradients", yscale="log")
-        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set(ylabel="Peak GiB beyond inputs and gradients")
     ticks = sorted({record["shape"][0] for records in lines.values() for record in records})
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, map(str, ticks))
