@@ -1,48 +1,33 @@
 """The one autograd function. It runs a call's terms, and sums their gradients in one place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_xent._blocks import Block
-from megatron_xent._gradients import DenseGradients, Gradients, LinearGradients, probe_offset
+from megatron_xent._gradients import DenseGradients
 from megatron_xent._head import Head
+from megatron_xent._linear_gradients import LinearGradients
 from megatron_xent._saved import restore, save
+from megatron_xent._terms import Outputs, Term
 from megatron_xent._value_checks import ValueChecks
 
-Outputs = tuple[Tensor | None, ...]
+Run = tuple[Term, Outputs, Outputs, Any]  # a term, and what its forward returned
 
 
-class Term(Protocol):
-    """A frozen dataclass that computes some per-token results of the logits."""
-
-    def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, Any]:
-        """Differentiable results, other results, and a dataclass of state for backward."""
-
-    def backward(
-        self, state: Any, upstream: Outputs, into: Gradients, *, fresh: bool, last: bool
-    ) -> None:
-        """`fresh` is False once an earlier backward has overwritten what forward kept."""
-
-
-def evaluate(head: Head, terms: Sequence[Term], checks: ValueChecks) -> list[Outputs]:
-    """Each term's results, the differentiable ones first."""
+def differentiate(
+    head: Head, run_terms: Callable[[Block], list[Run]], checks: ValueChecks
+) -> list[Outputs]:
     sizes: list[int] = []
-    if head.weight is not None and head.source.requires_grad and torch.is_grad_enabled():
-        head = replace(head, has_large_offset=checks.ask(probe_offset(head)))
-    checks.send(head.source)
-    flat = iter(_Evaluate.apply(*head.inputs, head, tuple(terms), checks, sizes))
-    if not head.needs_gradient:
-        checks.raise_if_flagged()
+    flat = iter(_Terms.apply(*head.inputs, head, run_terms, checks, sizes))
     return [tuple(next(flat) for _ in range(size)) for size in sizes]
 
 
-class _Evaluate(torch.autograd.Function):
+class _Terms(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -50,47 +35,47 @@ class _Evaluate(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         head: Head,
-        terms: tuple[Term, ...],
+        run_terms: Callable[[Block], list[Run]],
         checks: ValueChecks,
         sizes: list[int],
     ) -> Outputs:
-        outputs: list[Tensor | None] = []
-        constants: list[Tensor] = []
-        states, ctx.spans = [], []
         with torch.cuda.device_of(source), _without_autocast(source):
-            block = head.block()
-            for term in terms:
-                differentiable, others, state = term.forward(head, block)
-                ctx.spans.append(slice(len(outputs), len(outputs) + len(differentiable)))
-                outputs += [*differentiable, *others]
-                constants += [tensor for tensor in others if tensor is not None]
-                sizes.append(len(differentiable) + len(others))
-                states.append(state)
-        ctx.mark_non_differentiable(*constants)
+            runs = run_terms(head.block())
+        outputs: list[Tensor | None] = []
+        ctx.spans = []
+        for _, differentiable, others, _ in runs:
+            ctx.spans.append(slice(len(outputs), len(outputs) + len(differentiable)))
+            outputs += [*differentiable, *others]
+            sizes.append(len(differentiable) + len(others))
+        ctx.mark_non_differentiable(*(x for run in runs for x in run[2] if x is not None))
         ctx.set_materialize_grads(False)
         ctx.checks, ctx.spent = checks, set()
         if any(ctx.needs_input_grad):
-            save(ctx, (head, terms, tuple(states)))
+            save(ctx, (head, *((term, state) for term, _, _, state in runs)))
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> Outputs:
-        ctx.checks.raise_if_flagged()
-        head, terms, states = restore(ctx)
+        head, *runs = restore(ctx)
         reached = [
             index
             for index, span in enumerate(ctx.spans)
             if any(gradient is not None for gradient in upstream[span])
         ]
         with _without_autocast(head.source):
-            collector = DenseGradients if head.weight is None else LinearGradients
-            into = collector(head, ctx.needs_input_grad[:3])
+            into: DenseGradients | LinearGradients
+            if head.weight is None:
+                into = DenseGradients(head, ctx.checks.raise_if_flagged)
+            else:
+                needed, verify = ctx.needs_input_grad[:3], ctx.checks.raise_if_flagged
+                main_grad = head.main_grad and head.main_grad.buffer
+                into = LinearGradients(head, needed, main_grad, main_grad is not None, None, verify)
             for index in reached:
-                fresh, last = index not in ctx.spent, index == reached[-1]
+                (term, state), fresh = runs[index], index not in ctx.spent
                 ctx.spent.add(index)
                 gradients = upstream[ctx.spans[index]]
-                terms[index].backward(states[index], gradients, into, fresh=fresh, last=last)
+                term.backward(state, gradients, into, fresh=fresh, last=index == reached[-1])
             return *into.finish(), None, None, None, None
 
 

@@ -35,6 +35,15 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def within(outer: Rows | None, inner: Rows) -> Rows:
+    """Rows `inner` of the rows `outer`, where None is all."""
+    if not isinstance(outer, slice):
+        return inner if outer is None else outer[inner]
+    if isinstance(inner, slice):
+        return slice(outer.start + inner.start, outer.start + inner.stop)
+    return inner + outer.start
+
+
 def _is_all(part: Rows, length: int) -> bool:
     return isinstance(part, slice) and part.start == 0 and part.stop == length
 
@@ -114,6 +123,7 @@ class Wanted:
     entropy: bool = False
     argmax: bool = False
     total: bool = False
+    shard_max: bool = False  # with `argmax`
 
 
 class Summary(IntEnum):

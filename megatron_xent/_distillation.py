@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from megatron_xent._arguments import FLOATS, check_choice, check_number, check_tensor
-from megatron_xent._autograd import evaluate
 from megatron_xent._blocks import Kind
-from megatron_xent._divergences import mix
+from megatron_xent._divergences import Objective
 from megatron_xent._head import Head, make_head, shard_of
 from megatron_xent._logits import DenseLogits, Logits, check_logits
+from megatron_xent._schedules import evaluate
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
+from megatron_xent._terms.stream import Forecast, first_result
 from megatron_xent._tokens import REDUCTIONS, make_tokens, make_unlabelled_tokens
 from megatron_xent._top_k import top_k_losses
 from megatron_xent._value_checks import ValueChecks
@@ -66,14 +67,16 @@ def distillation_loss(
     else:
         tokens = make_tokens(head, checks, labels, ignore_index, loss_mask)
 
+    objective = Objective(_KINDS[kind], float(beta), float(label_weight))
+    upstream = tokens.upstream(reduction)
     if isinstance(teacher, TopK):
-        divergence, label_loss = top_k_losses(head, teacher, tokens, _KINDS[kind], beta, checks)
-        loss = mix(divergence, label_loss, label_weight)
+        results = top_k_losses(head, teacher, tokens, checks, objective, upstream)
     else:
         theirs = _teacher_head(head, teacher, checks)
-        options = _KINDS[kind], float(beta), float(label_weight)
-        term = DivergenceTerm(plan_divergence(head, theirs), theirs, tokens.labels, *options)
-        loss, divergence, label_loss = evaluate(head, [term], checks)[0]  # type: ignore[assignment]
+        term = DivergenceTerm(plan_divergence(head, theirs), theirs, tokens.labels, objective)
+        forecast = Forecast(first_result, upstream)
+        results = evaluate(head, tokens, checks, [term], forecast)[0]  # type: ignore[assignment]
+    loss, divergence, label_loss = results
     return DistillationLoss(
         tokens.reduce(loss, reduction),
         tokens.reduce(divergence.detach(), reduction),

@@ -1,11 +1,25 @@
 """The four divergences, column by column, from log-probabilities."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from megatron_xent._blocks import LOG_OF_ZERO, Kind
+
+
+@dataclass(frozen=True)
+class Objective:
+    kind: Kind
+    beta: float
+    label_weight: float
+
+    def mix(self, divergence: Tensor, label_loss: Tensor) -> Tensor:
+        """A new tensor, in which a part of weight 0 is left out even if it is infinite."""
+        if self.label_weight in (0, 1):
+            return (label_loss if self.label_weight else divergence).clone()
+        return (1 - self.label_weight) * divergence + self.label_weight * label_loss
 
 
 def log_ratio(kind: Kind, student: Tensor, teacher: Tensor, beta: float) -> Tensor:
@@ -39,10 +53,3 @@ def times(probability: Tensor, log: Tensor) -> Tensor:
 
 def _log_mixture(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     return torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
-
-
-def mix(divergence: Tensor, label_loss: Tensor, label_weight: float) -> Tensor:
-    """A new tensor, in which a part of weight 0 is left out even if it is infinite."""
-    if label_weight in (0, 1):
-        return (label_loss if label_weight else divergence).clone()
-    return (1 - label_weight) * divergence + label_weight * label_loss

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_xent._arguments import FLOATS, check_tensor
 from megatron_xent._backend import backend_for
-from megatron_xent._blocks import Block, Product, Values, accumulator_dtype
+from megatron_xent._blocks import Block, Product, Rows, Values, accumulator_dtype
 from megatron_xent._logits import (
     DEFAULT_BUDGET,
     DenseLogits,
@@ -64,7 +64,7 @@ class Head:
     main_grad: MainGrad | None = None
     budget: int = DEFAULT_BUDGET
     are_probabilities: bool = False
-    has_large_offset: Callable[[], bool] = bool  # answered by the time backward runs
+    has_large_offset: Callable[[], int] = int
 
     @property
     def tokens(self) -> int:
@@ -79,9 +79,10 @@ class Head:
         return self.source, self.weight, self.bias
 
     @property
-    def needs_gradient(self) -> bool:
-        inputs = (tensor for tensor in self.inputs if tensor is not None)
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    def needed(self) -> tuple[bool, ...]:
+        """Which inputs will get a gradient. Read it before autograd turns grad mode off."""
+        enabled = torch.is_grad_enabled()
+        return tuple(enabled and x is not None and x.requires_grad for x in self.inputs)
 
     @property
     def slab_dtype(self) -> torch.dtype:
@@ -90,12 +91,16 @@ class Head:
     @property
     def slab_itemsize(self) -> int:
         """0 where backward needs no slab: there is none, or it writes a dense gradient."""
-        return self.slab_dtype.itemsize if self.weight is not None and self.needs_gradient else 0
+        return self.slab_dtype.itemsize if self.weight is not None and any(self.needed) else 0
 
     @property
     def defers_scale(self) -> bool:
         """Whether a row's factor can wait for the [N, H] data. fp16 lacks the range."""
         return self.weight is not None and self.slab_dtype != torch.float16
+
+    def pick(self, rows: Rows) -> "Head":
+        """The head that goes with these rows of `block`."""
+        return replace(self, scale=self.scale[rows])
 
     def start_gather(self) -> Pending:
         if self.sequence_parallel:

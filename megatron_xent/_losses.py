@@ -4,18 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatron_xent._arguments import check_choice, check_number
-from megatron_xent._autograd import evaluate
-from megatron_xent._blocks import NO_LABEL, Softmax, Wanted
+from megatron_xent._blocks import Rows, Wanted
 from megatron_xent._head import make_head, shard_of
 from megatron_xent._logits import LinearLogits, Logits, check_logits
 from megatron_xent._plan import MIB
+from megatron_xent._schedules import evaluate, plan_stream
+from megatron_xent._skipping import refuse_gradient_at
+from megatron_xent._terms import Outputs
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
+from megatron_xent._terms.stream import Forecast
 from megatron_xent._tokens import REDUCTIONS, make_tokens
-from megatron_xent._value_checks import ValueChecks
+from megatron_xent._value_checks import ValueChecks, is_capturing
 
 
 def cross_entropy(
@@ -76,8 +78,19 @@ def linear_cross_entropy(
 @dataclass(frozen=True)
 class TokenLosses:
     loss: Tensor
-    argmax: Tensor | None
-    shard_max: Callable[[], tuple[Tensor, Tensor]]  # this rank's largest logit, and its column
+    argmax: Tensor | None = None
+    shard_max: tuple[Tensor, Tensor] | None = None  # this rank's largest logit, and its column
+
+
+@dataclass(frozen=True)
+class MaskHint:
+    """A mask that the caller is expected, but not bound, to multiply the losses by."""
+
+    mask: Tensor
+    # Given to stream from the mask. Called when the gradient turns out not to follow it.
+    on_miss: Callable[[], None] | None
+    # Given to skip masked tokens. Tells the user how to stop that, should one get a gradient.
+    how_to_stop_skipping: str | None
 
 
 def token_losses(
@@ -90,6 +103,7 @@ def token_losses(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     argmax: bool = False,
+    hint: MaskHint | None = None,
 ) -> TokenLosses:
     """`cross_entropy`, with the predictions that Megatron's metrics read from the same pass."""
     check_logits("logits", logits)
@@ -98,34 +112,47 @@ def token_losses(
     check_number("z_loss", z_loss, 0)
     checks = ValueChecks(shard_of(logits))
     head = make_head(logits, checks)
+    if is_capturing(head.source):
+        hint = None  # both of its uses are checked on the host
+    advice = None if hint is None else hint.how_to_stop_skipping
+    if hint is not None and advice:
+        loss_mask = hint.mask != 0
     tokens = make_tokens(head, checks, labels, ignore_index, loss_mask)
-    wanted = Wanted(argmax=argmax, total=label_smoothing > 0)
+    count = checks.ask(tokens.count) if advice else None
+    vocab_size = head.shard.vocab_size
+
+    def loss_of(results: Outputs, rows: Rows | None = None) -> Tensor:
+        log_prob, logsumexp, _, total, *_ = results
+        assert log_prob is not None and logsumexp is not None
+        losses = 0 - log_prob  # unlike negation, leaves an ignored token +0
+        if total is not None:
+            uniform_loss = logsumexp - total / vocab_size
+            losses = (1 - label_smoothing) * losses + label_smoothing * uniform_loss
+        return losses + z_loss * logsumexp.square() if z_loss else losses
+
+    wanted = Wanted(argmax=argmax, total=label_smoothing > 0, shard_max=argmax)
     term = SoftmaxTerm(plan_softmax(head, wanted), tokens.labels, wanted)
-    ((log_prob, logsumexp, _, total, predictions, summary),) = evaluate(head, [term], checks)
-    assert log_prob is not None and logsumexp is not None and summary is not None
-
-    losses = 0 - log_prob  # unlike negation, leaves an ignored token +0
-    if total is not None:
-        uniform_loss = logsumexp - total / head.shard.vocab_size
-        losses = (1 - label_smoothing) * losses + label_smoothing * uniform_loss
-    if z_loss:
-        losses = losses + z_loss * logsumexp.square()
-
-    backend, scale, first_id = head.backend, head.scale, head.shard.first_id
-
-    def shard_max() -> tuple[Tensor, Tensor]:
-        counted = tokens.labels.clamp(min=NO_LABEL)
-        with torch.cuda.device_of(scale):
-            softmax, results = backend.combine(summary[None], counted, scale, wanted)
-        top, column = softmax[Softmax.TOP].to(scale.dtype), (results.argmax - first_id).clamp(min=0)
-        return top.view(tokens.shape), column.view(tokens.shape)
-
-    predictions = None if predictions is None else predictions.view(tokens.shape)
-    return TokenLosses(tokens.reduce(losses, reduction), predictions, shard_max)
+    forecast = None
+    if term.plan.recomputes:
+        forecast = Forecast(loss_of, tokens.upstream(reduction))
+        if hint is not None and hint.on_miss is not None:
+            forecast = Forecast(loss_of, hint.mask.to(head.scale.dtype).reshape(-1), hint.on_miss)
+    (results,) = evaluate(head, tokens, checks, [term], forecast)
+    loss = tokens.reduce(loss_of(results), reduction)
+    if hint and count and loss.requires_grad and count() < head.tokens:
+        rule = f"must be 0, since its loss was skipped ({advice})"
+        refuse_gradient_at(hint.mask == 0, loss, checks, rule)
+    if not argmax:
+        return TokenLosses(loss)
+    predictions, top, column = (x.view(head.shape) for x in results[4:] if x is not None)
+    return TokenLosses(loss, predictions, (top, column.clamp(min=0)))
 
 
-def describe_schedule(logits: LinearLogits, *, label_smoothing: float = 0.0) -> str:
-    """The schedule and memory of `cross_entropy` on these logits, for a log."""
+def describe_schedule(
+    logits: LinearLogits, *, label_smoothing: float = 0.0, knows_weights: bool = False
+) -> str:
+    """The schedule and memory of `cross_entropy` on all of these logits' tokens, for a log."""
     head = make_head(logits, ValueChecks(shard_of(logits)))
     plan = plan_softmax(head, Wanted(total=label_smoothing > 0))
-    return f"{plan} of a {head.budget / MIB:g} MiB budget"
+    chosen = plan_stream(head, plan, head.needed, knows_weights) or plan
+    return f"{chosen} of a {head.budget / MIB:g} MiB budget"

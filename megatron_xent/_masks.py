@@ -1,12 +1,12 @@
 """Restrictions of a softmax to some columns. Kernels read them as bits, one block at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from megatron_xent._blocks import SLAB_STEP, Block, round_up
+from megatron_xent._blocks import SLAB_STEP, Block, Rows, round_up, within
 
 
 def mask_words(columns: int) -> int:
@@ -19,12 +19,16 @@ class BoolMask:
     allowed: Tensor  # [N, this rank's columns]
     unrestricted: Tensor  # [N]: rows that allow everything
     first_id: int
+    rows: Rows | None = None  # which of those N tokens the blocks hold, if not all
+
+    def pick(self, rows: Rows) -> "BoolMask":
+        return replace(self, rows=within(self.rows, rows))
 
     def bits(self, backend: ModuleType, rows: slice, block: Block) -> Tensor:
         start, columns = block.first_id - self.first_id, block.shape[1]
         bits = _new_bits(block)
-        allowed = self.allowed[rows, start : start + columns]
-        backend.pack_bits(allowed, self.unrestricted[rows], bits)
+        own = within(self.rows, rows)
+        backend.pack_bits(self.allowed[own, start : start + columns], self.unrestricted[own], bits)
         return bits
 
 
@@ -36,6 +40,9 @@ class ListMask:
     starts: Tensor
     stops: Tensor
     inverted: bool = False
+
+    def pick(self, rows: Rows) -> "ListMask":
+        return replace(self, starts=self.starts[rows], stops=self.stops[rows])
 
     def bits(self, backend: ModuleType, rows: slice, block: Block) -> Tensor:
         bits = _new_bits(block).fill_(-1 if self.inverted else 0)

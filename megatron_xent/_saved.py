@@ -8,6 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_xent._plan import Plan
+from megatron_xent._shard import Shard
+
+_WITHOUT_TENSORS = (Plan, Shard)  # not worth walking
+
 
 class _Place(int):
     """An index into `ctx.saved_tensors`."""
@@ -35,7 +40,7 @@ def _replace_leaves(tree: Any, kind: type, function: Callable[[Any], object]) ->
         return function(tree)
     if type(tree) is tuple:
         return tuple([_replace_leaves(item, kind, function) for item in tree])
-    if not hasattr(tree, "__dataclass_fields__"):
+    if isinstance(tree, _WITHOUT_TENSORS) or not hasattr(tree, "__dataclass_fields__"):
         return tree
     twin = object.__new__(type(tree))
     for name, item in vars(tree).items():

@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 from megatron_xent._arguments import INTEGERS, check_tensor
-from megatron_xent._autograd import Outputs, Term, evaluate
 from megatron_xent._blocks import BAD, IGNORED, NO_LABEL, Wanted, round_up
 from megatron_xent._head import Head
 from megatron_xent._masks import ListMask
+from megatron_xent._schedules import evaluate
 from megatron_xent._shard import Shard
 from megatron_xent._targets import Support
+from megatron_xent._terms import Outputs, Term
 from megatron_xent._terms.listed import ListedTerm
+from megatron_xent._terms.picked import Picked
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
+from megatron_xent._tokens import Tokens
 from megatron_xent._value_checks import ValueChecks, is_capturing
 
 LONGEST_SHORT_LIST = 768  # about where gathering rows of the weight costs as much as the GEMM
@@ -25,10 +28,10 @@ _WIDTH_STEP = 16  # padded widths then all get one compiled kernel, with one ord
 
 
 def restricted_to_lists(
-    head: Head, labels: Tensor, support: Support, wanted: Wanted, checks: ValueChecks
+    head: Head, tokens: Tokens, support: Support, wanted: Wanted, checks: ValueChecks
 ) -> tuple[Tensor, Outputs | None]:
     """The log-probabilities, and the results over the whole vocabulary if any are wanted."""
-    ids, offsets = _checked_lists(head, support, checks)
+    labels, (ids, offsets) = tokens.labels, _checked_lists(head, support)
     starts, stops = offsets[:-1], offsets[1:]
     lengths = stops - starts
     is_long, is_empty = lengths > LONGEST_SHORT_LIST, lengths == 0
@@ -47,26 +50,26 @@ def restricted_to_lists(
     if long_rows:
         terms.append(_term_for(head, labels, is_long, passes, ListMask(ids, starts, stops)))
         routes.append(is_long)
-    if wants_whole:
-        terms.append(SoftmaxTerm(plan_softmax(head, wanted, passes=passes), labels, wanted))
-    elif empty_rows:
-        terms.append(_term_for(head, labels, is_empty, passes))
     if empty_rows:
         routes.append(is_empty)
+    if empty_rows and not wants_whole:
+        terms.append(_term_for(head, labels, is_empty, passes))
+    whole = []
+    if wants_whole:
+        whole.append(SoftmaxTerm(plan_softmax(head, wanted, passes=passes), labels, wanted))
 
-    (logits,), *others = evaluate(head, terms, checks)
+    (logits,), *others = evaluate(head, tokens, checks, whole, as_they_are=terms)
     assert logits is not None
-    log_prob = _log_prob_among(head, logits, listed, labels.masked_fill(~is_short, IGNORED))
+    short = replace(tokens, labels=labels.masked_fill(~is_short, IGNORED))
+    log_prob = _log_prob_among(head, logits, listed, short)
     for route, (part, *_) in zip(routes, others, strict=False):
         assert part is not None
-        if len(part) < head.tokens:
-            log_prob = log_prob.masked_scatter(route, part)
-        else:
-            log_prob = part.where(route, log_prob)
+        log_prob = part.where(route, log_prob)
     return log_prob, others[-1] if wants_whole else None
 
 
-def _checked_lists(head: Head, support: Support, checks: ValueChecks) -> tuple[Tensor, Tensor]:
+def _checked_lists(head: Head, support: Support) -> tuple[Tensor, Tensor]:
+    checks = ValueChecks(head.shard)
     device, vocab_size = head.source.device, head.shard.vocab_size
     check_tensor("support.ids", support.ids, INTEGERS, device=device)
     shape = (head.tokens + 1,)
@@ -103,26 +106,24 @@ def _padded_lists(ids: Tensor, starts: Tensor, lengths: Tensor, width: int) -> T
 
 def _term_for(
     head: Head, labels: Tensor, route: Tensor, passes: int, mask: ListMask | None = None
-) -> SoftmaxTerm:
-    masked = mask is not None
+) -> Term:
     if head.weight is None:  # picking rows of dense logits would copy them
-        plan = plan_softmax(head, Wanted(), masked=masked, passes=passes)
+        plan = plan_softmax(head, Wanted(), mask, passes=passes)
         return SoftmaxTerm(plan, labels.masked_fill(~route, IGNORED), mask=mask)
     rows = route.nonzero()[:, 0]
-    if mask is not None:
-        mask = replace(mask, starts=mask.starts[rows], stops=mask.stops[rows])
-    plan = plan_softmax(head, Wanted(), masked=masked, rows=len(rows), passes=passes)
-    return SoftmaxTerm(plan, labels[rows], mask=mask, rows=rows)
+    plan = plan_softmax(head, Wanted(), mask, rows=len(rows), passes=passes)
+    return Picked(SoftmaxTerm(plan, labels, mask=mask).pick(rows, plan), rows)
 
 
-def _log_prob_among(head: Head, logits: Tensor, listed: Tensor, labels: Tensor) -> Tensor:
+def _log_prob_among(head: Head, logits: Tensor, listed: Tensor, tokens: Tokens) -> Tensor:
     """The listed logits are dense logits of their own, on every rank."""
+    labels = tokens.labels
     is_listed, place = (listed == labels[:, None]).max(1)
     has_no_label = (labels == IGNORED) | (labels == BAD)
     places = labels.where(has_no_label, place.masked_fill(~is_listed, NO_LABEL))
     shard = Shard.of(None, logits.shape[1], None)
     among = Head(logits, None, None, torch.ones_like(head.scale), None, shard, (head.tokens,))
     term = SoftmaxTerm(plan_softmax(among, Wanted()), places)
-    ((log_prob, *_),) = evaluate(among, [term], ValueChecks(shard))
+    ((log_prob, *_),) = evaluate(among, tokens, ValueChecks(shard), [term])
     assert log_prob is not None
     return log_prob

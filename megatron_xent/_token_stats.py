@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from megatron_xent._arguments import check_tensor
-from megatron_xent._autograd import Outputs, Term, evaluate
 from megatron_xent._blocks import Wanted
 from megatron_xent._head import Head, make_head, shard_of
 from megatron_xent._logits import Logits, check_logits
 from megatron_xent._masks import BoolMask
+from megatron_xent._schedules import evaluate
 from megatron_xent._support import restricted_to_lists
 from megatron_xent._targets import Support
+from megatron_xent._terms import Outputs
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
-from megatron_xent._tokens import make_tokens
+from megatron_xent._terms.stream import Forecast, first_result
+from megatron_xent._tokens import Tokens, make_tokens
 from megatron_xent._value_checks import ValueChecks
 
 
@@ -53,23 +55,25 @@ def token_stats(
     check_logits("logits", logits)
     checks = ValueChecks(shard_of(logits))
     head = make_head(logits, checks)
-    ids = make_tokens(head, checks, labels, ignore_index).labels
+    tokens = make_tokens(head, checks, labels, ignore_index)
     wanted = Wanted(entropy=bool(entropy), argmax=bool(argmax))
 
     whole: Outputs | None
     if support is None:
-        (whole,) = evaluate(head, [SoftmaxTerm(plan_softmax(head, wanted), ids, wanted)], checks)
+        term = SoftmaxTerm(plan_softmax(head, wanted), tokens.labels, wanted)
+        forecast = None if entropy else Forecast(first_result)
+        (whole,) = evaluate(head, tokens, checks, [term], forecast)
         log_prob = whole[0]
     elif isinstance(support, Support):
-        log_prob, whole = restricted_to_lists(head, ids, support, wanted, checks)
+        log_prob, whole = restricted_to_lists(head, tokens, support, wanted, checks)
     else:
-        log_prob, whole = _restricted_to_mask(head, ids, support, wanted, checks)
+        log_prob, whole = _restricted_to_mask(head, tokens, support, wanted, checks)
 
     assert log_prob is not None
     if support is not None:
         # A label outside its support is -inf whatever the logits are, so it has no gradient.
         log_prob = log_prob.masked_fill(log_prob == -torch.inf, -torch.inf)
-    _, logsumexp, entropies, _, predictions, _ = whole or (None,) * 6
+    _, logsumexp, entropies, _, predictions = whole or (None,) * 5
     others = (
         None if x is None else x.view(head.shape) for x in (logsumexp, entropies, predictions)
     )
@@ -77,20 +81,15 @@ def token_stats(
 
 
 def _restricted_to_mask(
-    head: Head, labels: Tensor, support: Tensor, wanted: Wanted, checks: ValueChecks
-) -> tuple[Tensor, Outputs]:
+    head: Head, tokens: Tokens, support: Tensor, wanted: Wanted, checks: ValueChecks
+) -> tuple[Tensor | None, Outputs]:
     shard = head.shard
     shape, device = (*head.shape, shard.width), head.source.device
     check_tensor("support", support, (torch.bool,), shape=shape, device=device)
-    plans = [plan_softmax(head, Wanted(), masked=True, passes=2)]
-    plans.append(plan_softmax(head, wanted, passes=2))
     allowed = support.reshape(-1, shard.width)
     unrestricted = ~shard.stack(allowed[:, : shard.columns].any(1)).any(0)
     mask = BoolMask(allowed, unrestricted, shard.first_id)
-    terms: list[Term] = [
-        SoftmaxTerm(plans[0], labels, mask=mask),
-        SoftmaxTerm(plans[1], labels, wanted),
-    ]
-    (log_prob, *_), whole = evaluate(head, terms, checks)
-    assert log_prob is not None
+    restricted = SoftmaxTerm(plan_softmax(head, Wanted(), mask, passes=2), tokens.labels, mask=mask)
+    plain = SoftmaxTerm(plan_softmax(head, wanted, passes=2), tokens.labels, wanted)
+    (log_prob, *_), whole = evaluate(head, tokens, checks, [restricted, plain])
     return log_prob, whole

@@ -25,6 +25,7 @@ class Tokens:
     labels: Tensor  # [N] int64: a global id, NO_LABEL, IGNORED or BAD
     weights: Tensor | None
     mean_factor: Tensor  # 1 over the summed weight of the counted tokens, or 0 if there is none
+    count: Tensor  # of the tokens that are not ignored
     shape: tuple[int, ...]
 
     @property
@@ -34,6 +35,13 @@ class Tokens:
     def spoiled(self, bad: Tensor) -> "Tokens":
         """The same tokens, with NaN results for the counted ones among `bad`."""
         return replace(self, labels=self.labels.masked_fill(bad & self.counted, BAD))
+
+    def upstream(self, reduction: str) -> Tensor | None:
+        """Each token's share of the reduced loss. None where that is up to the caller."""
+        if reduction == "none":
+            return None
+        factor = self.mean_factor if reduction == "mean" else torch.ones_like(self.mean_factor)
+        return factor.expand(len(self.labels)) if self.weights is None else self.weights * factor
 
     def reduce(self, losses: Tensor, reduction: str) -> Tensor:
         """Weight and reduce `losses`, which are 0 for ignored tokens."""
@@ -62,12 +70,12 @@ def make_tokens(
         check_no_gradient("loss_mask", loss_mask)
         weights = loss_mask.to(head.scale.dtype).contiguous().view(-1)
     with torch.cuda.device_of(labels):
-        ids, any_bad, mean_factor = head.backend.read_labels(
+        ids, any_bad, count, mean_factor = head.backend.read_labels(
             labels.contiguous().view(-1), weights, int(ignore_index), vocab_size, head.scale
         )
     rule = f"must be in [0, {vocab_size}) or equal ignore_index ({ignore_index})"
     checks.add_flag("labels", rule, labels, lambda: ids.view(shape) == BAD, any_bad)
-    return Tokens(ids, weights, mean_factor, shape)
+    return Tokens(ids, weights, mean_factor, count, shape)
 
 
 def make_unlabelled_tokens(head: Head, loss_mask: Tensor | None) -> Tokens:

@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 
 from megatron_xent._arguments import FLOATS, INTEGERS, check_tensor
-from megatron_xent._autograd import evaluate
-from megatron_xent._blocks import NO_LABEL, Kind, Wanted
-from megatron_xent._divergences import divergence_terms
+from megatron_xent._blocks import NO_LABEL, Rows, Wanted
+from megatron_xent._divergences import Objective, divergence_terms
 from megatron_xent._head import Head
 from megatron_xent._masks import ListMask
+from megatron_xent._schedules import evaluate
 from megatron_xent._targets import TopK
+from megatron_xent._terms import Outputs
 from megatron_xent._terms.listed import ListedAndRestTerm, ListedTerm
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
+from megatron_xent._terms.stream import Forecast
 from megatron_xent._tokens import Tokens
 from megatron_xent._value_checks import ValueChecks
 
@@ -21,27 +23,39 @@ _NO_MASS = -1e30  # unlike -inf, safe to differentiate through
 
 
 def top_k_losses(
-    head: Head, teacher: TopK, tokens: Tokens, kind: Kind, beta: float, checks: ValueChecks
-) -> tuple[Tensor, Tensor]:
-    """Each token's divergence and label loss, both differentiable."""
+    head: Head,
+    teacher: TopK,
+    tokens: Tokens,
+    checks: ValueChecks,
+    objective: Objective,
+    upstream: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's mixed loss, divergence and label loss."""
     ids, log_probs, tokens = _checked(head, teacher, tokens, checks)
-    labels, counted = tokens.labels, tokens.counted
+    labels, counted, dtype = tokens.labels, tokens.counted, head.scale.dtype
     is_label = ids == labels[:, None].clamp(min=0)
     # A label outside the top K gets a column of its own, and rejoins the rest's bucket below.
     extra = labels.masked_fill(is_label.any(1) | (labels < 0), -1)
-    listed = torch.cat([ids, extra[:, None]], 1)
-    logits, rest = _listed_and_rest(head, listed, labels.clamp(max=NO_LABEL), checks)
-
-    student = torch.cat([logits, rest[:, None]], 1).double().clamp(min=_NO_MASS)
-    student = student.where(counted[:, None], 0).log_softmax(1)
-    label_log_prob = (student[:, :-2] * is_label).sum(1).where(extra < 0, student[:, -2])
-    buckets = torch.cat([student[:, :-2], student[:, -2:].logsumexp(1, keepdim=True)], 1)
     targets = _teacher_buckets(ids, log_probs, head.shard.vocab_size)
-    divergence = divergence_terms(kind, buckets, targets, beta).sum(1)
-    # Rounding can leave the sum just under 0. Lift the value and leave the gradient.
-    divergence = divergence - divergence.detach().clamp(max=0)
-    dtype = head.scale.dtype
-    return divergence.where(counted, 0).to(dtype), (0 - label_log_prob).where(counted, 0).to(dtype)
+
+    def losses_of(results: Outputs, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        logits, rest = results
+        assert logits is not None and rest is not None
+        student = torch.cat([logits, rest[:, None]], 1).double().clamp(min=_NO_MASS)
+        student = student.where(counted[rows, None], 0).log_softmax(1)
+        log_prob = (student[:, :-2] * is_label[rows]).sum(1).where(extra[rows] < 0, student[:, -2])
+        buckets = torch.cat([student[:, :-2], student[:, -2:].logsumexp(1, keepdim=True)], 1)
+        divergence = divergence_terms(objective.kind, buckets, targets[rows], objective.beta).sum(1)
+        # Rounding can leave the sum just under 0. Lift the value and leave the gradient.
+        divergence = divergence - divergence.detach().clamp(max=0)
+        divergence, label_loss = (
+            part.where(counted[rows], 0).to(dtype) for part in (divergence, 0 - log_prob)
+        )
+        return objective.mix(divergence, label_loss), divergence, label_loss
+
+    term = _listed_and_rest(head, torch.cat([ids, extra[:, None]], 1), labels.clamp(max=NO_LABEL))
+    forecast = Forecast(lambda results, rows: losses_of(results, rows)[0], upstream)
+    return losses_of(evaluate(head, tokens, checks, [term], forecast)[0], slice(0, head.tokens))
 
 
 def _checked(
@@ -70,15 +84,11 @@ def _checked(
     return ids, log_probs.reshape(flat), tokens.spoiled(bad.reshape(-1))
 
 
-def _listed_and_rest(
-    head: Head, listed: Tensor, labels: Tensor, checks: ValueChecks
-) -> tuple[Tensor, Tensor]:
+def _listed_and_rest(head: Head, listed: Tensor, labels: Tensor) -> ListedAndRestTerm:
     bounds = torch.arange(head.tokens + 1, device=listed.device) * listed.shape[1]
     others = ListMask(listed.view(-1), bounds[:-1], bounds[1:], inverted=True)
-    rest = SoftmaxTerm(plan_softmax(head, Wanted(), masked=True), labels, mask=others)
-    ((logits, logsumexp),) = evaluate(head, [ListedAndRestTerm(ListedTerm(listed), rest)], checks)
-    assert logits is not None and logsumexp is not None
-    return logits, logsumexp
+    rest = SoftmaxTerm(plan_softmax(head, Wanted(), others), labels, mask=others)
+    return ListedAndRestTerm(ListedTerm(listed), rest)
 
 
 def _teacher_buckets(ids: Tensor, log_probs: Tensor, vocab_size: int) -> Tensor:

@@ -1,6 +1,6 @@
-"""Checks on tensor values, which must not stall the GPU.
+"""Checks on tensor values, and other questions about them, which must not stall the GPU.
 
-Each check sets a flag on the device. The flags are copied to pinned memory ahead of the GEMM, so
+Each leaves a number on the device. The numbers are copied to pinned memory ahead of the GEMM, so
 that reading them later waits only for work that is long done.
 """
 
@@ -19,11 +19,11 @@ def is_capturing(tensor: Tensor) -> bool:
 class ValueChecks:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
-        self._flags: list[Tensor] = []
+        self._numbers: list[Tensor] = []
         self._messages: dict[int, Callable[[bool], str]] = {}
-        self._answers: list[int] = []
         self._on_host: Tensor | None = None
         self._copied: torch.Event | None = None
+        self._by_rank: list[list[int]] = []
 
     def add(self, name: str, rule: str, values: Tensor, bad: Tensor) -> None:
         """Flag the entries of `values` where `bad` is set."""
@@ -38,44 +38,56 @@ class ValueChecks:
             index = find_bad().nonzero()[0].tolist()
             return f"{name} {rule}, got {values[tuple(index)].item()} at index {index}"
 
-        self._messages[len(self._flags)] = message
-        self._flags.append(flag)
+        self._messages[len(self._numbers)] = message
+        self._numbers.append(flag)
 
-    def ask(self, flag: Tensor | None) -> Callable[[], bool]:
-        """Send a flag that is no error with the rest. It reads False until they have been read."""
-        if flag is None:
-            return bool
-        index = len(self._flags)
-        self._flags.append(flag)
-        return lambda: bool(self._answers and self._answers[index])
+    def ask(self, number: Tensor, must_agree_on: str | None = None) -> Callable[[], int]:
+        """Send a number that is no error with the flags. Under graph capture it reads 0."""
+        index = len(self._numbers)
+        self._numbers.append(number)
+
+        def answer() -> int:
+            answers = [numbers[index] for numbers in self._by_rank or self._read()]
+            if must_agree_on and len(set(answers)) > 1:
+                raise ValueError(
+                    f"labels and loss_mask must be the same on every rank of group, "
+                    f"but they leave {answers} {must_agree_on}"
+                )
+            return answers[self._shard.rank] if answers else 0
+
+        return answer
 
     def send(self, like: Tensor) -> None:
-        """Start the flags on their way. Under graph capture only the rows' NaN remains."""
-        shard = self._shard
-        if is_capturing(like) or (not self._flags and shard.ranks == 1):
+        """Start the numbers on their way. Under graph capture only the rows' NaN remains."""
+        shard, numbers = self._shard, self._numbers
+        if is_capturing(like):
             return
-        flags = self._flags
         if shard.ranks > 1:
             # A shard of another width would silently shift every later id.
-            flags = [*flags, like.new_full((), shard.width, dtype=torch.int64)]
-        stacked = flags[0].view(1) if len(flags) == 1 else torch.stack(flags)
-        self._on_host = shard.stack(stacked).to("cpu", non_blocking=True)
-        if like.is_cuda:
-            self._copied = torch.accelerator.current_stream(like.get_device()).record_event()
+            numbers = [*numbers, like.new_full((), shard.width, dtype=torch.int32)]
+        if numbers:
+            stacked = numbers[0].view(1) if len(numbers) == 1 else torch.stack(numbers)
+            self._on_host = shard.stack(stacked).to("cpu", non_blocking=True)
+            if like.is_cuda:
+                self._copied = torch.accelerator.current_stream(like.get_device()).record_event()
 
     def raise_if_flagged(self) -> None:
-        if self._on_host is None:
-            return
-        if self._copied is not None:
-            self._copied.synchronize()
-        by_rank = self._on_host.tolist()
-        if self._shard.ranks > 1 and len(set(widths := [flags[-1] for flags in by_rank])) > 1:
+        by_rank = self._read()
+        for index, message in self._messages.items():
+            if any(numbers[index] for numbers in by_rank):
+                raise ValueError(message(bool(by_rank[self._shard.rank][index])))
+
+    def _read(self) -> list[list[int]]:
+        if self._on_host is not None:
+            if self._copied is not None:
+                self._copied.synchronize()
+            self._by_rank, self._on_host = self._on_host.tolist(), None
+        if (
+            self._shard.ranks > 1
+            and len(set(widths := [numbers[-1] for numbers in self._by_rank])) > 1
+        ):
             raise ValueError(
                 f"every rank of group must hold as many vocabulary rows (of weight, or columns of "
                 f"values), got {widths}: pad them and pass vocab_size"
             )
-        for index, message in self._messages.items():
-            if any(flags[index] for flags in by_rank):
-                raise ValueError(message(by_rank[self._shard.rank][index]))
-        self._on_host, self._flags, self._messages = None, [], {}
-        self._answers = by_rank[self._shard.rank]
+        return self._by_rank

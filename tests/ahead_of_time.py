@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import megatron_xent as mx
+from megatron_xent import _schedules
 from megatron_xent._value_checks import ValueChecks
 from megatron_xent.kernels._tile_table import Gpu
 from tests.interpreter import route_to_kernels
@@ -43,7 +44,9 @@ def compile_instead_of_launching(capability):
 
         return build
 
-    patch.setattr(ValueChecks, "raise_if_flagged", lambda self: None)  # no kernel sets the flags
+    # No kernel runs, so there are no flags or counts to read.
+    patch.setattr(ValueChecks, "_read", lambda self: [])
+    patch.setattr(_schedules, "run_on_counted_tokens", lambda head, tokens, count, run: run(None))
     patch.setattr(triton.JITFunction, "__getitem__", launcher)
     return built
 

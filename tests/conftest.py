@@ -30,3 +30,10 @@ def device(request):
     if request.param == "torch":
         return torch.device("cpu")
     return request.getfixturevalue("triton_device")
+
+
+@pytest.fixture
+def cheap_streaming(monkeypatch):
+    """Makes streaming the choice even for chunks as short as a test's."""
+    monkeypatch.setattr("megatron_xent._plan._SUMMING_COST", 0)
+    monkeypatch.setattr("megatron_xent._plan._REREADING_COST", 0)

@@ -76,18 +76,25 @@ def report(name, logits, ours, exact, group):
     return worst, max(errors)
 
 
-def check_cross_entropy(shape, budget, offset, group=None):
+def check_cross_entropy(shape, budget, offset, group=None, streamed=False):
     problem = random_problem(shape, group)
     if offset:
         problem.hidden[:, 0], problem.weight[:, 0] = 1, -100
     logits = sharded_logits(problem, group, memory_budget=budget)
+    upstream = uneven(problem.labels)
+    if streamed:
+        upstream[::3] = 0
     losses = mx.cross_entropy(logits, problem.labels, reduction="none")
-    upstream = uneven(losses)
-    losses.backward(upstream)
+    if streamed:
+        (
+            mx.cross_entropy(logits, problem.labels, loss_mask=upstream / 3, reduction="sum") * 3
+        ).backward()
+    else:
+        losses.backward(upstream)
     exact = exact_results(
         problem, group, lambda z, rows: reference.cross_entropy(z, problem.labels[rows]), upstream
     )
-    name = f"cross-entropy {shape}, {budget >> 20} MiB, offset {offset}"
+    name = f"cross-entropy {shape}, {budget >> 20} MiB, offset {offset}, streamed {streamed}"
     worst, gradient = report(name, logits, losses, exact, group)
     assert worst <= (5e-3 if offset else 1e-3) and gradient <= 4e-3
 

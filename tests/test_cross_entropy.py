@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent import _gradients
+from megatron_xent import _linear_gradients
 from megatron_xent._losses import describe_schedule, token_losses
 from tests import reference
 from tests.reference import (
@@ -93,8 +93,8 @@ def test_a_large_offset_shortens_the_sums_of_dx(triton_device, monkeypatch, offs
     problem = make_problem((16,), 64, 4200, torch.bfloat16, triton_device)
     with torch.no_grad():
         problem.hidden[:, 0], problem.weight[:, 0] = 1, offset
-    spy = Mock(wraps=_gradients.matmul_into)
-    monkeypatch.setattr(_gradients, "matmul_into", spy)
+    spy = Mock(wraps=_linear_gradients.matmul_into)
+    monkeypatch.setattr(_linear_gradients, "matmul_into", spy)
     compare(problem)
     assert spy.call_count == gemms
 
@@ -230,5 +230,5 @@ def test_predictions_come_with_the_loss(device):
     result = token_losses(mx.LinearLogits(*problem.inputs), problem.labels, argmax=True)
     top, argmax = problem.exact().logits().max(-1)
     assert torch.equal(result.argmax, argmax)
-    assert torch.equal(result.shard_max()[1], argmax)
-    assert_values(result.shard_max()[0], top.detach(), torch.float32)
+    assert torch.equal(result.shard_max[1], argmax)
+    assert_values(result.shard_max[0], top.detach(), torch.float32)

@@ -19,6 +19,11 @@ def test_cross_entropy(shape, budget, offset):
     full_size.check_cross_entropy(shape, budget, offset)
 
 
+@pytest.mark.parametrize("offset", [False, True])
+def test_streamed_cross_entropy(offset):
+    full_size.check_cross_entropy((8192, 1024, 151936), 1536 * MIB, offset, streamed=True)
+
+
 @pytest.mark.parametrize("shape", full_size.RL_SHAPES)
 def test_log_probs_and_entropy(shape):
     full_size.check_log_probs_and_entropy(shape)
@@ -38,13 +43,14 @@ def peak_of(function):
     return torch.cuda.max_memory_allocated() - before
 
 
-@pytest.mark.parametrize("budget", [8 * MIB, 100 * MIB])
+@pytest.mark.parametrize("budget", [8 * MIB, 100 * MIB, 300 * MIB])
 @pytest.mark.parametrize("loss", ["cross_entropy", "support", "dense teacher", "top k"])
 def test_the_budget_holds(loss, budget):
     tokens, hidden_size, vocab = 2048, 128, 100000
     problem = make_problem((tokens,), hidden_size, vocab, torch.bfloat16, "cuda")
     problem.weight.main_grad = torch.zeros_like(problem.weight, dtype=torch.float32)
     logits = mx.LinearLogits(*problem.inputs, accumulate_into_main_grad=True, memory_budget=budget)
+    problem.labels[::10] = -100
     mask = torch.rand(tokens, vocab, device="cuda") < 0.5
     ids = torch.arange(4, device="cuda").expand(tokens, 4)
 
@@ -56,11 +62,11 @@ def test_the_budget_holds(loss, budget):
             total = (stats.log_prob + stats.entropy).sum()
         else:
             teacher = mx.TopK(ids, ids - 6.0) if loss == "top k" else logits
-            total = mx.distillation_loss(logits, teacher, kind="jsd").loss
+            total = mx.distillation_loss(logits, teacher, kind="jsd", labels=problem.labels).loss
         torch.autograd.grad(total, problem.inputs)
 
-    # Two [N, H] tensors in fp32, a few hundred bytes a token, and the allocator's rounding.
-    assert peak_of(step) <= budget + tokens * (8 * hidden_size + 512) + MIB
+    # Three [N, H] tensors in fp32, a few hundred bytes a token, and the allocator's rounding.
+    assert peak_of(step) <= budget + tokens * (12 * hidden_size + 512) + MIB
 
 
 def test_nothing_large_is_allocated_for_a_frozen_weight_or_without_grad():

@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_xent._blocks import SLAB_STEP, ceil_div
-from megatron_xent._plan import MIB, Scratch, make_plan
+from megatron_xent._plan import MIB, Demand, Scratch, faster_stream, make_plan
 
 SCRATCH = Scratch(lambda columns: 12 * ceil_div(columns, 256))
 
 
 def plan(rows, columns, budget, can_keep=True):
-    return make_plan(rows, columns, budget, SCRATCH, slab_itemsize=2, can_keep=can_keep)
+    return make_plan(Demand(rows, columns, budget, SCRATCH, 2, can_keep))
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -25,8 +25,13 @@ def test_a_plan_fits_or_says_what_would(rows, columns, budget_bits, can_keep):
         assert budget > 1 << budget_bits
         made = plan(rows, columns, budget, can_keep)
     row_bytes = SCRATCH.row_bytes(columns)
+    tallest = max((c.stop - c.start for c in made.chunks(rows, columns)), default=0)
     assert made.slab_bytes >= 2 * rows * made.slab_columns
-    assert made.slab_bytes + made.chunk_rows(rows, row_bytes) * row_bytes <= budget
+    assert made.slab_bytes + max(tallest, 1) * row_bytes <= budget
+    sum_bytes = 4 * 64 * columns
+    if stream := faster_stream(made, sum_bytes):
+        assert stream.chunk.kept_columns == columns and stream.chunk_rows < rows
+        assert sum_bytes + stream.chunk.slab_bytes + stream.chunk.scratch_bytes <= budget
     assert made.slab_columns == columns or made.slab_columns % SLAB_STEP == 0 < made.slab_columns
     assert made.kept_columns == (made.slab_columns if can_keep else 0)
     if can_keep and made.kept_columns < columns:

@@ -7,15 +7,20 @@ from megatron_xent._blocks import BAD, IGNORED
 
 def read_labels(
     labels: Tensor, weights: Tensor | None, ignore_index: int, vocab_size: int, like: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Labels as terms take them, whether any is BAD, and what turns a weighted sum into a mean."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Labels as terms take them, whether any is BAD, how many count, and 1 over their weight."""
     labels = labels.long()
     counted = labels != ignore_index
     weights = counted.to(like.dtype) if weights is None else weights.where(counted, 0)
     ids = labels.masked_fill((labels < 0) | (labels >= vocab_size), BAD)
     ids.masked_fill_(weights == 0, IGNORED)
     total = weights.sum()
-    return ids, (ids == BAD).any(), total.reciprocal().masked_fill(total == 0, 0)
+    return (
+        ids,
+        (ids == BAD).any(),
+        (ids != IGNORED).sum(),
+        total.reciprocal().masked_fill(total == 0, 0),
+    )
 
 
 def has_large_offset(weight: Tensor) -> Tensor | None:

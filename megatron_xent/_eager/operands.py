@@ -31,8 +31,8 @@ def finish_hidden_gradient(
     product: Tensor,
     scale: Tensor,
     residual: Tensor | None,
-    weight: Tensor,
-    labels: Tensor,
+    weight: Tensor | None,
+    labels: Tensor | None,
     first_id: int,
     out: Tensor,
 ) -> None:

@@ -1,5 +1,7 @@
 """A block's softmax statistics and their gradient."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -26,9 +28,9 @@ from megatron_xent._eager.tiles import (
 )
 
 
-def summary_bytes(weight: Tensor | None, wanted: Wanted, columns: int) -> int:
-    """The scratch that `summarize` or a gradient needs for each row."""
-    return 8 * ceil_div(columns, TILE_COLUMNS)
+def summary_bytes(weight: Tensor | None, wanted: Wanted) -> Callable[[int], int]:
+    """The scratch that `summarize` or a gradient needs for a row of so many columns."""
+    return lambda columns: 8 * ceil_div(columns, TILE_COLUMNS)
 
 
 def summarize(

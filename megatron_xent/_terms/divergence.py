@@ -4,12 +4,11 @@ The difference of two close distributions does not survive rounding either of th
 models' logits stay in fp32 for a chunk of tokens, and only the finished gradient is rounded.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from megatron_xent._autograd import Outputs
 from megatron_xent._blocks import (
     BAD,
     IGNORED,
@@ -18,39 +17,36 @@ from megatron_xent._blocks import (
     Kind,
     Match,
     Product,
+    Rows,
     Softmax,
     Values,
     Wanted,
-    spans,
+    within,
 )
-from megatron_xent._divergences import mix
-from megatron_xent._gradients import Gradients, LogitGradient, new_slab
+from megatron_xent._divergences import Objective
+from megatron_xent._gradients import Collector, LogitGradient, new_slab
 from megatron_xent._head import Head
-from megatron_xent._plan import MIB, Plan, Scratch, make_plan, slab_stride
+from megatron_xent._plan import MIB, Demand, Plan, Scratch, make_plan, slab_stride
+from megatron_xent._terms import Outputs
 from megatron_xent._terms.softmax import new_summary
 
 _MOST_SCRATCH = 2048 * MIB  # about 2048 tokens of two large vocabularies, which fills the GPU
 
 
 def plan_divergence(student: Head, teacher: Head) -> Plan:
-    scratch = Scratch(lambda columns: _row_bytes(student, teacher, columns), _MOST_SCRATCH, share=2)
-    return make_plan(
-        student.tokens,
-        student.shard.most_columns,
-        teacher.budget if student.weight is None else student.budget,
-        scratch,
-        slab_itemsize=student.slab_itemsize,
-        can_keep=student.defers_scale,
-    )
+    heads = student, teacher
+    tile_bytes = [head.backend.summary_bytes(head.weight, Wanted()) for head in heads]
+    column_bytes = sum(head.scale.itemsize for head in heads if head.weight is not None)
+    if student.weight is not None and teacher.weight is None:
+        column_bytes += teacher.source.itemsize  # its rows are copied when tokens are skipped
 
+    def row_bytes(columns: int) -> int:
+        return sum(tiles(columns) for tiles in tile_bytes) + column_bytes * slab_stride(columns)
 
-def _row_bytes(student: Head, teacher: Head, columns: int) -> int:
-    total = 0
-    for head in (student, teacher):
-        total += head.backend.summary_bytes(head.weight, Wanted(), columns)
-        if head.weight is not None:
-            total += head.scale.itemsize * slab_stride(columns)
-    return total
+    shape = student.tokens, student.shard.most_columns
+    budget = teacher.budget if student.weight is None else student.budget
+    scratch = Scratch(row_bytes, _MOST_SCRATCH, share=2)
+    return make_plan(Demand(*shape, budget, scratch, student.slab_itemsize, student.defers_scale))
 
 
 @dataclass(frozen=True)
@@ -67,9 +63,12 @@ class DivergenceTerm:
     plan: Plan
     teacher: Head
     labels: Tensor
-    kind: Kind
-    beta: float
-    label_weight: float
+    objective: Objective
+    teacher_rows: Rows | None = None  # which of the teacher's tokens are the student's, if not all
+
+    def pick(self, rows: Rows, plan: Plan) -> "DivergenceTerm":
+        teacher_rows = within(self.teacher_rows, rows)
+        return replace(self, plan=plan, labels=self.labels[rows], teacher_rows=teacher_rows)
 
     def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, DivergenceState]:
         rows, columns = block.shape
@@ -80,18 +79,23 @@ class DivergenceTerm:
         divergence, label_loss = torch.empty_like(head.scale), torch.empty_like(head.scale)
         teacher = self.teacher.block()
         # Chunks hold collectives, so every rank must cut the same ones.
-        for chunk in self._chunks(head, head.shard.most_columns):
+        for chunk in self.plan.chunks(rows, head.shard.most_columns):
             out = None if kept is None else kept[chunk, :kept_columns]
             divergence[chunk], label_loss[chunk] = self._forward_chunk(
-                head, block.rows(chunk), teacher.rows(chunk), chunk, state, out
+                head,
+                block.rows(chunk),
+                teacher.rows(within(self.teacher_rows, chunk)),
+                chunk,
+                state,
+                out,
             )
-        loss = mix(divergence, label_loss, self.label_weight)
+        loss = self.objective.mix(divergence, label_loss)
         return (loss,), (divergence, label_loss), state
 
     def backward(
-        self, state: DivergenceState, upstream: Outputs, into: Gradients, *, fresh: bool, last: bool
+        self, state: DivergenceState, upstream: Outputs, into: Collector, *, fresh: bool, last: bool
     ) -> None:
-        head, (given,) = into.head, upstream
+        head, objective, (given,) = into.head, self.objective, upstream
         assert given is not None
         teacher = self.teacher.block()
         scale, match = given.where(self.labels != IGNORED, 0).contiguous(), state.match
@@ -105,28 +109,28 @@ class DivergenceTerm:
             assert not add
             blocks = into.block().columns(columns), teacher.columns(columns)
             residual = torch.empty_like(scale)
-            for chunk in self._chunks(head, slab.shape[1]):
-                labels = self.labels[chunk]
+            for chunk in self.plan.chunks(*slab.shape):
+                labels, theirs = (
+                    self.labels[chunk],
+                    blocks[1].rows(within(self.teacher_rows, chunk)),
+                )
                 head.backend.divergence(
                     _summarize(head, blocks[0].rows(chunk), labels, needs_summary=False)[0],
-                    _summarize(self.teacher, blocks[1].rows(chunk), labels, needs_summary=False)[0],
+                    _summarize(self.teacher, theirs, labels, needs_summary=False)[0],
                     labels,
                     match[:, chunk],
-                    self.kind,
-                    self.beta,
+                    objective.kind,
+                    objective.beta,
                     sums=False,
                     gradient=slab[chunk],
                     residual=residual[chunk],
                 )
+                del theirs  # before the next chunk's copy is made
             return residual
 
         memory = None if state.kept is None else state.kept.data
         kept = (lambda *_: state.residual) if memory is not None and fresh else None
         into.add(LogitGradient(self.plan, scale, self.labels, compute, memory, kept), last=last)
-
-    def _chunks(self, head: Head, columns: int) -> list[slice]:
-        row_bytes = _row_bytes(head, self.teacher, columns)
-        return spans(head.tokens, self.plan.chunk_rows(head.tokens, row_bytes))
 
     def _forward_chunk(
         self,
@@ -137,7 +141,7 @@ class DivergenceTerm:
         state: DivergenceState,
         kept: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        backend, shard = head.backend, head.shard
+        backend, shard, objective = head.backend, head.shard, self.objective
         labels, match = self.labels[chunk], state.match[:, chunk]
         no_labels = torch.full_like(labels, NO_LABEL)
         student, student_summary = _summarize(head, student_block, labels)
@@ -151,15 +155,15 @@ class DivergenceTerm:
         if teacher.are_probabilities:
             # Soft cross-entropy takes them as they are, like torch. A KL needs them to sum to 1.
             mass = teacher_logsumexp.exp()
-            factor = mass if self.kind == Kind.CROSS_ENTROPY else (mass != 0)
+            factor = mass if objective.kind == Kind.CROSS_ENTROPY else (mass != 0)
             weight = factor.to(match.dtype).where(counted, 0)
             teacher_logsumexp = teacher_logsumexp.masked_fill(mass == 0, 0)
         scale = student.scale.where(counted, 0)
         match[Match.STUDENT_LOGSUMEXP] = ours[Softmax.LOGSUMEXP]
         match[Match.TEACHER_LOGSUMEXP] = teacher_logsumexp
-        match[Match.DIVERGENCE_WEIGHT] = weight * scale * (1 - self.label_weight)
-        if self.label_weight:
-            match[Match.LABEL_WEIGHT] = scale * self.label_weight
+        match[Match.DIVERGENCE_WEIGHT] = weight * scale * (1 - objective.label_weight)
+        if objective.label_weight:
+            match[Match.LABEL_WEIGHT] = scale * objective.label_weight
             match[Match.LABEL_MISS] = (ours[Softmax.REST] - ours[Softmax.LOGSUMEXP]).exp()
 
         def run(*, sums: bool, gradient: Tensor | None) -> Tensor:
@@ -169,12 +173,14 @@ class DivergenceTerm:
             columns = slice(0, student.shape[1] if sums or kept is None else kept.shape[1])
             blocks = student.columns(columns), teacher.columns(columns)
             outputs = {"sums": sums, "gradient": gradient, "residual": state.residual[chunk]}
-            return backend.divergence(*blocks, labels, match, self.kind, self.beta, **outputs)
+            return backend.divergence(
+                *blocks, labels, match, objective.kind, objective.beta, **outputs
+            )
 
         divergence, centre = shard.sum_in_order(
-            run(sums=True, gradient=None if self.kind.is_centred else kept)
+            run(sums=True, gradient=None if objective.kind.is_centred else kept)
         )
-        if self.kind.is_centred:
+        if objective.kind.is_centred:
             match[Match.CENTRE] = centre
             if kept is not None:
                 run(sums=False, gradient=kept)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_xent._autograd import Outputs
-from megatron_xent._blocks import Block
-from megatron_xent._gradients import Gradients
+from megatron_xent._blocks import Block, Rows
+from megatron_xent._gradients import Collector
 from megatron_xent._head import Head
+from megatron_xent._plan import Plan
+from megatron_xent._terms import Outputs
 from megatron_xent._terms.softmax import Slots, SoftmaxState, SoftmaxTerm
 
 
@@ -32,7 +33,7 @@ class ListedTerm:
         return (logits,), (), slope
 
     def backward(
-        self, state: Tensor | None, upstream: Outputs, into: Gradients, *, fresh: bool, last: bool
+        self, state: Tensor | None, upstream: Outputs, into: Collector, *, fresh: bool, last: bool
     ) -> None:
         into.add_listed(self.ids, self.raw_gradient(into.head, state, upstream[0]), last=last)
 
@@ -49,6 +50,13 @@ class ListedAndRestTerm:
     listed: ListedTerm
     rest: SoftmaxTerm  # masked to leave the listed ids out
 
+    @property
+    def plan(self) -> Plan:
+        return self.rest.plan
+
+    def pick(self, rows: Rows, plan: Plan) -> "ListedAndRestTerm":
+        return ListedAndRestTerm(ListedTerm(self.listed.ids[rows]), self.rest.pick(rows, plan))
+
     def forward(
         self, head: Head, block: Block
     ) -> tuple[Outputs, Outputs, tuple[Tensor | None, SoftmaxState]]:
@@ -60,7 +68,7 @@ class ListedAndRestTerm:
         self,
         state: tuple[Tensor | None, SoftmaxState],
         upstream: Outputs,
-        into: Gradients,
+        into: Collector,
         *,
         fresh: bool,
         last: bool,

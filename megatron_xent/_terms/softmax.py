@@ -5,39 +5,47 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_xent._autograd import Outputs
-from megatron_xent._blocks import Block, Coefficient, Statistics, Summary, Wanted, spans
-from megatron_xent._gradients import Gradients, LogitGradient, new_slab
+from megatron_xent._blocks import (
+    NO_LABEL,
+    Block,
+    Coefficient,
+    Rows,
+    Softmax,
+    Statistics,
+    Summary,
+    Wanted,
+)
+from megatron_xent._gradients import Collector, LogitGradient, new_slab
 from megatron_xent._head import Head
-from megatron_xent._masks import Mask, mask_words
-from megatron_xent._plan import MIB, Plan, Scratch, make_plan
+from megatron_xent._masks import BoolMask, Mask, mask_words
+from megatron_xent._plan import MIB, Demand, Plan, Scratch, make_plan
+from megatron_xent._terms import Outputs
 
 # Dense logits gain nothing from large chunks, and their callers are short of memory.
 _DENSE_SCRATCH = 32 * MIB
 
 
 def plan_softmax(
-    head: Head, wanted: Wanted, *, masked: bool = False, rows: int | None = None, passes: int = 1
+    head: Head,
+    wanted: Wanted,
+    mask: Mask | None = None,
+    *,
+    rows: int | None = None,
+    passes: int = 1,
 ) -> Plan:
-    def row_bytes(columns: int) -> int:
-        return _row_bytes(head, wanted, masked, columns)
+    backend, is_linear, is_masked = head.backend, head.weight is not None, mask is not None
+    # The plan outlives backward, so it must not hold on to the tensors.
+    tile_bytes = backend.summary_bytes(head.weight, wanted)
+    copies_mask = is_linear and isinstance(mask, BoolMask)  # when tokens are skipped
 
+    def row_bytes(columns: int) -> int:
+        return tile_bytes(columns) + 4 * mask_words(columns) * is_masked + columns * copies_mask
+
+    scratch = Scratch(row_bytes) if is_linear else Scratch(row_bytes, _DENSE_SCRATCH)
     # A softcap's slope is folded into what is kept, which leaves no room for a constant term.
     can_keep = head.defers_scale and not (head.softcap and wanted.total)
-    return make_plan(
-        head.tokens if rows is None else rows,
-        head.shard.most_columns,
-        head.budget,
-        Scratch(row_bytes) if head.weight is not None else Scratch(row_bytes, _DENSE_SCRATCH),
-        slab_itemsize=head.slab_itemsize,
-        can_keep=can_keep,
-        passes=passes,
-    )
-
-
-def _row_bytes(head: Head, wanted: Wanted, masked: bool, columns: int) -> int:
-    tiles = head.backend.summary_bytes(head.weight, wanted, columns)
-    return tiles + (4 * mask_words(columns) if masked else 0)
+    shape = head.tokens if rows is None else rows, head.shard.most_columns
+    return make_plan(Demand(*shape, head.budget, scratch, head.slab_itemsize, can_keep, passes))
 
 
 def new_summary(block: Block) -> Tensor:
@@ -68,21 +76,23 @@ class Slots:
 
 @dataclass(frozen=True)
 class SoftmaxTerm:
-    """Gives log_prob, logsumexp, entropy and total, then argmax and this rank's summary."""
+    """Gives log_prob, logsumexp, entropy and total, then argmax and any `shard_max`."""
 
     plan: Plan
     labels: Tensor
     wanted: Wanted = Wanted()
     mask: Mask | None = None
-    rows: Tensor | None = None  # the tokens it covers, if not all; `labels` has only theirs
+
+    def pick(self, rows: Rows, plan: Plan) -> "SoftmaxTerm":
+        mask = None if self.mask is None else self.mask.pick(rows)
+        return SoftmaxTerm(plan, self.labels[rows], self.wanted, mask)
 
     def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, SoftmaxState]:
-        block = self._own_rows(block)
         rows, columns = block.shape
         kept_columns = min(self.plan.kept_columns, columns)
         kept = new_slab(head, rows, kept_columns) if kept_columns else None
         summary = new_summary(block)
-        for chunk in self._chunks(head, block):
+        for chunk in self.plan.chunks(*block.shape):
             part = block.rows(chunk)
             head.backend.summarize(
                 part,
@@ -95,13 +105,14 @@ class SoftmaxTerm:
         summaries = head.shard.stack(summary)
         softmax, results = head.backend.combine(summaries, self.labels, block.scale, self.wanted)
         differentiable = results.log_prob, results.logsumexp, results.entropy, results.total
-        return differentiable, (results.argmax, summary), SoftmaxState(summary, softmax, kept)
+        shard_max = self._shard_max(head, summary) if self.wanted.shard_max else ()
+        return differentiable, (results.argmax, *shard_max), SoftmaxState(summary, softmax, kept)
 
     def backward(
         self,
         state: SoftmaxState,
         upstream: Outputs,
-        into: Gradients,
+        into: Collector,
         *,
         fresh: bool,
         last: bool,
@@ -115,7 +126,7 @@ class SoftmaxTerm:
             state.summary,
             state.softmax,
             self.labels,
-            head.scale if self.rows is None else head.scale[self.rows],
+            head.scale,
             head.softcap,
             given,
             None if slots is None else slots.values.abs().amax(1),
@@ -132,9 +143,9 @@ class SoftmaxTerm:
             return backend.add_slots(slab, first_id, slot_ids, slot_values, residual)
 
         def compute(columns: slice, slab: Tensor, add: bool) -> Tensor | None:
-            block = self._own_rows(into.block()).columns(columns)
+            block = into.block().columns(columns)
             residual = None if head.weight is None else torch.empty_like(scale)
-            for chunk in self._chunks(head, block):
+            for chunk in self.plan.chunks(*block.shape):
                 part = block.rows(chunk)
                 backend.softmax_gradient(
                     part,
@@ -152,8 +163,7 @@ class SoftmaxTerm:
             if is_plain:
                 return add_slots(columns, slab, state.summary[Summary.RESIDUAL].to(scale.dtype))
             residual = torch.empty_like(scale)
-            step = self.plan.chunk_rows(len(slab), self._row_bytes(head, slab.shape[1]))
-            for chunk in spans(len(slab), step):
+            for chunk in self.plan.chunks(*slab.shape):
                 row_data = self.labels[chunk], head.shard.first_id, coefficients[:, chunk]
                 backend.gradient_from_exponentials(slab[chunk], *row_data, residual[chunk])
             return add_slots(columns, slab, residual)
@@ -162,20 +172,14 @@ class SoftmaxTerm:
         memory = None if state.kept is None else state.kept.data
         is_usable = memory is not None and fresh and (is_plain or head.softcap is None)
         kept = finish_kept if is_usable else None
-        gradient = LogitGradient(self.plan, scale, self.labels, compute, memory, kept, self.rows)
+        gradient = LogitGradient(self.plan, scale, self.labels, compute, memory, kept)
         into.add(gradient, last=last)
 
-    def _own_rows(self, block: Block) -> Block:
-        return block if self.rows is None else block.rows(self.rows)
-
-    def _row_bytes(self, head: Head, columns: int) -> int:
-        return _row_bytes(head, self.wanted, self.mask is not None, columns)
-
-    def _chunks(self, head: Head, block: Block) -> list[slice]:
-        rows, columns = block.shape
-        if not columns:
-            return []
-        return spans(rows, self.plan.chunk_rows(rows, self._row_bytes(head, columns)))
+    def _shard_max(self, head: Head, summary: Tensor) -> Outputs:
+        """This rank's largest logit, and its column."""
+        counted = self.labels.clamp(min=NO_LABEL)
+        softmax, results = head.backend.combine(summary[None], counted, head.scale, self.wanted)
+        return softmax[Softmax.TOP].to(head.scale.dtype), results.argmax - head.shard.first_id
 
     def _bits(self, head: Head, rows: slice, block: Block) -> Tensor | None:
         return None if self.mask is None else self.mask.bits(head.backend, rows, block)

@@ -20,11 +20,13 @@ def _read_labels(
     vocab_size: tl.tensor,
     out: tl.tensor,
     any_bad: tl.tensor,
+    count: tl.tensor,
     mean_factor: tl.tensor,
     N: tl.tensor,
     BM: tl.constexpr,
 ) -> None:
-    bad, total = tl.zeros((BM,), tl.int32), tl.zeros((BM,), tl.float32)
+    bad, counted = tl.zeros((BM,), tl.int32), tl.zeros((BM,), tl.int32)
+    total = tl.zeros((BM,), tl.float32)
     for start in range(0, N, BM):
         rows = start + tl.arange(0, BM)
         ids = tl.load(labels + rows, rows < N, other=0).to(tl.int64)
@@ -34,17 +36,22 @@ def _read_labels(
         ids = tl.where(weight == 0, IGNORED, tl.where((ids >= 0) & (ids < vocab_size), ids, BAD))
         tl.store(out + rows, ids, rows < N)
         bad |= (ids == BAD).to(tl.int32)
+        counted += (ids != IGNORED).to(tl.int32)
         total += weight
-    tl.store(any_bad, tl.max(bad) > 0)
+    tl.store(any_bad, tl.max(bad))
+    tl.store(count, tl.sum(counted))
     summed = tl.sum(total).to(tl.float64)
     tl.store(mean_factor, tl.where(summed == 0, 0.0, 1.0 / summed))
 
 
 def read_labels(
     labels: Tensor, weights: Tensor | None, ignore_index: int, vocab_size: int, like: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     ids = torch.empty_like(labels, dtype=torch.int64)
-    any_bad, mean_factor = like.new_empty((), dtype=torch.bool), like.new_empty(())
+    (any_bad, count), mean_factor = (
+        like.new_empty(2, dtype=torch.int32).unbind(),
+        like.new_empty(()),
+    )
     _read_labels[(1,)](
         labels,
         weights,
@@ -52,12 +59,13 @@ def read_labels(
         vocab_size,
         ids,
         any_bad,
+        count,
         mean_factor,
         len(labels),
         _TOKENS,
         num_warps=16,
     )
-    return ids, any_bad, mean_factor
+    return ids, any_bad, count, mean_factor
 
 
 @kernel("w", "w_strides", "H")
@@ -80,11 +88,11 @@ def _has_large_offset(
         mean = tl.sum(sample, 0) / BV
         variance = tl.sum(sample * sample, 0) / BV - mean * mean
         excess += mean * mean - RATIO * RATIO * variance
-    tl.store(out, tl.sum(excess) > 0)
+    tl.store(out, (tl.sum(excess) > 0).to(tl.int32))
 
 
 def has_large_offset(weight: Tensor) -> Tensor | None:
-    flag = weight.new_empty((), dtype=torch.bool)
+    flag = weight.new_empty((), dtype=torch.int32)
     _has_large_offset[(1,)](
         weight, weight.stride(), flag, *weight.shape, _LARGE_OFFSET, _SAMPLED_ROWS, _DEPTH
     )

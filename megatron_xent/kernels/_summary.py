@@ -1,5 +1,7 @@
 """The forward pass: statistics of each tile of logits, as a GEMM's epilogue or from memory."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -169,9 +171,9 @@ def _summarize_values(
     )  # fmt: skip
 
 
-def summary_bytes(weight: Tensor | None, wanted: Wanted, columns: int) -> int:
-    fields = sum(tile_fields(wanted, keeps=weight is not None))
-    return 4 * fields * ceil_div(columns, _tile_columns(weight))
+def summary_bytes(weight: Tensor | None, wanted: Wanted) -> Callable[[int], int]:
+    fields, width = sum(tile_fields(wanted, keeps=weight is not None)), _tile_columns(weight)
+    return lambda columns: 4 * fields * ceil_div(columns, width)
 
 
 def summarize(

@@ -96,9 +96,9 @@ class DeferredLogits(Tensor):
             return defer(dataclasses.replace(projection, shape=shape, batch_first=True))
         if self.losses is not None and operands == (-1,):
             if function in (torch.max, Tensor.max):
-                return torch.return_types.max(self.losses.shard_max())
+                return torch.return_types.max(self.losses.shard_max)
             if function in (torch.argmax, Tensor.argmax):
-                return self.losses.shard_max()[1]
+                return self.losses.shard_max[1]
         return NotImplemented
 
     @classmethod

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
-from megatron_xent import _gradients
+from megatron_xent import _linear_gradients
 from megatron_xent.compat import miles, verl
 from tests import full_size, reference
 from tests.full_size import own_part
@@ -91,6 +91,29 @@ def test_cross_entropy(device, group, sequence_parallel, tight):
     logits = case.logits(memory_budget=case.tight_budget if tight else ROOMY)
     ours = mx.cross_entropy(logits, case.labels, reduction="none")
     case.compare(ours, reference.cross_entropy(case.exact_logits(), case.labels))
+
+
+@pytest.mark.usefixtures("cheap_streaming")
+@pytest.mark.parametrize("real", [None, 590])
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_streaming_and_skipping(device, group, monkeypatch, sequence_parallel, real):
+    case = Sharded(
+        device, group, shape=(240, 2), sequence_parallel=sequence_parallel, vocab_size=real
+    )
+    case.labels[100:130] = -100
+    loss = mx.cross_entropy(case.logits(memory_budget=WIDTH * 900), case.labels)
+    monkeypatch.setattr(_linear_gradients, "matmul_into", None)  # backward has no GEMM left
+    losses = reference.cross_entropy(case.exact_logits(), case.labels)
+    case.compare(loss[None], losses[case.labels >= 0].mean()[None])
+
+
+def test_masks_that_differ_between_ranks_are_refused(device, group):
+    if group.size() == 1:
+        pytest.skip("needs two ranks")
+    case = Sharded(device, group)
+    case.labels[-1 - group.rank() :] = -100
+    with pytest.raises(ValueError, match="must be the same on every rank"):
+        mx.cross_entropy(case.logits(), case.labels)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32])
@@ -246,7 +269,7 @@ def test_the_reduction_of_dx_starts_before_the_dw_gemm(
     loss = mx.linear_cross_entropy(*case.leaves[:2], case.labels, group=group, **case.options)
     collective = "reduce_scatter_tensor" if sequence_parallel else "all_reduce"
     record(dist, collective)
-    record(_gradients, "matmul_into")
+    record(_linear_gradients, "matmul_into")
     loss.backward()
     assert events == [("matmul_into", None), (collective, True), ("matmul_into", None)]
 

@@ -1,0 +1,68 @@
+"""Chooses how a call's terms run: on which tokens, and whether streamed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from megatron_xent._autograd import Run, differentiate
+from megatron_xent._blocks import Block
+from megatron_xent._head import Head
+from megatron_xent._linear_gradients import probe_offset
+from megatron_xent._plan import Plan, StreamPlan, faster_stream
+from megatron_xent._skipping import run_on_counted_tokens
+from megatron_xent._terms import GemmTerm, Outputs, Term
+from megatron_xent._terms.picked import Picked
+from megatron_xent._terms.stream import Forecast, Stream
+from megatron_xent._tokens import Tokens
+from megatron_xent._value_checks import ValueChecks, is_capturing
+
+
+def evaluate(
+    head: Head,
+    tokens: Tokens,
+    checks: ValueChecks,
+    terms: Sequence[GemmTerm],
+    forecast: Forecast | None = None,
+    *,
+    as_they_are: Sequence[Term] = (),
+) -> list[Outputs]:
+    """Each term's results, the differentiable ones first. A `forecast` is of the only term."""
+    needed = head.needed
+    if needed[0] and (flag := probe_offset(head)) is not None:
+        head = replace(head, has_large_offset=checks.ask(flag))
+    skips = bool(terms) and head.weight is not None and not is_capturing(head.source)
+    count = checks.ask(tokens.count, "tokens that are not ignored") if skips else None
+    checks.send(head.source)
+    if forecast is not None and not (needed[1] or needed[2]):
+        forecast = Forecast(forecast.loss_of)  # dX alone needs no weights
+
+    def scheduled(term: GemmTerm, rows: Tensor | None) -> Term:
+        if rows is not None:
+            term = term.pick(rows, term.plan.for_rows(len(rows)))
+        chosen: Term = term
+        if forecast is not None:
+            plan = plan_stream(head, term.plan, needed, forecast.weights is not None)
+            chosen = term if plan is None else Stream(term, plan, forecast, needed, rows)
+        return chosen if rows is None else Picked(chosen, rows)
+
+    def run_terms(block: Block) -> list[Run]:
+        def run(rows: Tensor | None) -> list[Run]:
+            chosen = [*as_they_are, *(scheduled(term, rows) for term in terms)]
+            return [(term, *term.forward(head, block)) for term in chosen]
+
+        return run(None) if count is None else run_on_counted_tokens(head, tokens, count, run)
+
+    results = differentiate(head, run_terms, checks)
+    if not any(needed):
+        checks.raise_if_flagged()
+    return results
+
+
+def plan_stream(
+    head: Head, plan: Plan, needed: tuple[bool, ...], knows_weights: bool
+) -> StreamPlan | None:
+    if head.weight is None or (not knows_weights and (needed[1] or needed[2])):
+        return None
+    sum_bytes = head.scale.itemsize * head.shard.most_columns * head.weight.shape[1]
+    return faster_stream(plan, sum_bytes if needed[1] else 0)

@@ -1,0 +1,178 @@
+"""The stream schedule: three GEMMs in a budget that can't keep, and right for any gradient."""
+
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+import megatron_xent as mx
+from megatron_xent import _head
+from megatron_xent._losses import MaskHint, describe_schedule, token_losses
+from tests import reference
+from tests.reference import assert_gradients, assert_values, make_problem, relative_error, uneven
+
+pytestmark = pytest.mark.usefixtures("cheap_streaming")
+TOKENS, HIDDEN_SIZE, VOCAB = 300, 16, 700
+
+
+def problem_and_budget(device, *, tokens_that_fit=160, **options):
+    problem = make_problem((TOKENS,), HIDDEN_SIZE, VOCAB, torch.bfloat16, device, **options)
+    itemsize = _head.backend_for(problem.hidden).slab_dtype(torch.bfloat16).itemsize
+    return problem, (4 * HIDDEN_SIZE + tokens_that_fit * itemsize) * VOCAB
+
+
+def count_logits_computed(monkeypatch, like):
+    """Returns a function that says how many logits the GEMMs have made so far."""
+    backend, spies = _head.backend_for(like), []
+    for name in ("summarize", "softmax_gradient"):
+        spies.append(Mock(wraps=getattr(backend, name)))
+        monkeypatch.setattr(backend, name, spies[-1])
+    blocks = lambda: (call.args[0].shape for spy in spies for call in spy.call_args_list)  # noqa: E731
+    return lambda: sum(rows * columns for rows, columns in blocks())
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+@pytest.mark.parametrize("into_main_grad", [False, True])
+def test_a_reduced_loss(device, monkeypatch, reduction, into_main_grad):
+    problem, budget = problem_and_budget(device, bias=True, vocab_size=690)
+    exact, weight, mask = problem.exact(), problem.weight, uneven(problem.labels).abs()
+    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    terms = {"z_loss": 0.01, "label_smoothing": 0.1}
+    options = {"bias": problem.bias, "vocab_size": 690, "accumulate_into_main_grad": into_main_grad}
+    logits = mx.LinearLogits(*problem.inputs[:2], memory_budget=budget, **options)
+    assert describe_schedule(logits, knows_weights=True).startswith("stream")
+    computed = count_logits_computed(monkeypatch, weight)
+
+    loss = mx.cross_entropy(logits, problem.labels, loss_mask=mask, reduction=reduction, **terms)
+    assert not weight.main_grad.any()
+    (-3 * loss).backward()
+    assert computed() == TOKENS * 690
+    losses = reference.cross_entropy(exact.logits(vocab_size=690), problem.labels, **terms)
+    expected = (losses * mask).sum() / (mask.sum() if reduction == "mean" else 1)
+    (-3 * expected).backward()
+    assert_values(loss, expected, torch.bfloat16)
+    weight.grad = (weight.grad + weight.main_grad).bfloat16()
+    assert_gradients(problem.inputs, exact.inputs)
+    assert not weight.grad[690:].any()
+
+
+def test_a_second_backward_and_checkpointing(device):
+    problem, budget = problem_and_budget(device)
+    exact = problem.exact()
+    loss = torch.utils.checkpoint.checkpoint(
+        mx.linear_cross_entropy,
+        *problem.inputs,
+        problem.labels,
+        memory_budget=budget,
+        use_reentrant=False,
+    )
+    reference.cross_entropy(exact.logits(), problem.labels).mean().backward()
+    for factor in (1, 5, 0.5):
+        gradients = torch.autograd.grad(factor * loss, problem.inputs, retain_graph=True)
+        for ours, leaf in zip(gradients, exact.inputs, strict=True):
+            assert relative_error(ours, factor * leaf.grad) < 4e-3
+
+
+@pytest.mark.parametrize("result", ["loss", "log_prob", "logsumexp"])
+def test_a_frozen_weight_streams_for_any_gradient(device, monkeypatch, result):
+    problem, budget = problem_and_budget(device)
+    exact, computed = problem.exact(), count_logits_computed(monkeypatch, problem.weight)
+    logits = mx.LinearLogits(problem.hidden, problem.weight.detach(), memory_budget=budget)
+    z = exact.logits()
+    if result == "loss":
+        ours = mx.cross_entropy(logits, problem.labels, reduction="none", z_loss=0.01)
+        expected = reference.cross_entropy(z, problem.labels, z_loss=0.01)
+    else:
+        ours = getattr(mx.token_stats(logits, problem.labels), result)
+        expected = reference.log_prob(z, problem.labels) if result == "log_prob" else z.logsumexp(1)
+    torch.autograd.backward([ours, expected], [uneven(ours), uneven(ours).double()])
+    assert_gradients([problem.hidden], [exact.hidden])
+    assert computed() == TOKENS * VOCAB * (2 if result == "logsumexp" else 1)
+
+
+@pytest.mark.parametrize("form", ["dense", "top_k"])
+def test_distillation_with_skipped_tokens(device, monkeypatch, form):
+    problem, budget = problem_and_budget(device, tokens_that_fit=275 if form == "dense" else 170)
+    problem.labels[::25] = -100
+    exact, theirs = problem.exact(), 3 * uneven(problem.logits())
+    log_probs, ids = theirs.log_softmax(1).topk(5)
+    z = exact.logits()
+    if form == "dense":
+        teacher, divergence = (
+            mx.DenseLogits(theirs),
+            reference.divergence("jsd", z, theirs.double()),
+        )
+    else:
+        teacher, divergence = (
+            mx.TopK(ids, log_probs),
+            reference.top_k_divergence("jsd", z, ids, log_probs),
+        )
+    logits = mx.LinearLogits(*problem.inputs, memory_budget=budget)
+    loss = mx.distillation_loss(
+        logits, teacher, kind="jsd", labels=problem.labels, label_weight=0.1
+    ).loss
+    computed = count_logits_computed(monkeypatch, problem.weight)
+    expected = (0.9 * divergence + 0.1 * reference.cross_entropy(z, problem.labels))[
+        problem.labels >= 0
+    ].mean()
+    torch.autograd.backward([2 * loss, 2 * expected])
+    assert computed() == 0
+    assert_values(loss, expected, torch.bfloat16)
+    assert_gradients(problem.inputs, exact.inputs, 5e-3)
+
+
+@pytest.mark.parametrize("gradient", ["follows the mask", "differs at one token", "overflows"])
+def test_a_guessed_mask(device, gradient):
+    problem, budget = problem_and_budget(device)
+    exact, mask, on_miss = problem.exact(), (uneven(problem.labels) > 0).float(), Mock()
+    logits = mx.LinearLogits(*problem.inputs, memory_budget=budget)
+    losses = token_losses(logits, problem.labels, hint=MaskHint(mask, on_miss, None)).loss
+    upstream = mask / 37 * (torch.inf if gradient == "overflows" else 1)
+    if gradient == "differs at one token":
+        upstream[mask.argmin()] = 0.5
+    losses.backward(upstream)
+    assert on_miss.called == (gradient == "differs at one token")
+    if gradient == "overflows":
+        assert not problem.weight.grad.isfinite().all()
+    else:
+        reference.cross_entropy(exact.logits(), problem.labels).backward(upstream.double())
+        assert_gradients(problem.inputs, exact.inputs)
+
+
+def test_streaming_changes_no_token_s_loss(device):
+    problem, budget = problem_and_budget(device)
+    streamed, kept = (
+        mx.linear_cross_entropy(
+            problem.hidden,
+            problem.weight.detach(),
+            problem.labels,
+            reduction="none",
+            memory_budget=size,
+        )
+        for size in (budget, reference.ROOMY)
+    )
+    assert torch.equal(streamed, kept)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_streams_a_mean_but_never_a_guess():
+    problem, budget = problem_and_budget(torch.device("cuda"))
+    exact, mask, on_miss = problem.exact(), (uneven(problem.labels) > 0).float(), Mock()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def step(hint):
+        logits = mx.LinearLogits(*problem.inputs, memory_budget=budget)
+        guessed = token_losses(logits, problem.labels, hint=hint).loss.mean()
+        return torch.autograd.grad(
+            guessed + mx.cross_entropy(logits, problem.labels), problem.inputs
+        )
+
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(None)
+    with torch.cuda.graph(graph, stream=stream):
+        gradients = step(MaskHint(mask, on_miss, "advice"))
+    graph.replay()
+    (2 * reference.cross_entropy(exact.logits(), problem.labels).mean()).backward()
+    assert not on_miss.called
+    assert max(map(relative_error, gradients, (leaf.grad for leaf in exact.inputs))) < 4e-3
