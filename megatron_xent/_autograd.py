@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from megatron_xent._blocks import Block
 from megatron_xent._gradients import DenseGradients
@@ -55,8 +54,9 @@ class _Terms(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> Outputs:
+        if torch.is_grad_enabled():
+            raise RuntimeError("create_graph=True: megatron_xent has no second derivatives")
         head, *runs = restore(ctx)
         reached = [
             index

@@ -6,6 +6,7 @@ A table is [fields, rows]. Its fields are named by the integer enums below.
 import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -42,6 +43,29 @@ def within(outer: Rows | None, inner: Rows) -> Rows:
     if isinstance(inner, slice):
         return slice(outer.start + inner.start, outer.start + inner.stop)
     return inner + outer.start
+
+
+def as_rows(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """[..., V] as a matrix, without a copy: a view, and which of its rows are meant if not all."""
+    leading = [
+        pair for pair in zip(tensor.shape[:-1], tensor.stride(), strict=False) if pair[0] != 1
+    ]
+    is_even = all(outer == size * inner for (_, outer), (size, inner) in pairwise(leading))
+    if is_even or not tensor.numel():
+        return tensor.reshape(-1, tensor.shape[-1]), None
+    step = math.gcd(*(stride for _, stride in leading))
+    order = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for size, stride in leading:
+        order = order[..., None] + torch.arange(size, device=tensor.device) * (stride // step)
+    rows = sum((size - 1) * stride for size, stride in leading) // step + 1
+    return tensor.as_strided((rows, tensor.shape[-1]), (step, tensor.stride(-1))), order.view(-1)
+
+
+def take_rows(matrix: Tensor, order: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor | None]:
+    """Some rows of what `as_rows` returned, in the same form."""
+    if order is not None:
+        return matrix, order[rows]
+    return (matrix[rows], None) if isinstance(rows, slice) else (matrix, rows)
 
 
 def _is_all(part: Rows, length: int) -> bool:
@@ -92,10 +116,11 @@ class Values:
     softcap: float | None
     first_id: int
     are_probabilities: bool = False
+    order: Tensor | None = None  # which rows of `values` these are, if not all in turn
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.values.shape[0], self.values.shape[1]
+        return self.scale.shape[0], self.values.shape[1]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -104,7 +129,8 @@ class Values:
     def rows(self, rows: Rows) -> "Values":
         if _is_all(rows, self.shape[0]):
             return self
-        return replace(self, values=self.values[rows], scale=self.scale[rows])
+        values, order = take_rows(self.values, self.order, rows)
+        return replace(self, values=values, order=order, scale=self.scale[rows])
 
     def columns(self, columns: slice) -> "Values":
         if _is_all(columns, self.shape[1]):

@@ -90,7 +90,7 @@ def _teacher_head(student: Head, teacher: object, checks: ValueChecks) -> Head:
     if isinstance(teacher, Probabilities):
         values = teacher.values
         # Without sharding, padding is each model's own affair.
-        fits = ours.ranks == 1 and values.shape[-1] == ours.vocab_size
+        fits = ours.ranks == 1 and values.shape[-1] >= ours.vocab_size
         shape = (*student.shape, values.shape[-1] if fits else ours.width)
         check_tensor("teacher.values", values, FLOATS, shape=shape)
         dense = DenseLogits(values, vocab_size=ours.vocab_size, group=ours.group)

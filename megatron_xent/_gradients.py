@@ -77,7 +77,7 @@ class DenseGradients:
         assert gradient.rows is None
         real, adds = slice(0, self.head.shard.columns), self._values_grad is not None
         if self._values_grad is None:
-            self._values_grad = self.head.source.new_empty(self.head.source.shape)
+            self._values_grad = self.head.source.new_empty(self.head.tokens, self.head.shard.width)
             if real.stop < self.head.shard.width:
                 self._values_grad[:, real.stop :] = 0
         if real.stop and self.head.tokens:
@@ -93,9 +93,9 @@ class DenseGradients:
 
     def finish(self) -> InputGradients:
         self._verify()
-        return self._zeros_or_sum(), None, None
+        return self._zeros_or_sum().view(self.head.source.shape), None, None
 
     def _zeros_or_sum(self) -> Tensor:
         if self._values_grad is None:
-            self._values_grad = self.head.source.new_zeros(self.head.source.shape)
+            self._values_grad = self.head.source.new_zeros(self.head.tokens, self.head.shard.width)
         return self._values_grad

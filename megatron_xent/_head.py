@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_xent._arguments import FLOATS, check_tensor
 from megatron_xent._backend import backend_for
-from megatron_xent._blocks import Block, Product, Rows, Values, accumulator_dtype
+from megatron_xent._blocks import Block, Product, Rows, Values, accumulator_dtype, as_rows
 from megatron_xent._logits import (
     DEFAULT_BUDGET,
     DenseLogits,
@@ -37,22 +37,23 @@ class MainGrad:
     def buffer(self) -> Tensor:
         return self._parameter.main_grad  # type: ignore[attr-defined]
 
-    def mark_added(self) -> Tensor:
+    def mark_added(self, weight: Tensor) -> Tensor:
         """Tell Megatron's DDP, and return the stand-in gradient that makes its hook run."""
         parameter = self._parameter
         parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
         # Without this, DDP drops a gradient that reaches a tied weight from its other use.
         parameter.zero_out_wgrad = True  # type: ignore[attr-defined]
-        if getattr(parameter, "sparse_placeholder_grad", False):  # `mcore` sets it where it is safe
+        # `mcore` allows this where it is safe. Autocast's cast can't pass it on.
+        if getattr(parameter, "sparse_placeholder_grad", False) and weight.dtype == parameter.dtype:
             # Dense zeros would be copied, then added to main_grad: two passes over [V, H].
-            dtype, device = parameter.dtype, parameter.device
-            return torch.empty(parameter.shape, dtype=dtype, device=device, layout=torch.sparse_coo)
-        return parameter.new_zeros(()).expand_as(parameter)
+            dtype, device = weight.dtype, weight.device
+            return torch.empty(weight.shape, dtype=dtype, device=device, layout=torch.sparse_coo)
+        return weight.new_zeros(()).expand_as(weight)
 
 
 @dataclass(frozen=True)
 class Head:
-    source: Tensor  # hidden [tokens on this rank, H], or values [tokens, V]
+    source: Tensor  # hidden [tokens on this rank, H], or values [..., V]
     weight: Tensor | None  # None for dense logits
     bias: Tensor | None
     scale: Tensor  # 1 / temperature for each token; NaN where that is invalid
@@ -112,7 +113,8 @@ class Head:
         shared = self.scale, self.softcap, self.shard.first_id
         whole: Block
         if self.weight is None:
-            whole = Values(self.source, *shared, self.are_probabilities)
+            values, order = as_rows(self.source.detach())
+            whole = Values(values, *shared, self.are_probabilities, order)
         else:
             bias = None if self.bias is None else self.bias.to(self.scale.dtype).contiguous()
             whole = Product((gather or self.start_gather())(), self.weight, bias, *shared)
@@ -127,7 +129,7 @@ def make_head(logits: Logits, checks: ValueChecks) -> Head:
     shard, shape = shard_of(logits), token_shape(logits)
     softcap = None if logits.softcap is None else float(logits.softcap)
     if isinstance(logits, DenseLogits):
-        values = logits.values.reshape(-1, shard.width)
+        values = logits.values
         return Head(values, None, None, _scale(logits, values, checks), softcap, shard, shape)
 
     hidden, weight = _operands(logits)

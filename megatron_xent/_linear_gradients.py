@@ -76,7 +76,8 @@ class LinearGradients:
                 rounding = gradient.compute(columns, slab, False)
 
             if self._needs_source:
-                if rounding is not None:
+                # In fp16 it is mostly what underflowed, and taking that out would cancel the label.
+                if rounding is not None and head.defers_scale:
                     residual = rounding if residual is None else residual + rounding
                 if product is None:
                     product = scale.new_empty(len(scale), self._weight.shape[1])
@@ -145,7 +146,7 @@ class LinearGradients:
         if self._needs_source:
             hidden_grad = self.hidden_gradient()
         if head.main_grad is not None:
-            weight_grad = head.main_grad.mark_added()
+            weight_grad = head.main_grad.mark_added(head.weight)
         elif self._needs_weight:
             unwritten = self._weight_grad is None
             weight_grad = torch.zeros_like(head.weight) if unwritten else self._weight_grad

@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from megatron_xent._blocks import SLAB_STEP, Block, Rows, round_up, within
+from megatron_xent._blocks import SLAB_STEP, Block, Rows, round_up, take_rows
 
 
 def mask_words(columns: int) -> int:
@@ -16,19 +16,21 @@ def mask_words(columns: int) -> int:
 
 @dataclass(frozen=True)
 class BoolMask:
-    allowed: Tensor  # [N, this rank's columns]
+    allowed: Tensor  # this rank's columns; with `order`, as `as_rows` gives them
+    order: Tensor | None
     unrestricted: Tensor  # [N]: rows that allow everything
     first_id: int
-    rows: Rows | None = None  # which of those N tokens the blocks hold, if not all
 
     def pick(self, rows: Rows) -> "BoolMask":
-        return replace(self, rows=within(self.rows, rows))
+        taken = take_rows(self.allowed, self.order, rows)
+        return BoolMask(*taken, self.unrestricted[rows], self.first_id)
 
     def bits(self, backend: ModuleType, rows: slice, block: Block) -> Tensor:
         start, columns = block.first_id - self.first_id, block.shape[1]
-        bits = _new_bits(block)
-        own = within(self.rows, rows)
-        backend.pack_bits(self.allowed[own, start : start + columns], self.unrestricted[own], bits)
+        own, bits = self.pick(rows), _new_bits(block)
+        backend.pack_bits(
+            own.allowed[:, start : start + columns], own.order, own.unrestricted, bits
+        )
         return bits
 
 

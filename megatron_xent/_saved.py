@@ -6,6 +6,7 @@ Every tensor in them goes to autograd, which frees it, offloads it, and notices 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_xent._plan import Plan
@@ -22,8 +23,10 @@ def save(ctx: Any, state: tuple[object, ...]) -> None:
     tensors: list[Tensor] = []
 
     def put(tensor: Tensor) -> object:
-        if tensor.is_inference():  # autograd refuses these
-            return tensor
+        if tensor.is_inference():  # autograd refuses these, but takes another view of their memory
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            tensor = blank.set_(tensor.untyped_storage(), *layout)
         tensors.append(tensor)
         return _Place(len(tensors) - 1)
 

@@ -68,7 +68,9 @@ def make_tokens(
     if loss_mask is not None:
         check_tensor("loss_mask", loss_mask, _MASK_DTYPES, shape=shape, device=device)
         check_no_gradient("loss_mask", loss_mask)
-        weights = loss_mask.to(head.scale.dtype).contiguous().view(-1)
+        weights = (
+            loss_mask.to(head.scale.dtype, copy=loss_mask.is_inference()).contiguous().view(-1)
+        )
     with torch.cuda.device_of(labels):
         ids, any_bad, count, mean_factor = head.backend.read_labels(
             labels.contiguous().view(-1), weights, int(ignore_index), vocab_size, head.scale

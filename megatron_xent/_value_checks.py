@@ -64,7 +64,8 @@ class ValueChecks:
             return
         if shard.ranks > 1:
             # A shard of another width would silently shift every later id.
-            numbers = [*numbers, like.new_full((), shard.width, dtype=torch.int32)]
+            sizes = shard.width, shard.vocab_size
+            numbers = [*numbers, *(like.new_full((), size, dtype=torch.int32) for size in sizes)]
         if numbers:
             stacked = numbers[0].view(1) if len(numbers) == 1 else torch.stack(numbers)
             self._on_host = shard.stack(stacked).to("cpu", non_blocking=True)
@@ -82,12 +83,13 @@ class ValueChecks:
             if self._copied is not None:
                 self._copied.synchronize()
             self._by_rank, self._on_host = self._on_host.tolist(), None
-        if (
-            self._shard.ranks > 1
-            and len(set(widths := [numbers[-1] for numbers in self._by_rank])) > 1
-        ):
-            raise ValueError(
-                f"every rank of group must hold as many vocabulary rows (of weight, or columns of "
-                f"values), got {widths}: pad them and pass vocab_size"
-            )
+        if len(self._by_rank) > 1:
+            *_, widths, vocab_sizes = map(list, zip(*self._by_rank, strict=True))
+            if len(set(widths)) > 1:
+                raise ValueError(
+                    f"every rank of group must hold as many vocabulary rows (of weight, or columns "
+                    f"of values), got {widths}: pad them and pass vocab_size"
+                )
+            if len(set(vocab_sizes)) > 1:
+                raise ValueError(f"vocab_size must be the same on every rank, got {vocab_sizes}")
         return self._by_rank

@@ -62,10 +62,11 @@ def linear(tokens, hidden_size, dtype=torch.bfloat16, vocab=4096, bias=False, **
 def call_everything():
     labels = torch.zeros(64, dtype=torch.long)
     tight = {"memory_budget": 64 * 256 * 6}
-    mask = torch.ones(64, 4096, dtype=torch.bool)
+    mask = torch.ones(8, 8, 4096, dtype=torch.bool).transpose(0, 1)
     lists = mx.Support(torch.arange(863), torch.arange(65).masked_fill(torch.arange(65) == 64, 863))
     top_k = mx.TopK(torch.arange(4).expand(64, 4), torch.full((64, 4), -2.0))
-    dense = mx.DenseLogits(torch.zeros(64, 4096, dtype=torch.bfloat16, requires_grad=True))
+    values = torch.zeros(8, 8, 4096, dtype=torch.bfloat16, requires_grad=True).transpose(0, 1)
+    dense = mx.DenseLogits(values)
 
     for hidden_size in (1024, 2048):
         mx.cross_entropy(linear(64, hidden_size, **tight), labels).backward()
@@ -75,8 +76,11 @@ def call_everything():
         mx.token_stats(heaviest, labels, entropy=True, argmax=True).entropy.sum().backward()
     for dtype in (torch.float16, torch.float32):
         mx.cross_entropy(linear(64, 100, dtype, **tight), labels, label_smoothing=0.1).backward()
-    for logits, support in ((linear(64, 2048), lists), (dense, mask)):
-        stats = mx.token_stats(logits, labels, entropy=True, support=support)
+    for logits, ids, support in (
+        (linear(64, 2048), labels, lists),
+        (dense, labels.view(8, 8), mask),
+    ):
+        stats = mx.token_stats(logits, ids, entropy=True, support=support)
         (stats.log_prob + stats.entropy).sum().backward()
     for kind in ("cross_entropy", "reverse_kl", "jsd"):
         mx.distillation_loss(dense, mx.Probabilities(dense.values), kind=kind).loss.backward()

@@ -143,7 +143,9 @@ def top_k_divergence(kind, student, ids, log_probs, beta=0.5):
 
 
 def relative_error(actual, expected):
-    return ((actual.double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+    """Infinite for NaN, which `max` would pass over."""
+    error = (actual.double() - expected).norm() / expected.norm().clamp(min=1e-300)
+    return error.nan_to_num(math.inf, math.inf).item()
 
 
 def assert_values(actual, expected, dtype):

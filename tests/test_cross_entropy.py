@@ -232,3 +232,36 @@ def test_predictions_come_with_the_loss(device):
     assert torch.equal(result.argmax, argmax)
     assert torch.equal(result.shard_max[1], argmax)
     assert_values(result.shard_max[0], top.detach(), torch.float32)
+
+
+def test_fp16_without_a_loss_scale_is_no_worse_than_stock(triton_device):
+    """Most of the gradient underflows, which must not take the label's part with it."""
+    problem = make_problem((8,), 32, 8192, torch.float16, triton_device)
+    with torch.no_grad():
+        problem.weight *= 0.2
+    exact = problem.exact()
+    (mx.linear_cross_entropy(*problem.inputs, problem.labels, reduction="sum") / 4096).backward()
+    (reference.cross_entropy(exact.logits(), problem.labels).sum() / 4096).backward()
+    stock_loss = reference.cross_entropy(problem.logits().float(), problem.labels).sum() / 4096
+    stock_error = relative_error(
+        *torch.autograd.grad(stock_loss, problem.hidden), exact.hidden.grad
+    )
+    assert relative_error(problem.hidden.grad, exact.hidden.grad) < 1.1 * stock_error
+
+
+def test_second_derivatives_are_refused(device):
+    problem = make_problem((4,), 16, 30, torch.float32, device)
+    loss = mx.linear_cross_entropy(*problem.inputs, problem.labels)
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        torch.autograd.grad(loss, problem.hidden, create_graph=True)
+
+
+def test_autocast_with_main_grad(device):
+    problem = make_problem((30,), 32, 300, torch.bfloat16, device)
+    exact, weight = problem.exact(), problem.weight.detach().float().requires_grad_()
+    weight.main_grad, weight.sparse_placeholder_grad = torch.zeros_like(weight), True
+    with torch.autocast(device.type, torch.bfloat16):
+        options = {"accumulate_into_main_grad": True}
+        mx.linear_cross_entropy(problem.hidden, weight, problem.labels, **options).backward()
+    reference.cross_entropy(exact.logits(), problem.labels).mean().backward()
+    assert relative_error(weight.main_grad, exact.weight.grad) < 4e-3

@@ -203,3 +203,18 @@ def test_masked_tokens_can_hold_anything(device, tokens, form):
     ).loss
     loss.backward()
     assert loss == 0 and not problem.weight.grad.any() and not problem.hidden.grad.any()
+
+
+def test_a_strided_teacher_and_a_mask_from_inference_mode(device):
+    problem = make_problem((3, 2), 16, 40, torch.float32, device)
+    exact = problem.exact()
+    with torch.inference_mode():
+        theirs = uneven(torch.empty(2, 3, 40, device=device)).transpose(0, 1)
+        mask = torch.tensor([[1.0, 2], [0, 1], [1, 1]], device=device)
+    student = mx.LinearLogits(*problem.inputs)
+    loss = mx.distillation_loss(
+        student, mx.DenseLogits(theirs), loss_mask=mask, reduction="sum"
+    ).loss
+    divergence = reference.divergence("forward_kl", exact.logits(), theirs.double())
+    torch.autograd.backward([loss, (divergence * mask.double()).sum()])
+    assert_gradients(problem.inputs, exact.inputs)

@@ -23,6 +23,18 @@ def test_with_bias_and_softcap(dtype):
     assert_invariant(*problem.inputs[:2], problem.labels, tight_budget(problem), **options)
 
 
+@pytest.mark.parametrize("vocab", [5001, 5008])
+def test_dense_logits(device, vocab):
+    values = (3 * uneven(torch.empty(9, vocab, device=device))).bfloat16()
+    labels = torch.arange(9, device=device) * 600
+    together = mx.token_stats(mx.DenseLogits(values), labels, entropy=True, argmax=True)
+    for rows in (slice(3, 4), torch.tensor([8, 1, 5], device=device)):
+        apart = mx.token_stats(mx.DenseLogits(values[rows]), labels[rows], entropy=True)
+        assert torch.equal(apart.entropy, together.entropy[rows])
+        alone = mx.token_stats(mx.DenseLogits(values[rows]), labels[rows])
+        assert torch.equal(alone.log_prob, together.log_prob[rows])
+
+
 @pytest.mark.parametrize("source", ["linear", "dense"])
 def test_a_list_does_not_depend_on_its_neighbours(device, source):
     lengths = [3, 700, 0, 1000, 40, 17]

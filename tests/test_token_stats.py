@@ -169,3 +169,28 @@ def test_no_tokens(device):
         )
         (stats.log_prob + stats.entropy).sum().backward()
         assert stats.log_prob.shape == (0,) and not problem.weight.grad.any()
+
+
+@pytest.mark.parametrize("view", ["shifted", "transposed", "expanded"])
+@pytest.mark.parametrize("form", ["lists", "mask"])
+def test_dense_logits_and_masks_are_read_in_place(device, view, form):
+    def relaid(x):
+        views = {
+            "shifted": x[:, :-1],
+            "transposed": x.transpose(0, 1),
+            "expanded": x[:1].expand_as(x),
+        }
+        return views[view]
+
+    whole = (3 * uneven(torch.empty(3, 4, 50, device=device))).requires_grad_()
+    exact, values, saved = exact_leaf(whole), relaid(whole), []
+    allowed = relaid(uneven(whole, 2) > 0)
+    labels = allowed.int().argmax(-1)
+    offsets = torch.nn.functional.pad(allowed.sum(-1).flatten().cumsum(0), (1, 0))
+    support = allowed if form == "mask" else mx.Support(allowed.nonzero()[:, -1], offsets)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        stats = mx.token_stats(mx.DenseLogits(values), labels, entropy=True, support=support)
+    storages = {x.untyped_storage().data_ptr() for x in saved if x.shape[-1:] == (50,)}
+    assert storages and storages <= {x.untyped_storage().data_ptr() for x in (whole, allowed)}
+    compare(stats, exact_stats(relaid(exact), labels, allowed), torch.float32)
+    assert_gradients([whole], [exact])

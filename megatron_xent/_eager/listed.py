@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megatron_xent._blocks import Block, Values, spans
+from megatron_xent._blocks import Block, Values, spans, within
 
 _ENTRIES = 4096  # bounds the gathered rows
 
@@ -15,7 +15,7 @@ def listed_logits(block: Block, ids: Tensor) -> Tensor:
     out = block.scale.new_zeros(ids.shape)
     for rows, places, columns in _entries(ids, block.first_id, block.shape[1]):
         if isinstance(block, Values):
-            out[rows, places] = block.values[rows, columns].to(out.dtype)
+            out[rows, places] = block.values[within(block.order, rows), columns].to(out.dtype)
             continue
         raw = (block.hidden[rows].to(out.dtype) * block.weight[columns]).contiguous().sum(1)
         out[rows, places] = raw if block.bias is None else raw + block.bias[columns]

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from megatron_xent._blocks import ceil_div, round_up
+from megatron_xent._blocks import ceil_div, round_up, within
 from megatron_xent._eager.tiles import tiles
 
 
-def pack_bits(allowed: Tensor, unrestricted: Tensor, out: Tensor) -> None:
+def pack_bits(allowed: Tensor, order: Tensor | None, unrestricted: Tensor, out: Tensor) -> None:
     """Set the bits of a bool mask, and every bit of the `unrestricted` rows."""
-    for rows, columns in tiles(*allowed.shape):
-        tile = allowed[rows, columns] | unrestricted[rows, None]
+    for rows, columns in tiles(len(out), allowed.shape[1]):
+        tile = allowed[within(order, rows), columns] | unrestricted[rows, None]
         tile = torch.nn.functional.pad(tile, (0, round_up(tile.shape[1], 32) - tile.shape[1]))
         words = (tile.unflatten(1, (-1, 32)).long() << _places(out)).sum(2)
         out[rows, _words(columns)] = words.int()

@@ -85,11 +85,11 @@ def _merge_tile(
     top, column = rest.max(1) if wanted.argmax else (rest.amax(1), None)
     below = rest - top.masked_fill(top == -torch.inf, 0)[:, None]
     powers = below.exp()
-    total, top = powers.sum(1).double(), top.double()
+    total, top = powers.sum(1, dtype=torch.float64), top.double()
     old_rest, old_top, tile_rest = table[Summary.REST], table[Summary.TOP], top + total.log()
     new_rest, new_top = torch.logaddexp(old_rest, tile_rest), old_top.maximum(top)
     if wanted.entropy:
-        gap = -times(powers, below).sum(1) / total
+        gap = -times(powers, below).sum(1, dtype=torch.float64) / total
         old = times((old_rest - new_rest).exp(), table[Summary.GAP] + (new_top - old_top))
         new = times((tile_rest - new_rest).exp(), gap + (new_top - top))
         table[Summary.GAP] = (old + new).masked_fill(new_rest == -torch.inf, 0)

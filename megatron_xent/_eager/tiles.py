@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megatron_xent._blocks import Block, Values, spans
+from megatron_xent._blocks import Block, Values, spans, within
 
 TILE_ROWS, TILE_COLUMNS = 128, 2048
 
@@ -20,7 +20,7 @@ def raw_logits(block: Block, rows: slice, columns: slice) -> Tensor:
     """Before softcap and temperature. It may be a view of the caller's tensor."""
     dtype = block.scale.dtype
     if isinstance(block, Values):
-        values = block.values[rows, columns].to(dtype).contiguous()
+        values = block.values[within(block.order, rows), columns].to(dtype).contiguous()
         return values.log() if block.are_probabilities else values
     # BLAS orders its sums by shape, so every token gets a GEMM of the same one.
     hidden = block.scale.new_zeros(TILE_ROWS, block.hidden.shape[1])

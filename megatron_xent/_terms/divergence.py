@@ -37,8 +37,6 @@ def plan_divergence(student: Head, teacher: Head) -> Plan:
     heads = student, teacher
     tile_bytes = [head.backend.summary_bytes(head.weight, Wanted()) for head in heads]
     column_bytes = sum(head.scale.itemsize for head in heads if head.weight is not None)
-    if student.weight is not None and teacher.weight is None:
-        column_bytes += teacher.source.itemsize  # its rows are copied when tokens are skipped
 
     def row_bytes(columns: int) -> int:
         return sum(tiles(columns) for tiles in tile_bytes) + column_bytes * slab_stride(columns)
@@ -77,14 +75,14 @@ class DivergenceTerm:
         match = head.scale.new_zeros(len(Match), rows, dtype=torch.float64)
         state = DivergenceState(match, kept, head.scale.new_zeros(rows))
         divergence, label_loss = torch.empty_like(head.scale), torch.empty_like(head.scale)
-        teacher = self.teacher.block()
+        teacher = self._teacher_block()
         # Chunks hold collectives, so every rank must cut the same ones.
         for chunk in self.plan.chunks(rows, head.shard.most_columns):
             out = None if kept is None else kept[chunk, :kept_columns]
             divergence[chunk], label_loss[chunk] = self._forward_chunk(
                 head,
                 block.rows(chunk),
-                teacher.rows(within(self.teacher_rows, chunk)),
+                teacher.rows(chunk),
                 chunk,
                 state,
                 out,
@@ -97,7 +95,7 @@ class DivergenceTerm:
     ) -> None:
         head, objective, (given,) = into.head, self.objective, upstream
         assert given is not None
-        teacher = self.teacher.block()
+        teacher = self._teacher_block()
         scale, match = given.where(self.labels != IGNORED, 0).contiguous(), state.match
         if not head.defers_scale:
             match = match.clone()
@@ -112,7 +110,7 @@ class DivergenceTerm:
             for chunk in self.plan.chunks(*slab.shape):
                 labels, theirs = (
                     self.labels[chunk],
-                    blocks[1].rows(within(self.teacher_rows, chunk)),
+                    blocks[1].rows(chunk),
                 )
                 head.backend.divergence(
                     _summarize(head, blocks[0].rows(chunk), labels, needs_summary=False)[0],
@@ -125,12 +123,15 @@ class DivergenceTerm:
                     gradient=slab[chunk],
                     residual=residual[chunk],
                 )
-                del theirs  # before the next chunk's copy is made
             return residual
 
         memory = None if state.kept is None else state.kept.data
         kept = (lambda *_: state.residual) if memory is not None and fresh else None
         into.add(LogitGradient(self.plan, scale, self.labels, compute, memory, kept), last=last)
+
+    def _teacher_block(self) -> Block:
+        block = self.teacher.block()
+        return block if self.teacher_rows is None else block.rows(self.teacher_rows)
 
     def _forward_chunk(
         self,

@@ -17,7 +17,7 @@ from megatron_xent._blocks import (
 )
 from megatron_xent._gradients import Collector, LogitGradient, new_slab
 from megatron_xent._head import Head
-from megatron_xent._masks import BoolMask, Mask, mask_words
+from megatron_xent._masks import Mask, mask_words
 from megatron_xent._plan import MIB, Demand, Plan, Scratch, make_plan
 from megatron_xent._terms import Outputs
 
@@ -36,10 +36,9 @@ def plan_softmax(
     backend, is_linear, is_masked = head.backend, head.weight is not None, mask is not None
     # The plan outlives backward, so it must not hold on to the tensors.
     tile_bytes = backend.summary_bytes(head.weight, wanted)
-    copies_mask = is_linear and isinstance(mask, BoolMask)  # when tokens are skipped
 
     def row_bytes(columns: int) -> int:
-        return tile_bytes(columns) + 4 * mask_words(columns) * is_masked + columns * copies_mask
+        return tile_bytes(columns) + 4 * mask_words(columns) * is_masked
 
     scratch = Scratch(row_bytes) if is_linear else Scratch(row_bytes, _DENSE_SCRATCH)
     # A softcap's slope is folded into what is kept, which leaves no room for a constant term.

@@ -73,7 +73,7 @@ def _forward_backward(
     leaf = logits.detach().requires_grad_(grad_output is not None)
     student = DenseLogits(leaf, temperature=1 / scale, group=group)
     if form == "labels":
-        labels = target.clamp(min=-1)
+        labels = target.masked_fill(target < 0, -1) if target.is_signed() else target
         total = cross_entropy(
             student, labels, loss_mask=loss_mask, ignore_index=-1, reduction="sum"
         )

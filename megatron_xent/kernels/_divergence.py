@@ -46,10 +46,12 @@ def _log_probs(
 def _divergence(
     student: tl.tensor,
     student_strides: tl.tuple,
+    student_order: tl.tensor,
     student_scales: tl.tensor,
     student_softcap: tl.tensor,
     teacher: tl.tensor,
     teacher_strides: tl.tuple,
+    teacher_order: tl.tensor,
     teacher_scales: tl.tensor,
     teacher_softcap: tl.tensor,
     labels: tl.tensor,
@@ -72,14 +74,14 @@ def _divergence(
     columns, stride = start + tl.arange(0, BN), match_stride.to(tl.int64)
     match += row
     z, log_p = _log_probs(
-        load_values(student, student_strides, row, columns, V, False),
+        load_values(student, student_strides, student_order, row, columns, V, False),
         student_softcap,
         columns < V,
         tl.load(student_scales + row),
         tl.load(match + MATCH_STUDENT_LOGSUMEXP * stride),
     )
     teacher_z, log_t = _log_probs(
-        load_values(teacher, teacher_strides, row, columns, V, PROBABILITIES),
+        load_values(teacher, teacher_strides, teacher_order, row, columns, V, PROBABILITIES),
         teacher_softcap,
         columns < V,
         tl.load(teacher_scales + row),
@@ -147,10 +149,12 @@ def divergence(
     _divergence[(rows * tiles,)](
         student.values,
         student.values.stride(),
+        student.order,
         student.scale,
         student.softcap,
         teacher.values,
         teacher.values.stride(),
+        teacher.order,
         teacher.scale,
         teacher.softcap,
         labels,

@@ -49,7 +49,8 @@ def listed_logits(block: Block, ids: Tensor) -> Tensor:
     if isinstance(block, Values):
         columns = ids - block.first_id
         nearest = columns.clamp(0, block.shape[1] - 1)
-        return block.values.gather(1, nearest).float().masked_fill_(nearest != columns, 0)
+        rows = torch.arange(len(ids), device=ids.device) if block.order is None else block.order
+        return block.values[rows[:, None], nearest].float().masked_fill_(nearest != columns, 0)
     hidden, weight = aligned_rows(block.hidden), block.weight
     out = block.scale.new_empty(ids.shape)
     _listed_logits[(len(ids) * ceil_div(ids.shape[1], _IDS),)](

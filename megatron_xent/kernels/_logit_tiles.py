@@ -17,12 +17,15 @@ def row_and_start(V: tl.tensor, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 def load_values(
     values: tl.tensor,
     strides: tl.tuple,
+    order: tl.tensor,
     row: tl.tensor,
     columns: tl.tensor,
     V: tl.tensor,
     PROBABILITIES: tl.constexpr,
 ) -> tl.tensor:
     """Raw logits in fp32, 0 past the last column."""
+    if order is not None:
+        row = tl.load(order + row)
     at = values + row * strides[0] + columns.to(tl.int64) * strides[1]
     raw = tl.load(at, columns < V, other=1.0 if PROBABILITIES else 0.0).to(tl.float32)
     if PROBABILITIES:

@@ -14,6 +14,7 @@ _PACKED_COLUMNS, _MARKED_IDS = 4096, 256
 def _pack_bits(
     allowed: tl.tensor,
     strides: tl.tuple,
+    order: tl.tensor,
     unrestricted: tl.tensor,
     out: tl.tensor,
     words: tl.tensor,
@@ -23,16 +24,17 @@ def _pack_bits(
     row, start = row_and_start(V, BN)
     places, shifts = start // 32 + tl.arange(0, BN // 32), tl.arange(0, 32)[None, :]
     columns = places[:, None] * 32 + shifts
-    at = allowed + row * strides[0] + columns.to(tl.int64) * strides[1]
+    source_row = row if order is None else tl.load(order + row)
+    at = allowed + source_row * strides[0] + columns.to(tl.int64) * strides[1]
     flags = tl.load(at, columns < V, other=False).to(tl.int32)
     packed = tl.where(tl.load(unrestricted + row), -1, tl.sum(flags << shifts, 1))
     tl.store(out + row * words + places, packed, places < words)
 
 
-def pack_bits(allowed: Tensor, unrestricted: Tensor, out: Tensor) -> None:
-    rows, columns = allowed.shape
+def pack_bits(allowed: Tensor, order: Tensor | None, unrestricted: Tensor, out: Tensor) -> None:
+    rows, columns = len(out), allowed.shape[1]
     _pack_bits[(rows * ceil_div(columns, _PACKED_COLUMNS),)](
-        allowed, allowed.stride(), unrestricted, out, out.shape[1], columns, _PACKED_COLUMNS
+        allowed, allowed.stride(), order, unrestricted, out, out.shape[1], columns, _PACKED_COLUMNS
     )
 
 

@@ -156,6 +156,7 @@ def _product_gradient(
 def _values_gradient(
     values: tl.tensor,
     strides: tl.tuple,
+    order: tl.tensor,
     scales: tl.tensor,
     softcap: tl.tensor,
     labels: tl.tensor,
@@ -176,7 +177,7 @@ def _values_gradient(
     """`values` are raw logits, or exponentials if `scales` is None."""
     row, start = row_and_start(V, BN)
     rows, columns = row + tl.arange(0, 1), start + tl.arange(0, BN)[None, :]
-    loaded = load_values(values, strides, row, columns, V, False)
+    loaded = load_values(values, strides, order, row, columns, V, False)
     if scales is not None:
         gradient = _from_logits(loaded, scales, softcap, table, stride, rows, N, TOLERANCE)
     else:
@@ -252,6 +253,7 @@ def _from_memory(
     _values_gradient[(rows * tiles,)](
         block.values,
         block.values.stride(),
+        block.order,
         scales,
         block.softcap,
         labels,

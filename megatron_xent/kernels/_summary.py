@@ -142,6 +142,7 @@ def _summarize_product(
 def _summarize_values(
     values: tl.tensor,
     strides: tl.tuple,
+    order: tl.tensor,
     scales: tl.tensor,
     softcap: tl.tensor,
     labels: tl.tensor,
@@ -162,7 +163,9 @@ def _summarize_values(
 ) -> None:
     row, start = row_and_start(V, BN)
     rows = row + tl.arange(0, 1)
-    raw = load_values(values, strides, row, start + tl.arange(0, BN)[None, :], V, PROBABILITIES)
+    raw = load_values(
+        values, strides, order, row, start + tl.arange(0, BN)[None, :], V, PROBABILITIES
+    )
     to_log2, anchor = tl.load(scales + rows) * LOG2E, tl.full((1,), -INF, tl.float32)
     label = label_columns(labels, rows, N, first_id, V)
     _summarize_tile(
@@ -210,6 +213,7 @@ def summarize(
         _summarize_values[(table.tops.numel(),)](
             block.values,
             block.values.stride(),
+            block.order,
             block.scale,
             block.softcap,
             first_id=block.first_id,

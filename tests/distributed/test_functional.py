@@ -301,5 +301,8 @@ def test_shards_or_groups_that_differ_are_refused(device, group):
     values = torch.zeros(2, 4 + group.rank(), device=device)
     with pytest.raises(ValueError, match=r"as many vocabulary rows .* got \[4, 5"):
         mx.cross_entropy(mx.DenseLogits(values, group=group), values[:, 0].long())
+    uneven_sizes = mx.DenseLogits(values[:, :4], group=group, vocab_size=1 + group.rank())
+    with pytest.raises(ValueError, match=r"vocab_size must be the same on every rank, got \[1, 2"):
+        mx.cross_entropy(uneven_sizes, values[:, 0].long())
     with pytest.raises(ValueError, match="teacher's group has ranks None"):
         mx.distillation_loss(mx.DenseLogits(values, group=group), mx.DenseLogits(values))
