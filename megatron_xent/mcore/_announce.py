@@ -20,7 +20,9 @@ def announce(head: Head, subject: LinearLogits | Tensor) -> None:
         return
     else:
         where, logits = " on the last pipeline stage", _expected_logits(head, subject)
-    schedule = describe_schedule(logits, label_smoothing=head.options.label_smoothing)
+    schedule = describe_schedule(
+        logits, label_smoothing=head.options.label_smoothing, knows_weights=head.expects_mask
+    )
     print(f"megatron_xent: the LM head{where} is fused: {schedule}", flush=True)
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from megatron_xent import LinearLogits
-from megatron_xent._losses import TokenLosses
 
 _METADATA = {
     Tensor.dim,
@@ -64,7 +63,7 @@ class DeferredLogits(Tensor):
     projection: Projection
     grad_enabled: bool
     dense: Tensor | None = None
-    losses: TokenLosses | None = None  # set by a fused loss that also found the maxima
+    shard_max: tuple[Tensor, Tensor] | None = None  # set by a fused loss that found the maxima
 
     def materialize(self, reader: str) -> Tensor:
         if self.dense is None:
@@ -94,11 +93,11 @@ class DeferredLogits(Tensor):
             sequence, batch, *rest = projection.shape
             shape = (batch, sequence, *rest)
             return defer(dataclasses.replace(projection, shape=shape, batch_first=True))
-        if self.losses is not None and operands == (-1,):
+        if self.shard_max is not None and operands == (-1,):
             if function in (torch.max, Tensor.max):
-                return torch.return_types.max(self.losses.shard_max)
+                return torch.return_types.max(self.shard_max)
             if function in (torch.argmax, Tensor.argmax):
-                return self.losses.shard_max[1]
+                return self.shard_max[1]
         return NotImplemented
 
     @classmethod

@@ -25,7 +25,7 @@ _VALUE_FLAGS = (
     ("label-smoothing", "label_smoothing", float, "Smooth the labels by X, in training only."),
     ("z-loss", "z_loss", float, "Add X * logsumexp(logits)**2 to the loss, in training only."),
 )
-_MASK_FLAG = "mask-padding"
+_MASK_FLAG, _NO_SKIP_FLAG = "mask-padding", "no-skip"
 
 _parsed = argparse.Namespace(fused_lm_head=False)  # the latest arguments that held the flags
 
@@ -48,6 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         f"{FLAG}-{_MASK_FLAG}",
         action="store_true",
         help="Give no probability to the rows that pad the tokenizer's vocabulary.",
+    )
+    group.add_argument(
+        f"{FLAG}-{_NO_SKIP_FLAG}",
+        action="store_true",
+        help="Compute the losses of tokens whose loss_mask is 0, which otherwise read 0.",
     )
     parse = parser.parse_known_args
 
@@ -80,7 +85,7 @@ def patch_from_arguments(model: Models, arguments: Any) -> Models:
         from megatron.training import get_tokenizer
 
         options["vocab_size"] = get_tokenizer().vocab_size
-    patch_model(model, **options)
+    patch_model(model, skip_masked_tokens=not _value(arguments, _NO_SKIP_FLAG), **options)
     for head in filter(None, map(head_of, language_models(model))):
         head.expects_labels = True
         # Of rank 0's interleaved chunks, only one has the embedding.
@@ -95,7 +100,7 @@ def _value(arguments: Any, name: str) -> Any:
 
 def _options_from(arguments: Any) -> dict[str, Any]:
     options = {}
-    for name, option, *_ in (*_VALUE_FLAGS, (_MASK_FLAG, None)):
+    for name, option, *_ in (*_VALUE_FLAGS, (_MASK_FLAG, None), (_NO_SKIP_FLAG, None)):
         value = _value(arguments, name)
         if value is None or value is False:
             continue

@@ -12,6 +12,7 @@ from megatron.core.tensor_parallel.layers import ColumnParallelLinear
 from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
 
+from megatron_xent._losses import MaskHint
 from megatron_xent.mcore._deferred import DeferredLogits, Projection
 from megatron_xent.mcore._layer import IGNORED, FusedOutputLayer, LayerMode, megatron_losses
 from megatron_xent.mcore._obstacles import (
@@ -27,6 +28,7 @@ from megatron_xent.mcore._stock_path import cap_and_mask, dense_logits, sharding
 
 # From 0.19 on, MTP logs how often each head's argmax is right.
 _MTP_READS_ARGMAX = hasattr(multi_token_prediction, "_compute_mtp_acceptance_counts")
+_HOW_TO_STOP_SKIPPING = "pass --fused-lm-head-no-skip, or skip_masked_tokens=False"
 
 
 @dataclasses.dataclass
@@ -69,6 +71,7 @@ class Head:
         self.expects_labels = False
         self.capture: Capture | None = None
         self._call: _Call | None = None
+        self._streams = True  # until a gradient arrives that is not proportional to the mask
         self._adopted: list[tuple[Any, dict[str, Any]]] = []
         method = head_method(model)
         assert method is not None
@@ -212,10 +215,11 @@ class Head:
         if deferred is not None and deferred.dense is None and not deferred.projection.batch_first:
             fused = deferred.projection.logits()
             self._report_first_call(fused)
+            hint = self._mask_hint(labels) if is_main else None  # MTP's masks never reach here
             argmax = return_argmax or (_MTP_READS_ARGMAX and self.model.training and not is_main)
-            losses = megatron_losses(fused, labels, argmax=argmax, **terms)
+            losses = megatron_losses(fused, labels, argmax=argmax, hint=hint, **terms)
             deferred.projection.signal_backward_of(losses.loss)
-            deferred.losses = losses if argmax else None
+            deferred.shard_max = losses.shard_max
         else:
             logits = logits if deferred is None else deferred.materialize(LOSS_METHOD)
             if not terms or not self._loss_method.wraps(getattr(LanguageModule, LOSS_METHOD)):
@@ -225,6 +229,21 @@ class Head:
         call.applied_terms = True
         loss = losses.loss.t().contiguous()
         return (loss, losses.argmax) if return_argmax else loss
+
+    def _mask_hint(self, labels: Tensor) -> MaskHint | None:
+        mask = None if self._call is None else self._call.loss_mask
+        if mask is None or mask.shape != labels.shape or mask.device != labels.device:
+            return None
+        advice = _HOW_TO_STOP_SKIPPING if self.options.skip_masked_tokens else None
+        return MaskHint(mask.detach().t(), self._stop_streaming if self._streams else None, advice)
+
+    def _stop_streaming(self) -> None:
+        self._streams = False
+
+    @property
+    def expects_mask(self) -> bool:
+        """Whether the call under way can stream. Earlier pipeline stages have to assume so."""
+        return self._streams and (self._call is None or self._call.loss_mask is not None)
 
     def _stock_loss(self, labels: Tensor, logits: Tensor, return_argmax: bool) -> Any:
         stock = self._loss_method.original

@@ -16,6 +16,7 @@ class HeadOptions:
     vocab_size: int | None = None
     label_smoothing: float = 0.0
     z_loss: float = 0.0
+    skip_masked_tokens: bool = True
 
     def __post_init__(self) -> None:
         check_number("memory_budget", self.memory_budget, 0, strict=True)

@@ -1,0 +1,77 @@
+"""What a patched model does with the `loss_mask` it is given: it streams, and skips tokens."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.distributed.megatron_models import (
+    LENGTH,
+    SEQUENCE_PARALLEL,
+    SHARDED,
+    VOCABULARY,
+    build_chunks,
+    make_batch,
+    token_weights,
+)
+from tests.distributed.megatron_training import TOLERANCES, assert_close_in_norm
+
+# isort: split
+from megatron_xent import _head
+from megatron_xent._terms.stream import Stream
+from megatron_xent.mcore import patch_model
+
+pytestmark = pytest.mark.usefixtures("megatron")
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = TOLERANCES[torch.float32]
+
+
+def step(model, batch, weights):
+    model.zero_grad(set_to_none=True)
+    losses = model(**batch)
+    ((losses * weights).sum() / 37).backward()
+    return losses.detach(), [p.grad.clone() for p in model.parameters() if p.grad is not None]
+
+
+def assert_same_gradients(actual, expected):
+    for ours, stock in zip(actual, expected, strict=True):
+        assert_close_in_norm(ours, stock, GRADIENT_TOLERANCE)
+
+
+@pytest.mark.parametrize("setup", [SHARDED, SEQUENCE_PARALLEL.but(tied=True)], ids=["tp", "sp"])
+def test_masked_tokens_are_skipped_unless_told_not_to(device, setup):
+    (model,), batch = build_chunks(setup), make_batch(0)
+    mask = batch["loss_mask"]
+    stock_losses, stock = step(model, batch, mask)
+    patch_model(model)
+    backend = _head.backend_for(stock_losses)
+    with mock.patch.object(backend, "summarize", wraps=backend.summarize) as summarize:
+        losses, fused = step(model, batch, mask)
+    assert summarize.call_args.args[0].shape[0] == mask.sum() < mask.numel()
+    torch.testing.assert_close(losses, stock_losses * mask, atol=LOSS_TOLERANCE, rtol=0)
+    assert_same_gradients(fused, stock)
+
+    with pytest.raises(ValueError, match="--fused-lm-head-no-skip"):
+        step(model, batch, torch.ones_like(mask))
+    assert all(parameter.grad is None for parameter in model.parameters())
+    patch_model(model, skip_masked_tokens=False)
+    losses, _ = step(model, batch, torch.ones_like(mask))
+    torch.testing.assert_close(losses, stock_losses, atol=LOSS_TOLERANCE, rtol=0)
+
+
+@pytest.mark.usefixtures("cheap_streaming")
+@pytest.mark.parametrize("setup", [SHARDED, SEQUENCE_PARALLEL.but(tied=True)], ids=["tp", "sp"])
+def test_it_streams_until_a_gradient_does_not_follow_the_mask(device, setup):
+    (model,), batch = build_chunks(setup), make_batch(0, batch=800 // LENGTH)
+    mask = batch["loss_mask"]
+    weights = [mask, mask * token_weights(mask), mask]
+    stock = [step(model, batch, upstream)[1] for upstream in weights]
+    rows = VOCABULARY // setup.tp
+    if rows <= 256:
+        pytest.skip("a shard is a single slab, which is always kept")
+    patch_model(model, memory_budget=4 * rows * (model.config.hidden_size + 540))
+    streamed = []
+    for upstream, expected in zip(weights, stock, strict=True):
+        with mock.patch.object(Stream, "forward", autospec=True, side_effect=Stream.forward) as spy:
+            assert_same_gradients(step(model, batch, upstream)[1], expected)
+        streamed.append(spy.called)
+    assert streamed == [True, True, False]
