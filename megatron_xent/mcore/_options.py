@@ -27,6 +27,8 @@ class HeadOptions:
         if self.vocab_size is not None:
             check_integer("vocab_size", self.vocab_size)
             check_number("vocab_size", self.vocab_size, 1)
+        if not isinstance(skips := self.skip_masked_tokens, bool):
+            raise TypeError(f"skip_masked_tokens must be True or False, got {skips!r}")
 
     def check_vocabulary(self, padded_size: int) -> None:
         if self.vocab_size is not None and self.vocab_size > padded_size:

@@ -5,6 +5,7 @@ Rank 0 reports for all. Plain pytest collects this folder only when it is named,
 MEGATRON_XENT_TEST_TIMEOUT sets how many seconds a test may take (default: 300).
 """
 
+import contextlib
 import datetime
 import faulthandler
 import itertools
@@ -130,3 +131,14 @@ def pytest_runtest_makereport():
     if failures and not report.failed:
         report.outcome, report.longrepr = "failed", failures[0]
     return report
+
+
+def pytest_unconfigure():
+    """torchrun stops every rank once one has failed, so let rank 0 finish its report first."""
+    if _store is None or SIZE == 1:
+        return
+    if RANK == 0:
+        sys.stdout.flush()
+        _store.set("reported", "-")
+    with contextlib.suppress(dist.DistError):  # the store may have gone with rank 0
+        _store.wait(["reported"], PATIENCE_AFTER_FAILURE)

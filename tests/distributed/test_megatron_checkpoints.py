@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from tests.distributed.megatron_models import RANKS, RELEASE, Setup, build_model, make_batch
+from tests.distributed.megatron_models import (
+    RANKS,
+    RELEASE,
+    Setup,
+    build_model,
+    make_batch,
+    without,
+)
 
 # isort: split
 from megatron.core import dist_checkpointing, parallel_state
@@ -37,7 +44,7 @@ def test_round_trip(shared_path, saver_is_fused, tied, saver_tp, loader_tp):
         model = build_model(Setup(tp=tp, tied=tied, config=shape), seed)
         return patch_model(model) if fused else model
 
-    batch = make_batch()
+    batch = without(make_batch(), "loss_mask")
     saver = build(saver_tp, saver_is_fused, seed=1)
     expected = saver(**batch)
     dist_checkpointing.save(sharded_state(saver), str(shared_path))

@@ -57,10 +57,10 @@ def test_without_the_flag_nothing_changes(parse, capsys):
 
 
 def test_each_flag_sets_its_option(parse):
-    options = {"softcap": 4.0, "label_smoothing": 0.1, "z_loss": 0.01}
+    options = {"softcap": 4.0, "label_smoothing": 0.1, "z_loss": 0.01, "skip_masked_tokens": False}
     expected = patch_model(build_model(), **options)(**make_batch())
     parse(
-        "--fused-lm-head --fused-lm-head-softcap 4 "
+        "--fused-lm-head --fused-lm-head-softcap 4 --fused-lm-head-no-skip "
         "--fused-lm-head-label-smoothing 0.1 --fused-lm-head-z-loss 0.01"
     )
     assert torch.equal(build_model()(**make_batch()), expected)
@@ -116,7 +116,7 @@ def test_accumulation_fusion_needs_no_apex_for_the_head(parse):
     weight = model.output_layer.weight
     weight.main_grad = torch.zeros_like(weight)
     with watch(model) as run:
-        model(**make_batch()).sum().backward()
+        model(**without(make_batch(), "loss_mask")).sum().backward()
     assert run.logits_made == 0 and weight.main_grad.any()
 
 

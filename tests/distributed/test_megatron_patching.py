@@ -76,13 +76,13 @@ def test_without_labels_the_logits_are_stock():
 
 
 def test_patching_again_replaces_the_options():
-    model, batch = build_model(), make_batch()
+    model, batch = build_model(), without(make_batch(), "loss_mask")
     expected = model(**batch)
     torch.testing.assert_close(patch_model(patch_model(model, z_loss=0.1))(**batch), expected)
 
 
 def test_a_layer_built_with_options_keeps_them():
-    model, batch = build_model(), make_batch()
+    model, batch = build_model(), without(make_batch(), "loss_mask")
     expected = patch_model(model, softcap=2.0)(**batch)
     weight, config = unpatch_model(model).output_layer.weight, model.config
     model.output_layer = FusedOutputLayer(
@@ -100,7 +100,7 @@ def test_a_layer_built_with_options_keeps_them():
 
 
 def test_a_deep_copy_is_fused_and_has_its_own_weights():
-    model, batch = patch_model(build_model(), z_loss=0.1), make_batch()
+    model, batch = patch_model(build_model(), z_loss=0.1), without(make_batch(), "loss_mask")
     groups = {id(group): group for group in dist.distributed_c10d._world.pg_names}
     twin = copy.deepcopy(model, groups)  # process groups cannot be copied, patched or not
     twin.output_layer.weight.data.zero_()
@@ -143,7 +143,10 @@ def test_a_subclass_may_change_the_labels():
 
 
 def test_a_loss_outside_megatrons_head_keeps_the_options_and_warns():
-    model, batch = patch_model(build_model(), softcap=2.0, z_loss=0.1), make_batch()
+    model, batch = (
+        patch_model(build_model(), softcap=2.0, z_loss=0.1),
+        without(make_batch(), "loss_mask"),
+    )
     logits = model(**without(batch, "labels")).transpose(0, 1)
     with pytest.warns(UserWarning, match="outside Megatron's own head"):
         losses = model.compute_language_model_loss(batch["labels"], logits)
@@ -189,7 +192,7 @@ def test_base_row_with_mups_scale_of_a_half():
     norm.bias.data[0] = 1
     if dist.get_rank() == 0:
         weight.data[:4, 0] = torch.arange(4)
-    batch = make_batch()
+    batch = without(make_batch(), "loss_mask")
     losses = model(**{**batch, "labels": torch.full_like(batch["labels"], 3)})
     torch.testing.assert_close(losses, torch.full_like(losses, 0.787339))
 
