@@ -31,7 +31,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer.module import Float16Module
-from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler, MTPLossLoggingHelper
 from megatron.core.utils import get_attr_wrapped_model
 from torch.distributed.tensor import DTensor
 
@@ -108,6 +108,7 @@ class Trainer:
         self.config = self.chunks[0].config
         self.run = Run(has_head=self.chunks[-1].post_process)
         self.microbatches = 2 * setup.pp if setup.vp else 2
+        MTPLossAutoScaler.set_loss_scale(torch.tensor(1.0))  # or the last run's would linger
         self.schedule = get_forward_backward_func()
         if options is not None:
             with self._watching():

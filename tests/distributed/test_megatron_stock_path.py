@@ -84,6 +84,13 @@ def hook_layer(chunk):
     chunk.output_layer.register_forward_hook(shift_logits)
 
 
+def hook_backward(chunk):
+    def double_gradient(layer, gradients):
+        return 2 * gradients[0], None
+
+    chunk.output_layer.register_full_backward_pre_hook(double_gradient)
+
+
 def replace_loss(chunk):
     def squared_loss(model, labels, logits):
         return type(model).compute_language_model_loss(model, labels, logits).square() / 8
@@ -91,18 +98,16 @@ def replace_loss(chunk):
     chunk.compute_language_model_loss = types.MethodType(squared_loss, chunk)
 
 
-INTERCEPTIONS = [
-    pytest.param(wrap_layer, "Adapter", id="adapter"),
-    pytest.param(replace_forward, "forward of its own", id="forward"),
-    pytest.param(hook_layer, "shift_logits", id="hook"),
-    pytest.param(subclass_layer, "Doubling", id="subclass"),
-]
-
-
 @pytest.mark.parametrize("late", [False, True], ids=["before-patching", "after-patching"])
 @pytest.mark.parametrize(
     ("intercept", "cause"),
-    [*INTERCEPTIONS, pytest.param(replace_loss, "compute_language_model_loss", id="loss")],
+    [
+        pytest.param(wrap_layer, "Adapter", id="adapter"),
+        pytest.param(replace_forward, "forward of its own", id="forward"),
+        pytest.param(hook_layer, "shift_logits", id="hook"),
+        pytest.param(subclass_layer, "Doubling", id="subclass"),
+        pytest.param(replace_loss, "compute_language_model_loss", id="loss"),
+    ],
 )
 def test_whoever_intercepts_the_logits_gets_them(intercept, cause, late):
     def patch_then_intercept(chunk):
@@ -115,6 +120,13 @@ def test_whoever_intercepts_the_logits_gets_them(intercept, cause, late):
         run = Trainer(SHARDED.but(prepare=intercept), {}).train()
     assert_stock_because(run, cause)
     assert_same_training(run, stock)
+
+
+def test_a_backward_hook_gets_the_logits_gradient():
+    setup = SHARDED.but(prepare=hook_backward, dtype=torch.bfloat16)  # stock's fp32 cannot take one
+    run = Trainer(setup, {}).train()
+    assert_stock_because(run, "double_gradient")
+    assert_same_training(run, Trainer(setup, None).train())
 
 
 def set_on_config(name, value):
