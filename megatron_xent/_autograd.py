@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,6 +59,8 @@ class _Terms(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True: megatron_xent has no second derivatives")
         head, *runs = restore(ctx)
+        if head.main_grad is not None and not head.main_grad.is_accumulated_now():
+            head = replace(head, main_grad=None)
         reached = [
             index
             for index, span in enumerate(ctx.spans)

@@ -37,6 +37,14 @@ class MainGrad:
     def buffer(self) -> Tensor:
         return self._parameter.main_grad  # type: ignore[attr-defined]
 
+    def is_accumulated_now(self) -> bool:
+        """False in `autograd.grad` and `backward(inputs=...)`, which must leave main_grad alone."""
+        node = torch.autograd.graph.get_gradient_edge(self._parameter).node
+        try:
+            return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        except RuntimeError:  # autograd.grad is asking for this very gradient
+            return False
+
     def mark_added(self, weight: Tensor) -> Tensor:
         """Tell Megatron's DDP, and return the stand-in gradient that makes its hook run."""
         parameter = self._parameter

@@ -11,9 +11,11 @@ from tests.distributed.megatron_models import (
     VOCABULARY,
     WITH_TE,
     Setup,
+    make_batch,
     needs,
     needs_ranks,
     needs_release,
+    without,
 )
 from tests.distributed.megatron_training import (
     Trainer,
@@ -202,6 +204,24 @@ def test_a_hook_on_the_weight_sees_and_changes_its_gradient():
         chunk.output_layer.weight.register_hook(lambda gradient: 2 * gradient)
 
     check_parity(SHARDED.but(prepare=double_gradient))
+
+
+def test_autograd_grad_under_ddp_gets_the_gradient_and_spares_main_grad():
+    def gradient(options):
+        trainer = Trainer(SHARDED, options)
+        weight, norm = (
+            trainer.chunks[0].output_layer.weight,
+            trainer.chunks[0].decoder.final_layernorm,
+        )
+        loss = trainer.models[0](**without(make_batch(), "loss_mask")).sum()
+        torch.autograd.grad(loss, norm.weight)
+        (result,) = torch.autograd.grad(
+            trainer.models[0](**without(make_batch(), "loss_mask")).sum(), weight
+        )
+        assert not weight.main_grad.any()
+        return result
+
+    torch.testing.assert_close(gradient({}), gradient(None), atol=1e-4, rtol=0)
 
 
 def test_fused_and_stock_microbatches_add_up():

@@ -304,7 +304,7 @@ def test_options_hold_on_either_path(setup, fused):
 @pytest.mark.parametrize("prepare", [lambda chunk: None, wrap_layer], ids=["fused", "adapter"])
 def test_evaluation_keeps_softcap_and_mask_but_no_regulariser(prepare):
     model = build_model(SHARDED.but(prepare=prepare)).eval()
-    batch = real_labels(make_batch())
+    batch = without(real_labels(make_batch()), "loss_mask")
     inputs = without(batch, "labels", "loss_mask")
     stock_logits = model(**inputs, runtime_gather_output=True).transpose(0, 1)
     shaping = without(ALL_OPTIONS, "label_smoothing", "z_loss")
