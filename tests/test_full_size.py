@@ -49,6 +49,7 @@ def test_the_budget_holds(loss, budget):
     tokens, hidden_size, vocab = 2048, 128, 100000
     problem = make_problem((tokens,), hidden_size, vocab, torch.bfloat16, "cuda")
     problem.weight.main_grad = torch.zeros_like(problem.weight, dtype=torch.float32)
+    problem.weight.sparse_placeholder_grad = True  # so that no [V, H] gradient is returned
     logits = mx.LinearLogits(*problem.inputs, accumulate_into_main_grad=True, memory_budget=budget)
     problem.labels[::10] = -100
     mask = torch.rand(tokens, vocab, device="cuda") < 0.5
@@ -63,7 +64,7 @@ def test_the_budget_holds(loss, budget):
         else:
             teacher = mx.TopK(ids, ids - 6.0) if loss == "top k" else logits
             total = mx.distillation_loss(logits, teacher, kind="jsd", labels=problem.labels).loss
-        torch.autograd.grad(total, problem.inputs)
+        total.backward()
 
     # Three [N, H] tensors in fp32, a few hundred bytes a token, and the allocator's rounding.
     assert peak_of(step) <= budget + tokens * (12 * hidden_size + 512) + MIB
