@@ -265,3 +265,31 @@ def test_autocast_with_main_grad(device):
         mx.linear_cross_entropy(problem.hidden, weight, problem.labels, **options).backward()
     reference.cross_entropy(exact.logits(), problem.labels).mean().backward()
     assert relative_error(weight.main_grad, exact.weight.grad) < 4e-3
+
+
+def test_a_gpu_without_a_copy_engine(triton_device, monkeypatch):
+    """Ampere's kernels load and store through pointers."""
+    from megatron_xent.kernels import _tile_table
+
+    monkeypatch.setattr(_tile_table, "gpu_of", lambda _: _tile_table.Gpu(8, 4, 163 << 10))
+    problem = make_problem((131,), 80, 1001, torch.bfloat16, triton_device)
+    compare(problem, tight_budget(problem))
+    teacher = make_problem((131,), 48, 1001, torch.bfloat16, triton_device, seed=1)
+    with torch.no_grad():
+        models = (mx.LinearLogits(*model.inputs) for model in (problem, teacher))
+        exact = (model.exact().logits() for model in (problem, teacher))
+        expected = reference.divergence("forward_kl", *exact).mean()
+        assert_values(mx.distillation_loss(*models).loss, expected, torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_fp32_follows_the_tf32_setting(monkeypatch):
+    problem = make_problem((64,), 48, 300, torch.float32, "cuda")
+    expected = reference.cross_entropy(problem.exact().logits(), problem.labels)
+
+    def worst_error(allow_tf32):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allow_tf32)
+        losses = mx.linear_cross_entropy(*problem.inputs, problem.labels, reduction="none")
+        return (losses - expected).abs().max()
+
+    assert worst_error(False) < 1e-4 < worst_error(True) < 5e-2

@@ -12,6 +12,7 @@ from megatron_xent._blocks import Product, ceil_div, round_up
 from megatron_xent.kernels import _tile_table
 from megatron_xent.kernels._tile_table import GemmTile, programs
 
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _STORE_BYTES = 256  # of each row of a tile at a time: what fits beside the pipeline's stages
 
 
@@ -26,13 +27,36 @@ def tile_position(
 
 
 @triton.jit
+def _load_operand(
+    matrix: tl.tensor,
+    strides: tl.tuple,
+    row: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    H: tl.tensor,
+    HEIGHT: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    """From a descriptor if `strides` is None, else from a pointer. 0 out of bounds."""
+    if strides is None:
+        piece = matrix.load([row, depth])
+    else:
+        across, along = row + tl.arange(0, HEIGHT)[:, None], depth + tl.arange(0, BK)[None, :]
+        at = matrix + across.to(tl.int64) * strides[0] + along.to(tl.int64) * strides[1]
+        piece = tl.load(at, (across < rows) & (along < H), other=0.0)
+    return piece
+
+
+@triton.jit
 def product_tile(
     x: tl.tensor,
+    x_strides: tl.tuple,
     w: tl.tensor,
     w_strides: tl.tuple,
     bias: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
+    N: tl.tensor,
     V: tl.tensor,
     H: tl.tensor,
     BM: tl.constexpr,
@@ -44,30 +68,37 @@ def product_tile(
     columns = column + tl.arange(0, BN)
     raw = tl.zeros((BM, BN), tl.float32)
     for step in range(tl.cdiv(H, BK)):
-        if w_strides is None:
-            right = w.load([column, step * BK])
-        else:
-            depths = step * BK + tl.arange(0, BK)
-            offsets = columns.to(tl.int64)[:, None] * w_strides[0]
-            offsets += depths.to(tl.int64)[None, :] * w_strides[1]
-            right = tl.load(w + offsets, (columns < V)[:, None] & (depths < H)[None, :], other=0.0)
-        # [BM, BK] x [BK, BN]
-        raw = tl.dot(x.load([row, step * BK]), right.T, raw, input_precision=PRECISION)
+        right = _load_operand(w, w_strides, column, V, step * BK, H, BN, BK)
+        left = _load_operand(x, x_strides, row, N, step * BK, H, BM, BK)
+        raw = tl.dot(left, right.T, raw, input_precision=PRECISION)  # [BM, BK] x [BK, BN]
     if bias is not None:
         raw += tl.load(bias + columns, columns < V, other=0.0)[None, :]
     return raw
 
 
 @triton.jit
-def store_tile(out: tl.tensor, row: tl.tensor, column: tl.tensor, tile: tl.tensor) -> None:
-    """Store in pieces as wide as the descriptor's block. It drops what is out of bounds."""
-    if tile.shape[1] == out.block_shape[1]:
+def store_tile(
+    out: tl.tensor,
+    bounds: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    N: tl.tensor,
+    tile: tl.tensor,
+) -> None:
+    """Drops what is out of bounds. `out` and `bounds` are as `destination` gives them."""
+    if bounds is not None:
+        rows = row + tl.arange(0, tile.shape[0])[:, None]
+        columns = column + tl.arange(0, tile.shape[1])[None, :]
+        tl.store(
+            out + rows.to(tl.int64) * bounds[0] + columns, tile, (rows < N) & (columns < bounds[1])
+        )
+    elif tile.shape[1] == out.block_shape[1]:
         out.store([row, column], tile)
     else:
         half: tl.constexpr = tile.shape[1] // 2
         left, right = tile.reshape(tile.shape[0], 2, half).permute(0, 2, 1).split()
-        store_tile(out, row, column, left)
-        store_tile(out, row, column + half, right)
+        store_tile(out, None, row, column, N, left)
+        store_tile(out, None, row, column + half, N, right)
 
 
 def gemm_launch(block: Product, tile: GemmTile) -> tuple[tuple[int], dict[str, Any]]:
@@ -75,10 +106,12 @@ def gemm_launch(block: Product, tile: GemmTile) -> tuple[tuple[int], dict[str, A
     (rows, columns), weight = block.shape, block.weight
     tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     # Copying a weight that a descriptor can't address would cost memory that grows with V.
-    addressable = _is_addressable(weight, 16 // weight.itemsize)
+    has_copy_engine, hidden = _has_copy_engine(weight), aligned_rows(block.hidden)
+    addressable = has_copy_engine and _is_addressable(weight, 16 // weight.itemsize)
     tf32 = weight.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
     return (programs(tile, weight.device, tiles),), {
-        "x": _descriptor(aligned_rows(block.hidden), tile.rows, tile.depth),
+        "x": _descriptor(hidden, tile.rows, tile.depth) if has_copy_engine else hidden,
+        "x_strides": None if has_copy_engine else hidden.stride(),
         "w": _descriptor(weight, tile.columns, tile.depth) if addressable else weight,
         "w_strides": None if addressable else weight.stride(),
         "bias": block.bias,
@@ -93,6 +126,7 @@ def gemm_launch(block: Product, tile: GemmTile) -> tuple[tuple[int], dict[str, A
         "BK": tile.depth,
         "GROUP": tile.group,
         "FLATTEN": tile.flatten,
+        "DTYPE": _DTYPES[weight.dtype],
         "PRECISION": "tf32" if tf32 else "ieee",
         "num_warps": tile.warps,
         "num_stages": tile.stages,
@@ -110,11 +144,19 @@ def suits_warpgroups(block: Product, tile: GemmTile) -> bool:
     return is_hopper and has_gluon and is_plain and _is_addressable(block.weight, 8)
 
 
-def store_descriptor(out: Tensor | None, tile: GemmTile) -> TensorDescriptor | None:
+def destination(out: Tensor | None, tile: GemmTile) -> tuple[Any, tuple[int, int] | None]:
+    """A descriptor; or the tensor, with its row stride and the column that stores stop at."""
     if out is None:
-        return None
+        return None, None
+    if not _has_copy_engine(out):
+        return out, (out.stride(0), round_up(out.shape[1], 16))  # a slab's rows have room for that
     columns = min(tile.columns // 2, _STORE_BYTES * tile.columns // 256 // out.itemsize)
-    return _descriptor(out, tile.rows, columns)
+    return _descriptor(out, tile.rows, columns), None
+
+
+def _has_copy_engine(tensor: Tensor) -> bool:
+    """Without one, Triton lowers descriptors to narrow loads that it can't pipeline."""
+    return _tile_table.gpu_of(tensor.device).major >= 9
 
 
 def aligned_rows(hidden: Tensor) -> Tensor:

@@ -17,9 +17,9 @@ from megatron_xent.kernels._constants import (
     LOG2E,
 )
 from megatron_xent.kernels._gemm import (
+    destination,
     gemm_launch,
     product_tile,
-    store_descriptor,
     store_tile,
     tile_position,
 )
@@ -109,9 +109,10 @@ def _without_skipped(
     return gradient
 
 
-@kernel("w", "w_strides", "H")
+@kernel("x", "x_strides", "w", "w_strides", "out", "bounds", "H")
 def _product_gradient(
     x: tl.tensor,
+    x_strides: tl.tuple,
     w: tl.tensor,
     w_strides: tl.tuple,
     bias: tl.tensor,
@@ -124,6 +125,7 @@ def _product_gradient(
     table: tl.tensor,
     stride: tl.tensor,
     out: tl.tensor,
+    bounds: tl.tuple,
     residuals: tl.tensor,
     N: tl.tensor,
     V: tl.tensor,
@@ -133,6 +135,7 @@ def _product_gradient(
     BK: tl.constexpr,
     GROUP: tl.constexpr,
     FLATTEN: tl.constexpr,
+    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     TOLERANCE: tl.constexpr,
 ) -> None:
@@ -143,13 +146,15 @@ def _product_gradient(
         rows = row + tl.arange(0, BM)
         label = label_columns(labels, rows, N, first_id, V)
         is_dead = _field(table, stride, COEFFICIENT_SCALE, rows, N) == 0
-        raw = product_tile(x, w, w_strides, bias, row, start, V, H, BM, BN, BK, PRECISION)
+        raw = product_tile(
+            x, x_strides, w, w_strides, bias, row, start, N, V, H, BM, BN, BK, PRECISION
+        )
         gradient = _from_logits(raw, scales, softcap, table, stride, rows, N, TOLERANCE)
         gradient = _without_skipped(gradient, rows, start, label, is_dead, bits, words, N, V)
-        rounded, widened = round_to(gradient, out.dtype)
+        rounded, widened = round_to(gradient, DTYPE)
         residual = tl.sum(widened - gradient, 1)
         tl.store(residuals + n.to(tl.int64) * N + rows, residual, rows < N)
-        store_tile(out, row, start, rounded)
+        store_tile(out, bounds, row, start, N, rounded)
 
 
 @kernel("values", "strides", "out", "out_stride", "V")
@@ -213,13 +218,15 @@ def softmax_gradient(
         tile = _tile_table.gemm_tile(block.weight)
         residuals = residual.new_empty(ceil_div(out.shape[1], tile.columns), len(out))
         grid, arguments = gemm_launch(block, tile)
+        stored, bounds = destination(out, tile)
         _product_gradient[grid](
             labels=labels,
             bits=bits,
             words=0 if bits is None else bits.shape[1],
             table=coefficients,
             stride=coefficients.stride(0),
-            out=store_descriptor(out, tile),
+            out=stored,
+            bounds=bounds,
             residuals=residuals,
             TOLERANCE=tolerance,
             **arguments,

@@ -11,9 +11,9 @@ from megatron_xent.kernels import _tile_table
 from megatron_xent.kernels._anchors import base_of, find_anchors
 from megatron_xent.kernels._constants import FLOOR, INF, LOG2E
 from megatron_xent.kernels._gemm import (
+    destination,
     gemm_launch,
     product_tile,
-    store_descriptor,
     store_tile,
     suits_warpgroups,
     tile_position,
@@ -80,9 +80,10 @@ def _summarize_tile(
     return z, powers, total
 
 
-@kernel("w", "w_strides", "H")
+@kernel("x", "x_strides", "w", "w_strides", "exponentials", "values", "bounds", "H")
 def _summarize_product(
     x: tl.tensor,
+    x_strides: tl.tuple,
     w: tl.tensor,
     w_strides: tl.tuple,
     bias: tl.tensor,
@@ -95,6 +96,7 @@ def _summarize_product(
     words: tl.tensor,
     exponentials: tl.tensor,
     values: tl.tensor,
+    bounds: tl.tuple,
     label_logits: tl.tensor,
     tops: tl.tensor,
     sums: tl.tensor,
@@ -110,6 +112,7 @@ def _summarize_product(
     BK: tl.constexpr,
     GROUP: tl.constexpr,
     FLATTEN: tl.constexpr,
+    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     tiles_m, tiles_n = tl.cdiv(N, BM), tl.cdiv(V, BN)
@@ -121,9 +124,11 @@ def _summarize_product(
         to_log2 = tl.load(scales + rows, rows < N, other=1.0) * LOG2E
         anchor = tl.load(anchors + rows, rows < N, other=0.0)
         label = label_columns(labels, rows, N, first_id, V)
-        raw = product_tile(x, w, w_strides, bias, row, start, V, H, BM, BN, BK, PRECISION)
+        raw = product_tile(
+            x, x_strides, w, w_strides, bias, row, start, N, V, H, BM, BN, BK, PRECISION
+        )
         if values is not None:
-            store_tile(values, row, start, raw)
+            store_tile(values, bounds, row, start, N, raw)
         z, powers, total = _summarize_tile(
             capped(raw, softcap), rows, start, to_log2, anchor, label, bits, words,
             label_logits, tops, sums, gaps, argmaxes, totals, N, V,
@@ -132,10 +137,10 @@ def _summarize_product(
             if softcap is not None:
                 powers = times_slope(powers, z, softcap)
                 total = tl.sum(powers, 1)
-            rounded, widened = round_to(powers, exponentials.dtype)
+            rounded, widened = round_to(powers, DTYPE)
             residual = tl.sum(widened, 1) - total
             tl.store(residuals + n.to(tl.int64) * N + rows, residual, rows < N)
-            store_tile(exponentials, row, start, rounded)
+            store_tile(exponentials, bounds, row, start, N, rounded)
 
 
 @kernel("values", "strides", "V")
@@ -202,10 +207,13 @@ def summarize(
             summarize_on_hopper(block, tile, labels, anchors, exponentials, table)
         else:
             grid, arguments = gemm_launch(block, tile)
+            assert exponentials is None or values is None
+            stored, bounds = destination(values if exponentials is None else exponentials, tile)
             _summarize_product[grid](
                 anchors=anchors,
-                exponentials=store_descriptor(exponentials, tile),
-                values=store_descriptor(values, tile),
+                exponentials=None if exponentials is None else stored,
+                values=None if values is None else stored,
+                bounds=bounds,
                 **arguments,
                 **shared,
             )
