@@ -41,7 +41,7 @@ class MainGrad:
         """False in `autograd.grad` and `backward(inputs=...)`, which must leave main_grad alone."""
         node = torch.autograd.graph.get_gradient_edge(self._parameter).node
         try:
-            return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+            return torch._C._will_engine_execute_node(node)
         except RuntimeError:  # autograd.grad is asking for this very gradient
             return False
 

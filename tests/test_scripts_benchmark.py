@@ -171,7 +171,7 @@ inputs.DEVICE = "cpu"
 batch = inputs.Inputs.random(inputs.Shape(40, 16, 300))
 for head in (peers.megatron_unfused, peers.megatron_native):
     assert accuracy.Reference(batch).errors(head)["dw_error"] < 0.02
-hidden_grad, _ = megatron_head.patched_head(batch, 1 << 20)()
+hidden_grad = megatron_head.patched_head(batch, 1 << 20)()
 expected, _ = batch.gradients(peers.pytorch(batch, "mean"))
 assert (hidden_grad - expected).norm() < 0.02 * expected.norm()
 """

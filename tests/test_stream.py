@@ -130,13 +130,15 @@ def test_a_guessed_mask(device, gradient):
     upstream = mask / 37 * (torch.inf if gradient == "overflows" else 1)
     if gradient == "differs at one token":
         upstream[mask.argmin()] = 0.5
-    losses.backward(upstream)
+    losses.backward(upstream, retain_graph=True)
     assert on_miss.called == (gradient == "differs at one token")
     if gradient == "overflows":
         assert not problem.weight.grad.isfinite().all()
     else:
         reference.cross_entropy(exact.logits(), problem.labels).backward(upstream.double())
         assert_gradients(problem.inputs, exact.inputs)
+        again = torch.autograd.grad(losses, problem.inputs, upstream)
+        assert max(map(relative_error, again, (leaf.grad for leaf in exact.inputs))) < 4e-3
 
 
 def test_streaming_changes_no_token_s_loss(device):

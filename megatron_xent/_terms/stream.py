@@ -6,6 +6,7 @@ Backward then only scales the sums by the factor that the real upstream gradient
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,9 @@ from megatron_xent._gradients import Collector, FinishedGradient
 from megatron_xent._head import Head
 from megatron_xent._linear_gradients import LinearGradients
 from megatron_xent._plan import StreamPlan
+from megatron_xent._shard import Shard
 from megatron_xent._terms import GemmTerm, Outputs
+from megatron_xent._value_checks import ValueChecks
 
 _TOLERANCE = 4e-6  # a few fp32 roundings between the mask and the gradient that arrives
 
@@ -38,6 +41,9 @@ def first_result(results: Outputs, rows: Rows) -> Tensor:
 class StreamState:
     sums: FinishedGradient
     expected: Outputs
+    # The last chunk's state, until its gradient is in `sums`. In a list, which autograd doesn't
+    # save, so that it can be freed before a recomputation: the budget has room for one chunk.
+    unfinished: list[Any]
 
 
 @dataclass(frozen=True)
@@ -51,58 +57,78 @@ class Stream:
     rows: Tensor | None  # which of the forecast's tokens `inner` covers, if not all
 
     def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, StreamState]:
-        weight_sum = None
-        if self.needed[1]:
-            assert isinstance(block, Product)
-            weight_sum = head.scale.new_empty(block.weight.shape)
-        (differentiable, others, expected), sums = self._run(head, block, self._expect, weight_sum)
-        return differentiable, others, StreamState(sums, expected)
+        assert isinstance(block, Product)
+        sums = FinishedGradient(
+            block.hidden.new_empty(block.hidden.shape) if self.needed[0] else None,
+            head.scale.new_empty(block.weight.shape) if self.needed[1] else None,
+            head.scale.new_zeros(head.shard.width) if self.needed[2] else None,
+            head.scale.new_ones(()),
+        )
+        pieces, unfinished = [], []
+        for chunk in spans(head.tokens, self.plan.chunk_rows):
+            differentiable, others, state = self._forward_chunk(head, block, chunk)
+            expected = self._expect(differentiable, chunk)
+            pieces.append((differentiable, others, expected))
+            # A guess is checked on the host. The last chunk's GEMMs keep the GPU busy meanwhile.
+            if self.forecast.on_miss is not None and chunk.stop == head.tokens:
+                unfinished.append(state)
+            else:
+                self._backward_chunk(head, block, chunk, state, expected, sums)
+            del state
+        differentiable, others, expected = map(_joined, zip(*pieces, strict=True))
+        return differentiable, others, StreamState(sums, expected, unfinished)
 
     def backward(
         self, state: StreamState, upstream: Outputs, into: Collector, *, fresh: bool, last: bool
     ) -> None:
-        factor = self._factor(upstream, state.expected) if fresh else None
-        if factor is not None:
-            return into.add_finished(replace(state.sums, factor=factor.to(into.head.scale.dtype)))
+        head, chunks = into.head, spans(into.head.tokens, self.plan.chunk_rows)
+        # `data`, so that writing to them doesn't make autograd refuse another backward.
+        saved = state.sums.hidden, state.sums.weight, state.sums.bias
+        hidden, weight, bias = (None if x is None else x.data for x in saved)
+        sums = FinishedGradient(hidden, weight, bias, state.sums.factor)
+        if fresh and [x is None for x in upstream] == [x is None for x in state.expected]:
+            factor, misses = self._factor(upstream, state.expected)
+            if state.unfinished:
+                chunk, expected = chunks[-1], _rows_of(state.expected, chunks[-1])
+                self._backward_chunk(
+                    head, into.block(), chunk, state.unfinished.pop(), expected, sums
+                )
+            if not misses():
+                return into.add_finished(replace(sums, factor=factor.to(head.scale.dtype)))
+            assert self.forecast.on_miss is not None
+            self.forecast.on_miss()
 
-        def given(_: Outputs, chunk: slice) -> Outputs:
-            return tuple(None if gradient is None else gradient[chunk] for gradient in upstream)
+        state.unfinished.clear()
+        if bias is not None:
+            bias.zero_()
+        for chunk in chunks:
+            *_, own = self._forward_chunk(head, into.block(), chunk)
+            self._backward_chunk(head, into.block(), chunk, own, _rows_of(upstream, chunk), sums)
+            del own
+        into.add_finished(sums)
 
-        # `data`, so that overwriting it doesn't make autograd refuse another backward.
-        memory = None if state.sums.weight is None else state.sums.weight.data
-        into.add_finished(self._run(into.head, into.block(), given, memory)[1])
+    def _forward_chunk(
+        self, head: Head, block: Block, chunk: slice
+    ) -> tuple[Outputs, Outputs, Any]:
+        return self.inner.pick(chunk, self.plan.chunk).forward(head.pick(chunk), block.rows(chunk))
 
-    def _run(
+    def _backward_chunk(
         self,
         head: Head,
         block: Block,
-        upstream_of: Callable[[Outputs, slice], Outputs],
-        weight_sum: Tensor | None,
-    ) -> tuple[list[Outputs], FinishedGradient]:
-        """Returns results, other results and upstream gradients, then the inputs' gradients."""
+        chunk: slice,
+        state: Any,
+        upstream: Outputs,
+        sums: FinishedGradient,
+    ) -> None:
         assert isinstance(block, Product)
-        hidden_grad = block.hidden.new_empty(block.hidden.shape) if self.needed[0] else None
-        bias_sum = head.scale.new_zeros(head.shard.width) if self.needed[2] else None
-
-        def run_chunk(chunk: slice) -> tuple[Outputs, Outputs, Outputs]:
-            term, part = self.inner.pick(chunk, self.plan.chunk), block.rows(chunk)
-            own = replace(head.pick(chunk), source=part.hidden, sequence_parallel=False)
-            differentiable, others, state = term.forward(own, part)
-            upstream = upstream_of(differentiable, chunk)
-            into = LinearGradients(own, self.needed, weight_sum, chunk.start > 0, bias_sum)
-            term.backward(state, upstream, into, fresh=True, last=True)
-            if hidden_grad is not None:
-                hidden_grad[chunk] = into.hidden_gradient()
-            return differentiable, others, upstream
-
-        chunks = [run_chunk(chunk) for chunk in spans(head.tokens, self.plan.chunk_rows)]
-        joined = [
-            tuple(
-                None if parts[0] is None else torch.cat(parts) for parts in zip(*group, strict=True)
-            )
-            for group in zip(*chunks, strict=True)
-        ]
-        return joined, FinishedGradient(hidden_grad, weight_sum, bias_sum, head.scale.new_ones(()))
+        own = replace(head.pick(chunk), source=block.hidden[chunk], sequence_parallel=False)
+        into = LinearGradients(own, self.needed, sums.weight, chunk.start > 0, sums.bias)
+        self.inner.pick(chunk, self.plan.chunk).backward(
+            state, upstream, into, fresh=True, last=True
+        )
+        if sums.hidden is not None:
+            sums.hidden[chunk] = into.hidden_gradient()
 
     def _expect(self, results: Outputs, chunk: slice) -> Outputs:
         rows, weights = within(self.rows, chunk), self.forecast.weights
@@ -113,10 +139,8 @@ class Stream:
             losses.backward(torch.ones_like(losses) if weights is None else weights[rows])
         return tuple(None if leaf is None else leaf.grad for leaf in leaves)
 
-    def _factor(self, upstream: Outputs, expected: Outputs) -> Tensor | None:
-        """upstream / expected, or None if there is no such factor."""
-        if [x is None for x in upstream] != [x is None for x in expected]:
-            return None
+    def _factor(self, upstream: Outputs, expected: Outputs) -> tuple[Tensor, Callable[[], int]]:
+        """upstream / expected, and a function that waits to say whether that is not one number."""
         real, guess = (
             torch.cat([x.reshape(len(x), -1) for x in side if x is not None], 1).double()
             for side in (upstream, expected)
@@ -124,12 +148,22 @@ class Stream:
         over = 1 if self.forecast.weights is None else (0, 1)
         norm = guess.square().sum(over)
         factor = ((real * guess).sum(over) / norm).masked_fill(norm == 0, 0)
-        on_miss = self.forecast.on_miss
+        if self.forecast.on_miss is None:
+            return factor, int
         # NaN compares false, so an overflow passes through the factor and is no miss.
-        if on_miss is not None and ((real - factor * guess).abs() > _TOLERANCE * real.abs()).any():
-            on_miss()
-            return None
-        return factor
+        differs = (real - factor * guess).abs() > _TOLERANCE * real.abs()
+        question = ValueChecks(Shard.of(None, 1, None))
+        misses = question.ask(differs.any())
+        question.send(factor)
+        return factor, misses
+
+
+def _joined(pieces: tuple[Outputs, ...]) -> Outputs:
+    return tuple(None if xs[0] is None else torch.cat(xs) for xs in zip(*pieces, strict=True))
+
+
+def _rows_of(tensors: Outputs, rows: slice) -> Outputs:
+    return tuple(None if tensor is None else tensor[rows] for tensor in tensors)
 
 
 def _same(tensor: Tensor) -> Tensor:

@@ -42,10 +42,11 @@ def patched_head(inputs: Inputs, budget: int) -> Step:
             **dict.fromkeys(unused),
         )
         loss = (losses * loss_mask).sum() / loss_mask.sum()
-        gradients = torch.autograd.grad(loss, (inputs.hidden, weight))
+        loss.backward()
+        gradient, inputs.hidden.grad, weight.grad = inputs.hidden.grad, None, None
         if not weight.grad_added_to_main_grad:
             raise RuntimeError("the head stayed stock")
-        return gradients
+        return gradient
 
     return step
 
