@@ -89,7 +89,9 @@ class LinearGradients:
                 if scaled_hidden is None:
                     hidden = self._hidden(gradient.rows)
                     scaled_hidden = head.backend.scale_rows(hidden, scale, slab.dtype)
-                matmul_into(self._weight_target()[columns], slab.T, scaled_hidden, add=self._adds)
+                target = self._weight_target()[columns]
+                for piece in _aligned_pieces(len(target), len(target)):
+                    matmul_into(target[piece], slab[:, piece].T, scaled_hidden, add=self._adds)
             if self._bias_grad is not None:
                 self._bias_grad[columns] += _weighted_column_sums(slab, scale)
         self._adds = True
@@ -155,9 +157,8 @@ class LinearGradients:
         return hidden_grad, weight_grad, bias_grad
 
     def _multiply_by_weight(self, out: Tensor, slab: Tensor, weight: Tensor, *, add: bool) -> None:
-        if not self.head.has_large_offset():
-            return matmul_into(out, slab, weight, add=add)
-        for index, piece in enumerate(spans(len(weight), _SHORT_SUM)):
+        step = _SHORT_SUM if self.head.has_large_offset() else len(weight)
+        for index, piece in enumerate(_aligned_pieces(len(weight), step)):
             matmul_into(out, slab[:, piece], weight[piece], add=add or index > 0)
 
     def _hidden(self, rows: Tensor | None) -> Tensor:
@@ -213,6 +214,12 @@ class LinearGradients:
         if head.sequence_parallel:
             return head.shard.start_sum_and_scatter(part)
         return head.shard.start_sum(part)
+
+
+def _aligned_pieces(columns: int, step: int) -> list[slice]:
+    """cuBLAS is several times slower on other than a multiple of 8, so the odd columns go alone."""
+    aligned = columns // 8 * 8
+    return spans(aligned, step) + spans(columns, 8, aligned)
 
 
 def _weighted_column_sums(slab: Tensor, scale: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from tests import reference
 from tests.reference import assert_gradients, assert_values, make_problem, uneven
 from tests.test_stream import count_logits_computed
 
-TOKENS, VOCAB = 24, 300
+TOKENS, VOCAB = 24, 304
 
 
 @pytest.fixture(autouse=True)
