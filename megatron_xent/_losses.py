@@ -136,7 +136,8 @@ def token_losses(
     if term.plan.recomputes:
         forecast = Forecast(loss_of, tokens.upstream(reduction))
         if hint is not None and hint.on_miss is not None:
-            forecast = Forecast(loss_of, hint.mask.to(head.scale.dtype).reshape(-1), hint.on_miss)
+            weights = hint.mask.to(head.scale.dtype, copy=True).reshape(-1)
+            forecast = Forecast(loss_of, weights, hint.on_miss)
     (results,) = evaluate(head, tokens, checks, [term], forecast)
     loss = tokens.reduce(loss_of(results), reduction)
     if hint and count and loss.requires_grad and count() < head.tokens:

@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from megatron_xent._blocks import SLAB_STEP, Block, Rows, round_up, take_rows
+from megatron_xent._blocks import SLAB_STEP, Block, Rows, as_rows, round_up, take_rows, within
 
 
 def mask_words(columns: int) -> int:
@@ -16,21 +16,19 @@ def mask_words(columns: int) -> int:
 
 @dataclass(frozen=True)
 class BoolMask:
-    allowed: Tensor  # this rank's columns; with `order`, as `as_rows` gives them
-    order: Tensor | None
+    allowed: Tensor  # [..., this rank's columns], as the caller gave it
     unrestricted: Tensor  # [N]: rows that allow everything
     first_id: int
+    rows: Rows | None = None  # which of those N tokens the blocks hold, if not all
 
     def pick(self, rows: Rows) -> "BoolMask":
-        taken = take_rows(self.allowed, self.order, rows)
-        return BoolMask(*taken, self.unrestricted[rows], self.first_id)
+        return replace(self, rows=within(self.rows, rows))
 
     def bits(self, backend: ModuleType, rows: slice, block: Block) -> Tensor:
-        start, columns = block.first_id - self.first_id, block.shape[1]
-        own, bits = self.pick(rows), _new_bits(block)
-        backend.pack_bits(
-            own.allowed[:, start : start + columns], own.order, own.unrestricted, bits
-        )
+        start, own, bits = block.first_id - self.first_id, within(self.rows, rows), _new_bits(block)
+        allowed, order = take_rows(*as_rows(self.allowed), own)
+        columns = slice(start, start + block.shape[1])
+        backend.pack_bits(allowed[:, columns], order, self.unrestricted[own], bits)
         return bits
 
 

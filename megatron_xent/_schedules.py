@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from megatron_xent._autograd import Run, differentiate
@@ -43,7 +44,9 @@ def evaluate(
         chosen: Term = term
         if forecast is not None:
             plan = plan_stream(head, term.plan, needed, forecast.weights is not None)
-            chosen = term if plan is None else Stream(term, plan, forecast, needed, rows)
+            if plan is not None:
+                counted = tokens.counted if rows is None else tokens.counted[rows]
+                chosen = Stream(term, plan, forecast, needed, counted, rows)
         return chosen if rows is None else Picked(chosen, rows)
 
     def run_terms(block: Block) -> list[Run]:
@@ -63,6 +66,8 @@ def plan_stream(
     head: Head, plan: Plan, needed: tuple[bool, ...], knows_weights: bool
 ) -> StreamPlan | None:
     if head.weight is None or (not knows_weights and (needed[1] or needed[2])):
+        return None
+    if head.source.dtype == torch.float16:  # it needs the loss scale, which only backward knows
         return None
     sum_bytes = head.scale.itemsize * head.shard.most_columns * head.weight.shape[1]
     return faster_stream(plan, sum_bytes if needed[1] else 0)

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from megatron_xent._head import Head
 from megatron_xent._tokens import Tokens
@@ -30,7 +31,8 @@ def run_on_counted_tokens(
     """`run(rows)`, with None for all rows."""
     key = None if head.shard.group is None else head.shard.group.group_name
     wary = _wary_calls.get(key, 1)
-    early = [] if wary else [run(None)]
+    # Selective checkpointing replays operations by position, so it must see the same ones twice.
+    early = [] if wary or is_in_torch_dispatch_mode() else [run(None)]
     if head.tokens - count() < max(head.tokens * _LEAST_SKIPPED_SHARE, 1):
         _wary_calls[key] = max(wary - 1, 0)
         return early[0] if early else run(None)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent._arguments import check_tensor
-from megatron_xent._blocks import Wanted, as_rows
+from megatron_xent._blocks import Wanted
 from megatron_xent._head import Head, make_head, shard_of
 from megatron_xent._logits import Logits, check_logits
 from megatron_xent._masks import BoolMask
@@ -87,7 +87,7 @@ def _restricted_to_mask(
     shape, device = (*head.shape, shard.width), head.source.device
     check_tensor("support", support, (torch.bool,), shape=shape, device=device)
     unrestricted = ~shard.stack(support[..., : shard.columns].any(-1).reshape(-1)).any(0)
-    mask = BoolMask(*as_rows(support), unrestricted, shard.first_id)
+    mask = BoolMask(support, unrestricted, shard.first_id)
     restricted = SoftmaxTerm(plan_softmax(head, Wanted(), mask, passes=2), tokens.labels, mask=mask)
     plain = SoftmaxTerm(plan_softmax(head, wanted, passes=2), tokens.labels, wanted)
     (log_prob, *_), whole = evaluate(head, tokens, checks, [restricted, plain])

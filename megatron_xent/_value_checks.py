@@ -20,7 +20,7 @@ class ValueChecks:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._numbers: list[Tensor] = []
-        self._messages: dict[int, Callable[[bool], str]] = {}
+        self._messages: dict[str, tuple[int, Callable[[bool], str]]] = {}
         self._on_host: Tensor | None = None
         self._copied: torch.Event | None = None
         self._by_rank: list[list[int]] = []
@@ -38,7 +38,7 @@ class ValueChecks:
             index = find_bad().nonzero()[0].tolist()
             return f"{name} {rule}, got {values[tuple(index)].item()} at index {index}"
 
-        self._messages[len(self._numbers)] = message
+        self._messages[name + rule] = len(self._numbers), message  # replaces an earlier backward's
         self._numbers.append(flag)
 
     def ask(self, number: Tensor, must_agree_on: str | None = None) -> Callable[[], int]:
@@ -74,9 +74,10 @@ class ValueChecks:
 
     def raise_if_flagged(self) -> None:
         by_rank = self._read()
-        for index, message in self._messages.items():
+        for index, message in self._messages.values():
             if any(numbers[index] for numbers in by_rank):
                 raise ValueError(message(bool(by_rank[self._shard.rank][index])))
+        self._messages = {}  # they hold the tensors that they would quote
 
     def _read(self) -> list[list[int]]:
         if self._on_host is not None:

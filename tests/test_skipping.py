@@ -1,5 +1,7 @@
 """Ignored and masked tokens cost no GEMM, and change no other token's result."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -96,5 +98,25 @@ def test_a_gradient_for_a_token_that_a_hint_skipped_is_an_error(device):
     losses = token_losses(logits, problem.labels.clamp(min=0), hint=hint).loss
     assert torch.equal(losses != 0, counted)
     with pytest.raises(ValueError, match=r"masked token's gradient must be 0.*pass --everything"):
-        losses.sum().backward()
+        losses.sum().backward(retain_graph=True)
     assert not problem.weight.main_grad.any() and problem.hidden.grad is None
+    (losses * counted).sum().backward()
+    assert problem.weight.main_grad.any()
+
+
+def test_selective_checkpointing_sees_the_same_operations_twice():
+    problem, counted = masked_problem("cpu")
+    exact, checkpointing = problem.exact(), torch.utils.checkpoint
+    mx.linear_cross_entropy(*problem.inputs, problem.labels.clamp(min=0))  # nothing to skip so far
+    contexts = partial(
+        checkpointing.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
+    )
+    checkpointing.checkpoint(
+        mx.linear_cross_entropy,
+        *problem.inputs,
+        problem.labels,
+        use_reentrant=False,
+        context_fn=contexts,
+    ).backward()
+    reference.cross_entropy(exact.logits(), problem.labels)[counted].mean().backward()
+    assert_gradients(problem.inputs, exact.inputs)

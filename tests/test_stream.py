@@ -141,6 +141,24 @@ def test_a_guessed_mask(device, gradient):
         assert max(map(relative_error, again, (leaf.grad for leaf in exact.inputs))) < 4e-3
 
 
+def test_nan_for_an_ignored_token_has_no_effect(device):
+    problem, budget = problem_and_budget(device)
+    problem.labels[7] = -100
+    exact, options = problem.exact(), {"reduction": "none", "memory_budget": budget}
+    losses = mx.linear_cross_entropy(
+        problem.hidden, problem.weight.detach(), problem.labels, **options
+    )
+    losses.backward(torch.ones_like(losses).masked_fill(problem.labels < 0, torch.nan))
+    reference.cross_entropy(exact.logits(), problem.labels).sum().backward()
+    assert_gradients([problem.hidden], [exact.hidden])
+
+
+def test_fp16_is_never_streamed(device):
+    problem, budget = problem_and_budget(device)
+    logits = mx.LinearLogits(*(x.half() for x in problem.inputs), memory_budget=budget)
+    assert describe_schedule(logits, knows_weights=True).startswith("recompute")
+
+
 def test_streaming_changes_no_token_s_loss(device):
     problem, budget = problem_and_budget(device)
     streamed, kept = (

@@ -54,6 +54,7 @@ class Stream:
     plan: StreamPlan
     forecast: Forecast
     needed: tuple[bool, ...]
+    counted: Tensor  # what arrives for the other tokens has no effect, even if it is NaN
     rows: Tensor | None  # which of the forecast's tokens `inner` covers, if not all
 
     def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, StreamState]:
@@ -142,7 +143,9 @@ class Stream:
     def _factor(self, upstream: Outputs, expected: Outputs) -> tuple[Tensor, Callable[[], int]]:
         """upstream / expected, and a function that waits to say whether that is not one number."""
         real, guess = (
-            torch.cat([x.reshape(len(x), -1) for x in side if x is not None], 1).double()
+            torch.cat([x.reshape(len(x), -1) for x in side if x is not None], 1)
+            .where(self.counted[:, None], 0)
+            .double()
             for side in (upstream, expected)
         )
         over = 1 if self.forecast.weights is None else (0, 1)

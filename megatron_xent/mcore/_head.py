@@ -227,7 +227,8 @@ class Head:
             dense = dense_logits(logits, self.options, self.group_of(logits))
             losses = megatron_losses(dense, labels, argmax=return_argmax, **terms)
         call.applied_terms = True
-        loss = losses.loss.t().contiguous()
+        # A copy even at batch size 1, or an in-place operation would bypass the hooks on it.
+        loss = losses.loss.t().clone(memory_format=torch.contiguous_format)
         return (loss, losses.argmax) if return_argmax else loss
 
     def _mask_hint(self, labels: Tensor) -> MaskHint | None:

@@ -58,6 +58,13 @@ def test_masked_tokens_are_skipped_unless_told_not_to(device, setup):
     torch.testing.assert_close(losses, stock_losses, atol=LOSS_TOLERANCE, rtol=0)
 
 
+def test_an_in_place_operation_does_not_hide_a_masked_token_s_gradient(device):
+    (model,), batch = build_chunks(SHARDED), make_batch(0, batch=1)
+    batch["loss_mask"][0, -1] = 0
+    with pytest.raises(ValueError, match="--fused-lm-head-no-skip"):
+        patch_model(model)(**batch).mul_(0.5).sum().backward()
+
+
 @pytest.mark.usefixtures("cheap_streaming")
 @pytest.mark.parametrize("setup", [SHARDED, SEQUENCE_PARALLEL.but(tied=True)], ids=["tp", "sp"])
 def test_it_streams_until_a_gradient_does_not_follow_the_mask(device, setup):
