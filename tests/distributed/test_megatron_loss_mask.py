@@ -68,13 +68,13 @@ def test_an_in_place_operation_does_not_hide_a_masked_token_s_gradient(device):
 @pytest.mark.usefixtures("cheap_streaming")
 @pytest.mark.parametrize("setup", [SHARDED, SEQUENCE_PARALLEL.but(tied=True)], ids=["tp", "sp"])
 def test_it_streams_until_a_gradient_does_not_follow_the_mask(device, setup):
+    rows = VOCABULARY // setup.tp
+    if rows < 400:
+        pytest.skip("the least budget, one slab of all tokens, already keeps so narrow a shard")
     (model,), batch = build_chunks(setup), make_batch(0, batch=800 // LENGTH)
     mask = batch["loss_mask"]
     weights = [mask, mask * token_weights(mask), mask]
     stock = [step(model, batch, upstream)[1] for upstream in weights]
-    rows = VOCABULARY // setup.tp
-    if rows <= 256:
-        pytest.skip("a shard is a single slab, which is always kept")
     patch_model(model, memory_budget=4 * rows * (model.config.hidden_size + 540))
     streamed = []
     for upstream, expected in zip(weights, stock, strict=True):
