@@ -41,7 +41,8 @@ def check_number(
     if not isinstance(value, Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
     number = float(value)
-    if math.isfinite(number) and (low < number < high if strict else low <= number <= high):
+    # Not math.isfinite, which torch.compile can't trace.
+    if number < math.inf and (low < number < high if strict else low <= number <= high):
         return
     if high < math.inf:
         wanted = f"{'strictly ' if strict else ''}between {low} and {high}"

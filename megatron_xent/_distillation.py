@@ -10,6 +10,7 @@ from megatron_xent._blocks import Kind
 from megatron_xent._divergences import Objective
 from megatron_xent._head import Head, make_head, shard_of
 from megatron_xent._logits import DenseLogits, Logits, check_logits
+from megatron_xent._operator import ABSENT, DETACHED, DIFFERENTIABLE, call_traced
 from megatron_xent._schedules import evaluate
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
@@ -53,6 +54,20 @@ def distillation_loss(
         labels: A token whose label is `ignore_index` is left out of both parts.
         loss_mask, reduction: As in `cross_entropy`.
     """
+    if torch.compiler.is_dynamo_compiling():
+        arguments = dict(
+            student=student,
+            teacher=teacher,
+            kind=kind,
+            beta=beta,
+            labels=labels,
+            label_weight=label_weight,
+            ignore_index=ignore_index,
+            loss_mask=loss_mask,
+            reduction=reduction,
+        )
+        kinds = DIFFERENTIABLE + DETACHED + (ABSENT if labels is None else DETACHED)
+        return DistillationLoss(*call_traced("distillation_loss", kinds, arguments))
     check_logits("student", student)
     check_choice("kind", kind, _KINDS)
     check_choice("reduction", reduction, REDUCTIONS)

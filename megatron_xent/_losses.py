@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from megatron_xent._arguments import check_choice, check_number
 from megatron_xent._blocks import Rows, Wanted
 from megatron_xent._head import make_head, shard_of
 from megatron_xent._logits import LinearLogits, Logits, check_logits
+from megatron_xent._operator import DIFFERENTIABLE, call_traced
 from megatron_xent._plan import MIB
 from megatron_xent._schedules import evaluate, plan_stream
 from megatron_xent._skipping import refuse_gradient_at
@@ -40,15 +42,18 @@ def cross_entropy(
         label_smoothing: As in PyTorch, over the real vocabulary.
         z_loss: Adds z_loss * logsumexp ** 2 to each token's loss.
     """
-    return token_losses(
-        logits,
-        labels,
+    arguments: dict[str, Any] = dict(
+        logits=logits,
+        labels=labels,
         loss_mask=loss_mask,
         ignore_index=ignore_index,
         reduction=reduction,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
-    ).loss
+    )
+    if is_dynamo_compiling():
+        return call_traced("cross_entropy", DIFFERENTIABLE, arguments)[0]
+    return token_losses(**arguments).loss
 
 
 def linear_cross_entropy(

@@ -4,6 +4,7 @@ Every tensor in them goes to autograd, which frees it, offloads it, and notices 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -36,6 +37,11 @@ def save(ctx: Any, state: tuple[object, ...]) -> None:
 
 def restore(ctx: Any) -> Any:
     return _replace_leaves(ctx.state, _Place, ctx.saved_tensors.__getitem__)
+
+
+def private_graph() -> AbstractContextManager[None]:
+    """Hides what autograd saves in here from the caller's checkpointing and offloading."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def _replace_leaves(tree: Any, kind: type, function: Callable[[Any], object]) -> Any:

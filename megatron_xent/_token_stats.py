@@ -10,6 +10,7 @@ from megatron_xent._blocks import Wanted
 from megatron_xent._head import Head, make_head, shard_of
 from megatron_xent._logits import Logits, check_logits
 from megatron_xent._masks import BoolMask
+from megatron_xent._operator import ABSENT, DIFFERENTIABLE, IDS, call_traced
 from megatron_xent._schedules import evaluate
 from megatron_xent._support import restricted_to_lists
 from megatron_xent._targets import Support
@@ -52,6 +53,19 @@ def token_stats(
             means no restriction. A label outside its support gives -inf and no gradient. With
             lists and neither `entropy` nor `argmax`, `logsumexp` is None.
     """
+    if torch.compiler.is_dynamo_compiling():
+        arguments = dict(
+            logits=logits,
+            labels=labels,
+            ignore_index=ignore_index,
+            entropy=entropy,
+            argmax=argmax,
+            support=support,
+        )
+        is_dense = entropy or argmax or not isinstance(support, Support)
+        kinds = DIFFERENTIABLE + (DIFFERENTIABLE if is_dense else ABSENT)
+        kinds += (DIFFERENTIABLE if entropy else ABSENT) + (IDS if argmax else ABSENT)
+        return TokenStats(*call_traced("token_stats", kinds, arguments))
     check_logits("logits", logits)
     checks = ValueChecks(shard_of(logits))
     head = make_head(logits, checks)

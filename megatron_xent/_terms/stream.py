@@ -16,6 +16,7 @@ from megatron_xent._gradients import Collector, FinishedGradient
 from megatron_xent._head import Head
 from megatron_xent._linear_gradients import LinearGradients
 from megatron_xent._plan import StreamPlan
+from megatron_xent._saved import private_graph
 from megatron_xent._shard import Shard
 from megatron_xent._terms import GemmTerm, Outputs
 from megatron_xent._value_checks import ValueChecks
@@ -133,8 +134,7 @@ class Stream:
 
     def _expect(self, results: Outputs, chunk: slice) -> Outputs:
         rows, weights = within(self.rows, chunk), self.forecast.weights
-        # This small graph is private, so checkpointing and offloading must not see it.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):
+        with torch.enable_grad(), private_graph():
             leaves = tuple(None if x is None else x.detach().requires_grad_() for x in results)
             losses = self.forecast.loss_of(leaves, rows)
             losses.backward(torch.ones_like(losses) if weights is None else weights[rows])
@@ -167,7 +167,3 @@ def _joined(pieces: tuple[Outputs, ...]) -> Outputs:
 
 def _rows_of(tensors: Outputs, rows: slice) -> Outputs:
     return tuple(None if tensor is None else tensor[rows] for tensor in tensors)
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor

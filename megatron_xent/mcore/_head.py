@@ -123,11 +123,14 @@ class Head:
         layer._options, layer._warn = self.options, self.warn
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        method = self._run_method.original
-        if not self.model.post_process:
-            output = method(*args, **kwargs)
-            self._report_first_call(output)
-            return output
+        if self.model.post_process:
+            return self._run_last_stage(args, kwargs)
+        output = self._run_method.original(*args, **kwargs)
+        self._report_first_call(output)
+        return output
+
+    @torch.compiler.disable(reason="the stand-in for the logits, and main_grad, can't be traced")
+    def _run_last_stage(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         self._adopt_layer()  # a subclass may have put in another since
         arguments = Arguments(self._positional_names, args, kwargs)
         call = _Call(arguments.get("labels"), arguments.get("loss_mask"))
@@ -138,7 +141,7 @@ class Head:
             call.labels = arguments["labels"] = self._drop_masked_outliers(call)
 
         with self._serving(call, defers=fuses):
-            output = method(*arguments.args, **arguments.kwargs)
+            output = self._run_method.original(*arguments.args, **arguments.kwargs)
         if self.capture is not None:
             if call.labels is not None and not call.gave_logits:
                 raise RuntimeError("the model's forward replaces `labels`, so do not pass any")

@@ -147,6 +147,7 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
             memory_budget=self._options.memory_budget,
         )
 
+    @torch.compiler.disable(reason="a write to main_grad can't be traced")
     def _losses(self, hidden: Tensor, weight: Tensor | None, labels: Tensor) -> Tensor:
         logits: LinearLogits | DenseLogits
         if obstacle := projection_obstacle(self):

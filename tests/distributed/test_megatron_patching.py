@@ -114,6 +114,25 @@ def test_a_deep_copy_is_fused_and_has_its_own_weights():
     assert is_fused(twin) and not is_fused(unpatch_model(twin)) and is_fused(model)
 
 
+def test_torch_compile_takes_the_body_and_leaves_the_head_fused():
+    model, batch = patch_model(build_model(), z_loss=0.1), make_batch()
+    model.decoder.forward = lambda hidden_states, **_: hidden_states.tanh()  # quick to compile
+    traced = []
+
+    def backend(graph, _):
+        traced.extend(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        return graph
+
+    with torch.compiler.set_stance("default"), watch(model) as run:
+        results = [forward(**batch) for forward in (torch.compile(model, backend=backend), model)]
+    totals = [(x * token_weights(x) * batch["loss_mask"]).sum() for x in results]
+    weights = model.embedding.word_embeddings.weight, model.output_layer.weight
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, weights)) for x in totals))
+    assert (run.logits_made, run.warnings) == (0, [])
+    assert any("tanh" in line for line in traced)
+    assert not any("megatron_xent/_" in line for line in traced)
+
+
 def test_a_subclass_may_pass_its_arguments_through():
     model = build_model(SHARDED.but(kind="mamba"))
 
