@@ -8,10 +8,10 @@ from torch import Tensor
 
 from megatron_xent import LinearLogits
 from megatron_xent._losses import describe_schedule
-from megatron_xent.mcore._head import Head
+from megatron_xent.mcore._patched_head import PatchedHead
 
 
-def announce(head: Head, subject: LinearLogits | Tensor) -> None:
+def announce(head: PatchedHead, subject: LinearLogits | Tensor) -> None:
     """Print the schedule for these logits, or for an earlier pipeline stage's hidden states."""
     if isinstance(subject, LinearLogits):
         where, logits = "", subject
@@ -26,7 +26,7 @@ def announce(head: Head, subject: LinearLogits | Tensor) -> None:
     print(f"megatron_xent: the LM head{where} is fused: {schedule}", flush=True)
 
 
-def _expected_logits(head: Head, hidden: Tensor) -> LinearLogits:
+def _expected_logits(head: PatchedHead, hidden: Tensor) -> LinearLogits:
     config, group = head.model.config, head.model.pg_collection.tp
 
     def placeholder(*shape: Any) -> Tensor:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 
+from megatron_xent._plan import MIB
 from megatron_xent.mcore._announce import announce
 from megatron_xent.mcore._layer import FusedOutputLayer, needs_missing_apex
 from megatron_xent.mcore._options import HeadOptions
@@ -17,7 +18,6 @@ from megatron_xent.mcore._patch import Models, head_of, language_models, patch_m
 from megatron_xent.mcore._seam import check_construction_seam, head_methods
 
 FLAG = "--fused-lm-head"
-_MIB = 1 << 20
 # The rest of each flag's name, the option that it sets, its type and its help.
 _VALUE_FLAGS = (
     ("budget-mb", "memory_budget", int, "MiB that a call of the head may hold (default: 4096)."),
@@ -107,7 +107,7 @@ def _options_from(arguments: Any) -> dict[str, Any]:
         if not arguments.fused_lm_head:
             raise ValueError(f"{FLAG}-{name} needs {FLAG}")
         if option is not None:
-            options[option] = value * _MIB if option == "memory_budget" else value
+            options[option] = value * MIB if option == "memory_budget" else value
             try:
                 HeadOptions(**options)
             except ValueError as error:

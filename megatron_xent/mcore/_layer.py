@@ -21,7 +21,7 @@ from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._seam import check_layer_seam
 from megatron_xent.mcore._stock_path import cap_and_mask, dense_logits, sharding_group
 
-IGNORED = -100
+IGNORE_INDEX = -100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,8 +171,8 @@ def megatron_losses(
             f"labels must be [batch, sequence], here {expected}, got {tuple(labels.shape)}"
         )
     if labels.is_signed():
-        labels = labels.masked_fill(labels < 0, IGNORED)
-    return token_losses(logits, labels.t(), ignore_index=IGNORED, **terms)
+        labels = labels.masked_fill(labels < 0, IGNORE_INDEX)
+    return token_losses(logits, labels.t(), ignore_index=IGNORE_INDEX, **terms)
 
 
 def needs_missing_apex(config: Any) -> bool:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from megatron_xent import DenseLogits, LinearLogits
-from megatron_xent.mcore._head import Capture, Head
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._patch import (
@@ -18,6 +17,7 @@ from megatron_xent.mcore._patch import (
     head_of,
     language_models,
 )
+from megatron_xent.mcore._patched_head import Capture, PatchedHead
 from megatron_xent.mcore._seam import head_method
 from megatron_xent.mcore._stock_path import dense_logits
 
@@ -69,7 +69,7 @@ def _fsdp_obstacle(model: Module) -> str | None:
 
 
 @contextlib.contextmanager
-def _capturing(chunk: Any, capture: Capture) -> Iterator[Head]:
+def _capturing(chunk: Any, capture: Capture) -> Iterator[PatchedHead]:
     """A model that is not patched is so for the length of the call."""
     with contextlib.ExitStack() as stack:
         head = head_of(chunk)

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch.nn import Module
 
-from megatron_xent.mcore._head import Head
 from megatron_xent.mcore._layer import FusedOutputLayer
 from megatron_xent.mcore._obstacles import warnings_of
 from megatron_xent.mcore._options import HeadOptions
+from megatron_xent.mcore._patched_head import PatchedHead
 from megatron_xent.mcore._seam import check_model_seam, head_method
 
 Models = TypeVar("Models", bound=Module | Sequence[Module])
@@ -77,17 +77,17 @@ def check_patchable(chunk: Any, options: HeadOptions) -> None:
         raise ValueError(f"{options} cannot be applied: {_unsupported(chunk)}")
 
 
-def head_of(chunk: Any) -> Head | None:
+def head_of(chunk: Any) -> PatchedHead | None:
     return vars(chunk).get(_HEAD)
 
 
-def attach_head(chunk: Any, options: dict[str, Any]) -> Head:
+def attach_head(chunk: Any, options: dict[str, Any]) -> PatchedHead:
     layer = getattr(chunk, "output_layer", None)
     built_with = layer._options if isinstance(layer, FusedOutputLayer) else HeadOptions()
     if options.get("softcap") and getattr(chunk.config, "use_mup", False):
         # The layer caps its output before the model scales it.
         options = {**options, "softcap": options["softcap"] / chunk.config.mup_output_mult}
-    head = vars(chunk)[_HEAD] = Head(chunk, dataclasses.replace(built_with, **options))
+    head = vars(chunk)[_HEAD] = PatchedHead(chunk, dataclasses.replace(built_with, **options))
     return head
 
 

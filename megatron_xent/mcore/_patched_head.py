@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_xent._losses import MaskHint
 from megatron_xent.mcore._deferred import DeferredLogits, Projection
-from megatron_xent.mcore._layer import IGNORED, FusedOutputLayer, LayerMode, megatron_losses
+from megatron_xent.mcore._layer import IGNORE_INDEX, FusedOutputLayer, LayerMode, megatron_losses
 from megatron_xent.mcore._obstacles import (
     config_obstacle,
     interception_obstacle,
@@ -60,14 +60,14 @@ class Capture:
         return self.output
 
 
-class Head:
+class PatchedHead:
     """The fused head of one model chunk. It holds no tensor between calls."""
 
     def __init__(self, model: Any, options: HeadOptions) -> None:
         self.model, self.options = model, options
         self.warn = warnings_of(model)
         # Told of the first fused loss, or on other pipeline stages of the first output.
-        self.on_first_call: Callable[[Head, Any], None] | None = None
+        self.on_first_call: Callable[[PatchedHead, Any], None] | None = None
         self.expects_labels = False
         self.capture: Capture | None = None
         self._call: _Call | None = None
@@ -200,7 +200,7 @@ class Head:
         if labels is None or loss_mask is None or loss_mask.shape != labels.shape:
             return labels
         size = self.options.vocab_size or self.model.vocab_size
-        return labels.masked_fill((labels >= size) & (loss_mask == 0), IGNORED)
+        return labels.masked_fill((labels >= size) & (loss_mask == 0), IGNORE_INDEX)
 
     def _loss_terms(self) -> dict[str, Any]:
         return self.options.loss_terms(self.model.training)
