@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from megatron_xent._blocks import Block
 from megatron_xent._gradients import DenseGradients
 from megatron_xent._head import Head
 from megatron_xent._linear_gradients import LinearGradients
+from megatron_xent._plan import MIB
 from megatron_xent._saved import restore, save
 from megatron_xent._terms import Outputs, Term
 from megatron_xent._value_checks import ValueChecks
@@ -39,7 +40,7 @@ class _Terms(torch.autograd.Function):
         checks: ValueChecks,
         sizes: list[int],
     ) -> Outputs:
-        with torch.cuda.device_of(source), _without_autocast(source):
+        with torch.cuda.device_of(source), _without_autocast(source), _BudgetAdvice(head):
             runs = run_terms(head.block())
         outputs: list[Tensor | None] = []
         ctx.spans = []
@@ -66,7 +67,7 @@ class _Terms(torch.autograd.Function):
             for index, span in enumerate(ctx.spans)
             if any(gradient is not None for gradient in upstream[span])
         ]
-        with _without_autocast(head.source):
+        with _without_autocast(head.source), _BudgetAdvice(head, head.main_grad is not None):
             into: DenseGradients | LinearGradients
             if head.weight is None:
                 into = DenseGradients(head, ctx.checks.raise_if_flagged)
@@ -80,6 +81,29 @@ class _Terms(torch.autograd.Function):
                 gradients = upstream[ctx.spans[index]]
                 term.backward(state, gradients, into, fresh=fresh, last=index == reached[-1])
             return *into.finish(), None, None, None, None
+
+
+@dataclass(frozen=True)
+class _BudgetAdvice:
+    """Adds to an out-of-memory error how to make the head need less."""
+
+    head: Head
+    writes_main_grad: bool = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, torch.OutOfMemoryError) or self.head.weight is None:
+            return
+        advice = (
+            f"megatron_xent may hold up to memory_budget={self.head.budget} bytes here "
+            f"(--fused-lm-head-budget-mb {self.head.budget // MIB}). Lower it: it changes speed, "
+            "and no token's result."
+        )
+        if self.writes_main_grad:
+            advice += " main_grad may hold a part of this gradient, so zero it before a retry."
+        error.args = (f"{error}\n{advice}",)
 
 
 def _without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
