@@ -12,6 +12,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_xent._self_check import run_check
+
 _FLAG = "--fused-lm-head"
 
 
@@ -67,14 +69,25 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("script", help="a training script, such as pretrain_gpt.py")
+    job = parser.add_mutually_exclusive_group(required=True)
+    job.add_argument("script", nargs="?", help="a training script, such as pretrain_gpt.py")
+    job.add_argument(
+        "--check",
+        action="store_true",
+        help="compare the fused layer with the unsharded one on this hardware, over all ranks",
+    )
     # Everything after the script's name is the script's own.
-    script = parser.parse_args(sys.argv[1:2]).script if not _has_flag(sys.argv[1:2]) else None
-    if script is None:
-        parser.error(f"{sys.argv[1]} goes after the script's name")
-    if not os.path.isfile(script):
-        parser.error(f"no such script: {script}")
-    _run_script(script, sys.argv[2:])
+    own, rest = sys.argv[1:2], sys.argv[2:]
+    if _has_flag(own):
+        parser.error(f"{own[0]} goes after the script's name")
+    chosen = parser.parse_args(own)
+    if chosen.check:
+        if rest:
+            parser.error(f"--check takes no other arguments, got {' '.join(rest)}")
+        sys.exit(run_check())
+    if not os.path.isfile(chosen.script):
+        parser.error(f"no such script: {chosen.script}")
+    _run_script(chosen.script, rest)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_xent._self_check.devices import claim_device
+
 UNDER_TORCHRUN = "RANK" in os.environ
 RANK = int(os.environ.get("RANK", 0))
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
@@ -46,7 +48,10 @@ def pytest_configure(config):
 def device():
     """This rank's device, with torch.distributed initialised."""
     global _store
-    device = _claim_gpu() if torch.cuda.is_available() else torch.device("cpu")
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    # Transformer Engine would round fp32 products to TF32, which hides small errors.
+    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+    device = claim_device()
     if UNDER_TORCHRUN:
         store, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))
     else:
@@ -58,22 +63,6 @@ def device():
     # Captured CUDA graphs keep NCCL's communicators busy, and destroying those would hang.
     if device.type == "cpu":
         dist.destroy_process_group()
-
-
-def _claim_gpu():
-    count = torch.cuda.device_count()
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count:
-        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-        os.environ["NCCL_HOSTID"] = f"rank{RANK}"
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
-        if int(os.environ["LOCAL_WORLD_SIZE"]) == SIZE:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    # Transformer Engine would round fp32 products to TF32, which hides small errors.
-    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
-    torch.cuda.set_device(device)
-    return device
 
 
 @pytest.fixture

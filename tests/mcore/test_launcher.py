@@ -43,7 +43,8 @@ def test_a_flag_that_nobody_parsed_is_an_error(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((), "required: script"),
+        ((), "script --check is required"),
+        (("--check", "train.py"), "--check takes no other arguments, got train.py"),
         (("missing.py",), "no such script: missing.py"),
         (("--fused-lm-head", "train.py"), "goes after the script's name"),
     ],

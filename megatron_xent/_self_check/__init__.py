@@ -1,0 +1,70 @@
+"""`python -m megatron_xent --check`: the fused layer against the unsharded one, on this machine."""
+
+import importlib.metadata
+import os
+import platform
+
+import torch
+import torch.distributed as dist
+
+from megatron_xent._backend import uses_triton
+from megatron_xent._self_check.cases import GRADIENT_LIMIT, VALUE_LIMIT, comparisons
+from megatron_xent._self_check.devices import claim_device
+
+_PACKAGES = ("megatron-xent", "torch", "triton", "megatron-core", "transformer-engine")
+
+
+def run_check() -> int:
+    """Print the report on rank 0, and return the exit status on every rank."""
+    device = claim_device()
+    if "RANK" not in os.environ:
+        return _report(device, None)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    status = _report(device, dist.group.WORLD)
+    dist.barrier()  # torchrun stops rank 0, report or not, as soon as another rank fails
+    dist.destroy_process_group()
+    return status
+
+
+def _report(device: torch.device, group: dist.ProcessGroup | None) -> int:
+    def say(line: str) -> None:
+        if group is None or group.rank() == 0:
+            print(line, flush=True)
+
+    for name, value in _set_up(device, group).items():
+        say(f"{name:<20}{value}")
+    say(f"\n{'Error against unsharded fp64':<38}{'values':>10}{'gradients':>12}")
+    say(f"{'':<38}{'(largest)':>10}{'(relative)':>12}")
+    mismatches = 0
+    for name, compare in comparisons(device, group).items():
+        errors = compare().nan_to_num(torch.inf, torch.inf)
+        if group is not None:
+            dist.all_reduce(errors, dist.ReduceOp.MAX, group)
+        value, gradient = errors.tolist()
+        matches = value <= VALUE_LIMIT and gradient <= GRADIENT_LIMIT
+        mismatches += not matches
+        say(f"{name:<38}{value:>10.1e}{gradient:>12.1e}  {'ok' if matches else 'MISMATCH'}")
+    say(f"{'limit':<38}{VALUE_LIMIT:>10.1e}{GRADIENT_LIMIT:>12.1e}")
+    say("\nFAILED: do not train with the fused head here." if mismatches else "\nAll match.")
+    return int(mismatches > 0)
+
+
+def _set_up(device: torch.device, group: dist.ProcessGroup | None) -> dict[str, str]:
+    gpu = "none"
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        gpu = f"{torch.cuda.get_device_name(device)} (sm_{major}{minor}), CUDA {torch.version.cuda}"
+    return {
+        "Python": platform.python_version(),
+        **{name: _version(name) for name in _PACKAGES},
+        "GPU": gpu,
+        "back end": "Triton" if uses_triton(torch.empty(0, device=device)) else "plain torch",
+        "ranks": "1" if group is None else f"{group.size()}, over {dist.get_backend(group)}",
+    }
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

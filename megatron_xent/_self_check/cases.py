@@ -1,0 +1,116 @@
+"""What the self-check compares: each loss, dtype and schedule, sharded over all ranks."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from megatron_xent import LinearLogits, cross_entropy, distillation_loss, token_stats
+from megatron_xent._blocks import round_up
+from megatron_xent._plan import MIB
+
+VALUE_LIMIT, GRADIENT_LIMIT = 1e-3, 5e-3
+
+_WIDTH = 2200  # of a shard; not a whole number of tiles
+_PADDING = 5
+
+# From this rank's logits, the whole ones in fp64 and the labels, to our result and the exact one.
+Pair = Callable[[LinearLogits, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def comparisons(
+    device: torch.device, group: ProcessGroup | None
+) -> dict[str, Callable[[], Tensor]]:
+    """Each gives this rank's error in values and in gradients."""
+
+    def case(pair: Pair, **options: Any) -> Callable[[], Tensor]:
+        return partial(_errors, pair, device, group, **options)
+
+    found = {
+        "cross-entropy, keep schedule": case(_losses, hidden_size=1280),
+        "cross-entropy, recompute schedule": case(_losses, memory_budget=MIB),
+        "cross-entropy, stream schedule": case(_mean_loss, tokens=4000, memory_budget=10 * MIB),
+        "cross-entropy, sequence parallel": case(_losses, sequence_parallel=True),
+        "cross-entropy, fp16": case(_losses, dtype=torch.float16),
+        "cross-entropy, fp32": case(_losses, dtype=torch.float32),
+        "log-probs and entropy": case(_log_probs_and_entropy),
+        "distillation, forward KL": case(_forward_kl),
+    }
+    if importlib.util.find_spec("megatron") is not None:
+        found["Megatron's layer, FusedOutputLayer"] = case(_layer_losses)
+    return found
+
+
+def _errors(
+    pair: Pair,
+    device: torch.device,
+    group: ProcessGroup | None,
+    tokens: int = 500,
+    hidden_size: int = 136,
+    dtype: torch.dtype = torch.bfloat16,
+    **options: Any,
+) -> Tensor:
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    tokens, vocab_size = round_up(tokens, ranks), ranks * _WIDTH - _PADDING
+    generator = torch.Generator().manual_seed(0)
+    hidden = torch.randn(tokens, hidden_size, generator=generator)
+    weight = torch.randn(ranks * _WIDTH, hidden_size, generator=generator) * 3 / hidden_size**0.5
+    labels = torch.linspace(0, vocab_size - 1, tokens).long()  # on every shard
+    hidden[::2] += 1.5 * weight[labels[::2]]  # these tokens are confident
+    labels[3::10] = -100
+
+    def own(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        is_split = options.get("sequence_parallel")
+        return hidden.chunk(ranks)[rank] if is_split else hidden, weight.chunk(ranks)[rank]
+
+    leaves = [x.to(device, dtype).requires_grad_() for x in own(hidden, weight)]
+    whole = [x.to(device, dtype).double().requires_grad_() for x in (hidden, weight)]
+    logits = LinearLogits(*leaves, vocab_size=vocab_size, group=group, **options)
+    ours, exact = pair(logits, F.linear(*whole)[:, :vocab_size], labels.to(device))
+    upstream = (torch.randn(ours.shape, generator=generator) + 2).to(device)
+    gradients = torch.autograd.grad(ours, leaves, upstream)
+    expected = own(*torch.autograd.grad(exact, whole, upstream.double()))
+    relative = [(a - b).norm() / b.norm() for a, b in zip(gradients, expected, strict=True)]
+    return torch.stack([(ours - exact).detach().abs().max(), torch.stack(relative).max()])
+
+
+def _losses(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return cross_entropy(logits, labels, reduction="none"), _exact_losses(whole, labels)
+
+
+def _mean_loss(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return cross_entropy(logits, labels), F.cross_entropy(whole, labels)
+
+
+def _log_probs_and_entropy(
+    logits: LinearLogits, whole: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    stats = token_stats(logits, labels, entropy=True)
+    assert stats.entropy is not None
+    entropy = torch.distributions.Categorical(logits=whole).entropy() * (labels >= 0)
+    return torch.stack([stats.log_prob, stats.entropy]), torch.stack(
+        [-_exact_losses(whole, labels), entropy]
+    )
+
+
+def _forward_kl(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    teacher = dataclasses.replace(logits, temperature=2.0)
+    targets = (whole.detach() / 2).softmax(1)
+    exact = F.kl_div(whole.log_softmax(1), targets, reduction="none").sum(1)
+    return distillation_loss(logits, teacher, reduction="none").loss, exact
+
+
+def _layer_losses(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    from megatron_xent.mcore._self_check import layer_losses
+
+    return layer_losses(logits, labels), _exact_losses(whole, labels)
+
+
+def _exact_losses(whole: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(whole, labels, reduction="none")
