@@ -42,7 +42,7 @@ class Result:
 
 
 def python(*arguments, path=(), cwd=REPOSITORY, **environment):
-    search = [*path, REPOSITORY, *filter(None, [os.environ.get("PYTHONPATH")])]
+    search = [*path, cwd, *filter(None, [os.environ.get("PYTHONPATH")])]
     environment["PYTHONPATH"] = os.pathsep.join(map(str, search))
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
@@ -65,7 +65,7 @@ def torchrun(ranks, *arguments, **options):
     return python(*launcher, *arguments, **options)
 
 
-def pretrain(folder, *flags, ranks=1, launcher=True, path=()):
+def pretrain(folder, *flags, ranks=1, launcher=True, **options):
     """Train a tiny GPT through Megatron's pretrain(), on the CPU wherever the test runs."""
     text = folder / "text.txt"
     text.write_text(" ".join(f"{n} and {n} make {2 * n}." for n in range(300)))
@@ -73,9 +73,9 @@ def pretrain(folder, *flags, ranks=1, launcher=True, path=()):
         ranks,
         *("-m", "scripts.cpu_megatron", *(("-m", "megatron_xent") if launcher else ())),
         *("scripts/pretrain_text.py", *TINY_GPT, *PRETRAIN_FLAGS, "--text-file", text, *flags),
-        path=path,
         CUDA_VISIBLE_DEVICES="",
         CUDA_DEVICE_MAX_CONNECTIONS="1",
+        **options,
     )
 
 

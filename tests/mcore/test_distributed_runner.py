@@ -22,7 +22,9 @@ def test_leaves_the_other_waiting():
 def test_a_failure_on_rank_1_ends_the_run(tmp_path):
     shutil.copy(REPOSITORY / "tests" / "distributed" / "conftest.py", tmp_path)
     (tmp_path / "test_ranks.py").write_text(TESTS)
-    result = torchrun(2, "-m", "pytest", "-v", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    result = torchrun(
+        2, "-m", "pytest", "-v", path=[REPOSITORY], cwd=tmp_path, CUDA_VISIBLE_DEVICES=""
+    )
     assert result.code != 0
     assert "test_fails_on_one_rank FAILED" in result.output  # as rank 0 reports it
     assert "test_goes_on PASSED" in result.output
