@@ -1,0 +1,61 @@
+"""Imports flow one way."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+def module_name(path):
+    return ".".join(path.relative_to(REPOSITORY).with_suffix("").parts).removesuffix(".__init__")
+
+
+TREES = {
+    module_name(path): ast.parse(path.read_bytes())
+    for path in (REPOSITORY / "megatron_xent").rglob("*.py")
+}
+
+
+def imported_by(nodes):
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "a relative import would escape these tests"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in TREES else node.module for name in names)
+
+
+def is_within(name, package):
+    return f"{name}.".startswith(f"{package}.")
+
+
+@pytest.mark.parametrize(
+    ("package", "importers"),
+    [
+        ("triton", ["kernels"]),
+        ("megatron", ["mcore"]),
+        ("transformer_engine", []),
+        ("scripts", []),
+        ("tests", []),
+        ("megatron_xent.kernels", ["kernels", "_backend"]),
+        ("megatron_xent._eager", ["_eager", "_backend"]),
+        ("megatron_xent.mcore", ["mcore", "__main__", "_self_check"]),
+        ("megatron_xent.compat", []),
+    ],
+)
+def test_who_may_import(package, importers):
+    found = {
+        name.removeprefix("megatron_xent.").split(".")[0]
+        for name, tree in TREES.items()
+        if any(is_within(imported, package) for imported in imported_by(ast.walk(tree)))
+    }
+    assert found == set(importers)
+
+
+def test_there_is_no_cycle():
+    graph = {name: set(imported_by(ast.walk(tree))) for name, tree in TREES.items()}
+    graphlib.TopologicalSorter(graph).prepare()
