@@ -1,8 +1,10 @@
 """Runs the real kernels on CPU tensors, under Triton's interpreter.
 
 The interpreter keeps bf16 as raw bits, and gets some operations on it silently wrong. `repair`
-mends those that the kernels use, and a few other gaps.
+mends those that the kernels use, and a few other gaps. It also checks every access to memory.
 """
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,8 +14,10 @@ from triton.runtime import interpreter
 
 from megatron_xent import _backend
 from megatron_xent.kernels import _tile_table
+from tests.memory_check import check_accesses
 
 HOPPER = _tile_table.Gpu(major=9, multiprocessors=3, shared_bytes=227 << 10)
+AMPERE = _tile_table.Gpu(major=8, multiprocessors=4, shared_bytes=163 << 10)
 
 
 def route_to_kernels(patch, gpu=HOPPER):
@@ -69,3 +73,31 @@ def repair(patch):
     patch.setattr(interpreter, "_patch_lang_tensor", with_loop_bounds)
     patch.setattr(tl, "inline_asm_elementwise", round_to_bf16)  # the kernels' only assembly
     patch.setattr(libdevice, "fast_log2f", lambda value: tl.log2(value))
+    _skip_idle_work(patch)
+    check_accesses(patch)
+
+
+def _skip_idle_work(patch):
+    """Saves about a third of the interpreter's time, which pays for the check of accesses."""
+    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    patched_modules = set()
+
+    def fresh_launch(self, *args, **kwargs):
+        patched_modules.clear()
+        return launch(self, *args, **kwargs)
+
+    def patch_language_once(function):
+        # Each call of a device function asks for this, but it lasts until the kernel ends.
+        names = (
+            value for value in function.__globals__.values() if value is tl or value is tl.core
+        )
+        if (modules := frozenset(names)) in patched_modules:
+            return None
+        patched_modules.add(modules)
+        return patch_language(function)
+
+    patch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
+    patch.setattr(interpreter, "_patch_lang", patch_language_once)
+    # Overflow checks are computed, and then dropped outside debug mode.
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
