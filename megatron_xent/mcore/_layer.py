@@ -133,7 +133,8 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
             # DDP adds the placeholder gradient to main_grad, which costs nothing if it is sparse.
             # An embedding's own placeholder cannot be summed with a sparse one.
             under_ddp = hasattr(weight, "grad_added_to_main_grad")
-            vars(weight)["sparse_placeholder_grad"] = under_ddp and weight is self.weight
+            is_tied = weight is not self.weight or _feeds_an_embedding(weight)
+            vars(weight)["sparse_placeholder_grad"] = under_ddp and not is_tied
         return LinearLogits(
             hidden,
             weight,
@@ -192,3 +193,9 @@ def _takes_main_grad(weight: Tensor, config: Any) -> bool:
     # Megatron's DDP would add it there anyway, unless a hook wants to see or change it first.
     has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
     return hasattr(weight, "grad_added_to_main_grad") and not has_hooks
+
+
+def _feeds_an_embedding(weight: Tensor) -> bool:
+    """A pipeline's last stage has a copy with the embedding's mark, which only the head uses."""
+    is_marked = getattr(weight, "is_word_embedding_parameter", False)
+    return is_marked and not getattr(weight, "shared_embedding", False)

@@ -32,6 +32,7 @@ def patch_model(model: Models, **options: Any) -> Models:
         vocab_size: The real size of the vocabulary. The padding beyond it gets no probability.
         label_smoothing: As in PyTorch, over the real vocabulary. In training only.
         z_loss: Adds z_loss * logsumexp(z)**2 to each token's loss. In training only.
+        skip_masked_tokens: False computes the losses of tokens whose `loss_mask` is 0 too.
     """
     asked = HeadOptions(**options)
     chunks = language_models(model)

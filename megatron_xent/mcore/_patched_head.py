@@ -71,7 +71,7 @@ class PatchedHead:
         self.expects_labels = False
         self.capture: Capture | None = None
         self._call: _Call | None = None
-        self._streams = True  # until a gradient arrives that is not proportional to the mask
+        self._has_missed = False  # a gradient has arrived that is not proportional to the mask
         self._adopted: list[tuple[Any, dict[str, Any]]] = []
         method = head_method(model)
         assert method is not None
@@ -239,15 +239,21 @@ class PatchedHead:
         if mask is None or mask.shape != labels.shape or mask.device != labels.device:
             return None
         advice = _HOW_TO_STOP_SKIPPING if self.options.skip_masked_tokens else None
-        return MaskHint(mask.detach().t(), self._stop_streaming if self._streams else None, advice)
+        return MaskHint(mask.detach().t(), self._stop_streaming if self._guesses else None, advice)
+
+    @property
+    def _guesses(self) -> bool:
+        """A miss changes the last bits of later gradients, and no checkpoint remembers it."""
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        return not (self._has_missed or is_deterministic or self.model.config.deterministic_mode)
 
     def _stop_streaming(self) -> None:
-        self._streams = False
+        self._has_missed = True
 
     @property
     def expects_mask(self) -> bool:
         """Whether the call under way can stream. Earlier pipeline stages have to assume so."""
-        return self._streams and (self._call is None or self._call.loss_mask is not None)
+        return self._guesses and (self._call is None or self._call.loss_mask is not None)
 
     def _stock_loss(self, labels: Tensor, logits: Tensor, return_argmax: bool) -> Any:
         stock = self._loss_method.original

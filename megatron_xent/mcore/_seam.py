@@ -57,7 +57,7 @@ def check_layer_seam() -> None:
     _require(hasattr(layers, "_grad_accum_fusion_available"), "the test for Apex's extension")
     assigned = _names_used(layer.__init__)
     for name in (
-        *("allreduce_dgrad", "disable_grad_reduce", "explicit_expert_comm", "gather_output"),
+        *("disable_grad_reduce", "explicit_expert_comm", "gather_output"),
         *("output_size_per_partition", "sequence_parallel", "skip_bias_add", "tp_group"),
     ):
         _require(name in assigned, f"ColumnParallelLinear.{name}")

@@ -10,6 +10,7 @@ from tests.distributed.megatron_models import (
     SEQUENCE_PARALLEL,
     SHARDED,
     VOCABULARY,
+    Setup,
     build_chunks,
     make_batch,
     token_weights,
@@ -82,3 +83,13 @@ def test_it_streams_until_a_gradient_does_not_follow_the_mask(device, setup):
             assert_same_gradients(step(model, batch, upstream)[1], expected)
         streamed.append(spy.called)
     assert streamed == [True, True, False]
+
+
+@pytest.mark.usefixtures("cheap_streaming")
+def test_in_deterministic_mode_a_step_does_not_depend_on_the_steps_before(device):
+    setup = Setup(config={"deterministic_mode": True})
+    (model,), batch = build_chunks(setup), make_batch(0, batch=800 // LENGTH)
+    patch_model(model, memory_budget=4 * VOCABULARY * (model.config.hidden_size + 540))
+    model.requires_grad_(False).output_layer.requires_grad_(True)
+    weights = batch["loss_mask"] * token_weights(batch["loss_mask"])
+    torch.testing.assert_close(*(step(model, batch, weights) for _ in range(2)), atol=0, rtol=0)

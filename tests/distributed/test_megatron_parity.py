@@ -76,6 +76,10 @@ def add_bias(chunk, skip_bias_add=False):
     chunk.output_layer = layer
 
 
+def tie_by_hand(chunk):
+    chunk.output_layer.weight = chunk.embedding.word_embeddings.weight
+
+
 def case(name, setup, *marks):
     return pytest.param(setup, id=name, marks=marks)
 
@@ -181,6 +185,7 @@ def test_mtp_acceptance_counts_come_from_the_true_argmax():
         case("fp32-main-grad", SEQUENCE_PARALLEL.but(dtype=BF16)),
         case("bf16-main-grad", SHARDED.but(dtype=BF16, ddp={"grad_reduce_in_fp32": False})),
         case("tied", SHARDED.but(tied=True)),
+        case("tied-by-hand", SHARDED.but(prepare=tie_by_hand)),
         case("pp-tied-mtp", PIPELINED.but(tied=True, config=MTP), needs_ranks),
     ],
 )

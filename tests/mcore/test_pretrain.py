@@ -44,6 +44,7 @@ def test_a_patched_tree_trains_as_the_launcher_does(tmp_path):
         *("--fused-lm-head", "--fused-lm-head-budget-mb", 32, "--fused-lm-head-mask-padding"),
         *("--fused-lm-head-softcap", 2, "--fused-lm-head-z-loss", 0.01),
         *("--fused-lm-head-label-smoothing", 0.1, "--init-method-std", 1e-5),
+        "--deterministic-mode",
     )
     native = pretrain(tmp_path, *flags, launcher=False, path=[tree])
     launched = pretrain(tmp_path, *flags)
