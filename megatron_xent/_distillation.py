@@ -120,7 +120,9 @@ def _teacher_head(student: Head, teacher: object, checks: ValueChecks) -> Head:
     _check_matches(student, head)
     source, weight, bias = (None if x is None else x.detach() for x in head.inputs)
     assert source is not None
-    return replace(head, source=source, weight=weight, bias=bias)
+    head = replace(head, source=source, weight=weight, bias=bias)
+    # Gathered once, since every streamed chunk takes its rows from the whole.
+    return replace(head, source=head.start_gather()(), sequence_parallel=False)
 
 
 def _check_matches(student: Head, teacher: Head) -> None:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from megatron_xent._blocks import Block
+from megatron_xent._blocks import Block, round_up
 from megatron_xent._head import Head
 from megatron_xent._plan import Plan, slab_stride
 
@@ -14,7 +14,10 @@ InputGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def new_slab(head: Head, rows: int, columns: int) -> Tensor:
-    return head.source.new_empty(rows, slab_stride(columns), dtype=head.slab_dtype)
+    slab = head.source.new_empty(rows, slab_stride(columns), dtype=head.slab_dtype)
+    if columns % 8:  # rescaling a row reads it in whole pieces of 8
+        slab[:, columns : round_up(columns, 8)] = 0
+    return slab
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,6 @@ class Collector(Protocol):
     """Sums what the terms of a call contribute. `last` promises that nothing more will come."""
 
     head: Head
-    needed: tuple[bool, ...]  # which of `head.inputs` get a gradient
 
     def block(self) -> Block: ...
 
@@ -63,8 +65,6 @@ class Collector(Protocol):
 
 class DenseGradients:
     """Writes the gradient of dense logits, with no other buffer of that size."""
-
-    needed: tuple[bool, ...] = (True, False, False)
 
     def __init__(self, head: Head, verify: Callable[[], None]) -> None:
         self.head, self._verify = head, verify

@@ -16,10 +16,10 @@ from megatron_xent._shard import Pending
 _SHORT_SUM = 2048
 
 
-def probe_offset(head: Head) -> Tensor | None:
+def probe_offset(head: Head) -> Tensor | int:
     """A flag on the device that says whether dX needs short sums."""
     if head.weight is None or head.shard.most_columns <= _SHORT_SUM:
-        return None
+        return 0
     with torch.cuda.device_of(head.weight):
         return head.backend.has_large_offset(head.weight.detach()[: head.shard.columns or 1])
 
@@ -42,7 +42,7 @@ class LinearGradients:
         """Gradients that are not given are allocated. `verify` may raise, and runs behind the first
         GEMM but before any sum over ranks or write to `weight_grad`."""
         assert head.weight is not None
-        self.head, self.needed, self._verify = head, needed, verify
+        self.head, self._verify = head, verify
         self._needs_source, self._needs_weight, needs_bias = needed
         self._gather = head.start_gather()  # on every rank, whether or not its columns need it
         self._block: Block | None = None

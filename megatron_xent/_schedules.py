@@ -18,6 +18,8 @@ from megatron_xent._terms.stream import Forecast, Stream
 from megatron_xent._tokens import Tokens
 from megatron_xent._value_checks import ValueChecks, is_capturing
 
+_LARGEST_INT32 = 2**31 - 1
+
 
 def evaluate(
     head: Head,
@@ -30,10 +32,11 @@ def evaluate(
 ) -> list[Outputs]:
     """Each term's results, the differentiable ones first. A `forecast` is of the only term."""
     needed = head.needed
-    if needed[0] and (flag := probe_offset(head)) is not None:
-        head = replace(head, has_large_offset=checks.ask(flag))
+    if needed[0] and head.weight is not None:
+        head = replace(head, has_large_offset=checks.ask(probe_offset(head)))
     skips = bool(terms) and head.weight is not None and not is_capturing(head.source)
-    count = checks.ask(tokens.count, "tokens that are not ignored") if skips else None
+    count = checks.ask(tokens.count) if skips else None
+    _require_the_same_plan(tokens, terms, checks)
     checks.send(head.source)
     if forecast is not None and not (needed[1] or needed[2]):
         forecast = Forecast(forecast.loss_of)  # dX alone needs no weights
@@ -60,6 +63,19 @@ def evaluate(
     if not any(needed):
         checks.raise_if_flagged()
     return results
+
+
+def _require_the_same_plan(tokens: Tokens, terms: Sequence[GemmTerm], checks: ValueChecks) -> None:
+    """Chunks hold collectives, so ranks that cut them differently would hang."""
+    checks.require_agreement(
+        tokens.count,
+        "labels and loss_mask must be the same on every rank of group, "
+        "but they leave {} tokens that are not ignored",
+    )
+    for term in terms:
+        budget = term.plan.demand.budget
+        complaint = f"memory_budget must be the same on every rank of group, got {budget} here"
+        checks.require_agreement(budget % _LARGEST_INT32, complaint)
 
 
 def plan_stream(

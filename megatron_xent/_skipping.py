@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from megatron_xent._head import Head
 from megatron_xent._tokens import Tokens
@@ -31,14 +31,22 @@ def run_on_counted_tokens(
     """`run(rows)`, with None for all rows."""
     key = None if head.shard.group is None else head.shard.group.group_name
     wary = _wary_calls.get(key, 1)
-    # Selective checkpointing replays operations by position, so it must see the same ones twice.
-    early = [] if wary or is_in_torch_dispatch_mode() else [run(None)]
+    early = [] if wary or _is_checkpointed_selectively() else [run(None)]
     if head.tokens - count() < max(head.tokens * _LEAST_SKIPPED_SHARE, 1):
         _wary_calls[key] = max(wary - 1, 0)
         return early[0] if early else run(None)
     _wary_calls[key] = _CALLS_TO_FORGET
     early.clear()  # frees its memory first
     return run(torch.nonzero_static(tokens.counted, size=count())[:, 0])
+
+
+def _is_checkpointed_selectively() -> bool:
+    """That replays operations by position, so it must see the same ones twice.
+
+    Other modes, such as a flop counter, may be on one rank alone, and must change no collective.
+    """
+    modes = _get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
 
 
 def refuse_gradient_at(skipped: Tensor, losses: Tensor, checks: ValueChecks, rule: str) -> None:

@@ -19,11 +19,21 @@ def is_capturing(tensor: Tensor) -> bool:
 class ValueChecks:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
-        self._numbers: list[Tensor] = []
+        self._numbers: list[Tensor | int] = []
+        self._agreements: dict[int, str] = {}
         self._messages: dict[str, tuple[int, Callable[[bool], str]]] = {}
         self._on_host: Tensor | None = None
         self._copied: torch.Event | None = None
         self._by_rank: list[list[int]] = []
+        # A shard of another width would silently shift every later id.
+        self.require_agreement(
+            shard.width,
+            "every rank of group must hold as many vocabulary rows (of weight, or columns of "
+            "values), got {}: pad them and pass vocab_size",
+        )
+        self.require_agreement(
+            shard.vocab_size, "vocab_size must be the same on every rank, got {}"
+        )
 
     def add(self, name: str, rule: str, values: Tensor, bad: Tensor) -> None:
         """Flag the entries of `values` where `bad` is set."""
@@ -41,36 +51,35 @@ class ValueChecks:
         self._messages[name + rule] = len(self._numbers), message  # replaces an earlier backward's
         self._numbers.append(flag)
 
-    def ask(self, number: Tensor, must_agree_on: str | None = None) -> Callable[[], int]:
+    def ask(self, number: Tensor | int) -> Callable[[], int]:
         """Send a number that is no error with the flags. Under graph capture it reads 0."""
         index = len(self._numbers)
         self._numbers.append(number)
 
         def answer() -> int:
-            answers = [numbers[index] for numbers in self._by_rank or self._read()]
-            if must_agree_on and len(set(answers)) > 1:
-                raise ValueError(
-                    f"labels and loss_mask must be the same on every rank of group, "
-                    f"but they leave {answers} {must_agree_on}"
-                )
-            return answers[self._shard.rank] if answers else 0
+            by_rank = self._by_rank or self._read()  # a later `send` brings the same number
+            return by_rank[self._shard.rank][index] if by_rank else 0
 
         return answer
 
+    def require_agreement(self, number: Tensor | int, complaint: str) -> None:
+        """Make reading raise unless all ranks give this int32. Their numbers fill the `{}`."""
+        if self._shard.ranks > 1:
+            self._agreements[len(self._numbers)] = complaint
+            self._numbers.append(number)
+
     def send(self, like: Tensor) -> None:
         """Start the numbers on their way. Under graph capture only the rows' NaN remains."""
-        shard, numbers = self._shard, self._numbers
-        if is_capturing(like):
+        if is_capturing(like) or not self._numbers:
             return
-        if shard.ranks > 1:
-            # A shard of another width would silently shift every later id.
-            sizes = shard.width, shard.vocab_size
-            numbers = [*numbers, *(like.new_full((), size, dtype=torch.int32) for size in sizes)]
-        if numbers:
-            stacked = numbers[0].view(1) if len(numbers) == 1 else torch.stack(numbers)
-            self._on_host = shard.stack(stacked).to("cpu", non_blocking=True)
-            if like.is_cuda:
-                self._copied = torch.accelerator.current_stream(like.get_device()).record_event()
+        numbers = [
+            number if isinstance(number, Tensor) else like.new_full((), number, dtype=torch.int32)
+            for number in self._numbers
+        ]
+        stacked = numbers[0].view(1) if len(numbers) == 1 else torch.stack(numbers)
+        self._on_host = self._shard.stack(stacked).to("cpu", non_blocking=True)
+        if like.is_cuda:
+            self._copied = torch.accelerator.current_stream(like.get_device()).record_event()
 
     def raise_if_flagged(self) -> None:
         by_rank = self._read()
@@ -84,13 +93,8 @@ class ValueChecks:
             if self._copied is not None:
                 self._copied.synchronize()
             self._by_rank, self._on_host = self._on_host.tolist(), None
-        if len(self._by_rank) > 1:
-            *_, widths, vocab_sizes = map(list, zip(*self._by_rank, strict=True))
-            if len(set(widths)) > 1:
-                raise ValueError(
-                    f"every rank of group must hold as many vocabulary rows (of weight, or columns "
-                    f"of values), got {widths}: pad them and pass vocab_size"
-                )
-            if len(set(vocab_sizes)) > 1:
-                raise ValueError(f"vocab_size must be the same on every rank, got {vocab_sizes}")
+        for index, complaint in self._agreements.items():
+            numbers = [numbers[index] for numbers in self._by_rank]
+            if len(set(numbers)) > 1:
+                raise ValueError(complaint.format(numbers))
         return self._by_rank

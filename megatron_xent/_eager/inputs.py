@@ -23,9 +23,9 @@ def read_labels(
     )
 
 
-def has_large_offset(weight: Tensor) -> Tensor | None:
-    """Whether the rows share a part far larger than their differences. None if that is harmless.
+def has_large_offset(weight: Tensor) -> Tensor | int:
+    """Whether the rows share a part far larger than their differences. 0 where that is harmless.
 
     It harms only matrix units, which truncate as they sum.
     """
-    return None
+    return 0

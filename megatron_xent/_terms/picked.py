@@ -44,7 +44,7 @@ class Picked:
 
 class _PickedCollector:
     def __init__(self, whole: Collector, rows: Tensor) -> None:
-        self.head, self.needed = whole.head.pick(rows), whole.needed
+        self.head = whole.head.pick(rows)
         self._whole, self._rows = whole, rows
         self._block: Block | None = None
 

@@ -152,7 +152,7 @@ class Stream:
         norm = guess.square().sum(over)
         factor = ((real * guess).sum(over) / norm).masked_fill(norm == 0, 0)
         if self.forecast.on_miss is None:
-            return factor, int
+            return factor, lambda: 0
         # NaN compares false, so an overflow passes through the factor and is no miss.
         differs = (real - factor * guess).abs() > _TOLERANCE * real.abs()
         question = ValueChecks(Shard.of(None, 1, None))
