@@ -1,9 +1,14 @@
 #!/usr/bin/env bash
 # Prepare .venv-xent (Python 3.12, torch, Megatron, this package) and print its interpreter's path.
 # With MEGATRON_XENT_PYTHON set, install nothing and print that interpreter's path instead.
+# MEGATRON_XENT_TORCH, a version or "newest", takes another torch, in an environment of its own.
 set -euo pipefail
 
-TORCH=torch==2.11.0
+case ${MEGATRON_XENT_TORCH:-} in
+"") torch=torch==2.11.0 ;;
+newest) torch=torch ;;
+*) torch=torch==$MEGATRON_XENT_TORCH ;;
+esac
 
 fail() {
   echo "error: $*" >&2
@@ -17,7 +22,7 @@ if [[ -n ${MEGATRON_XENT_PYTHON:-} ]]; then
 fi
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-venv=$PWD/.venv-xent # not .venv, which may be the user's own
+venv=$PWD/.venv-xent${MEGATRON_XENT_TORCH:+-$MEGATRON_XENT_TORCH} # not .venv, which may be the user's own
 
 find_uv() {
   local own=$PWD/.venv-uv
@@ -62,7 +67,7 @@ install() {
         fail "found no Python 3.12 with headers, and could not download one."
     fi
   fi
-  "$uv" pip install --quiet --python "$venv/bin/python" --editable ".[test]" "$TORCH" pip
+  "$uv" pip install --quiet --python "$venv/bin/python" --editable ".[test]" "$torch" pip
   # Proves the install, and leaves the bytecode that makes every later start three times as fast.
   PYTHONDONTWRITEBYTECODE='' "$venv/bin/python" -W ignore -c \
     'import matplotlib.figure, megatron.training, pytest, triton'
