@@ -1,13 +1,18 @@
 """Small inputs whose answers are known in closed form. Each stands for a kind of fault."""
 
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_xent as mx
 
 BASE, BASE_LOSS, BASE_ENTROPY, BASE_DX = [0, 1, 2, 3], 0.440190, 0.947537, -0.507347
+BASE_P = [0.032059, 0.087144, 0.236883, 0.643914]
 
 
 class Rows:
@@ -55,6 +60,17 @@ def lists(device, *ids):
     return mx.Support(torch.tensor(ids, device=device), torch.tensor([0, len(ids)], device=device))
 
 
+def test_the_base_row(device):
+    rows = Rows(device, BASE, [3])
+    stats = rows.stats(entropy=True)
+    (p,) = torch.autograd.grad(stats.logsumexp, rows.weight, retain_graph=True)
+    (-stats.log_prob).backward()
+    assert_value(-stats.log_prob, BASE_LOSS)
+    assert_value(stats.entropy, BASE_ENTROPY)
+    assert_gradient(p[:, 0], BASE_P)
+    assert_gradient(rows.hidden.grad[0, 0], BASE_DX)
+
+
 def test_an_upstream_gradient_for_each_token(device):
     rows = Rows(device, BASE, [3, 3])
     rows.losses().backward(torch.tensor([0.0, 2.0], device=device))
@@ -96,6 +112,37 @@ def test_backward_on_entropy_alone(device, z, label, dz):
         assert_gradient(torch.autograd.grad(entropy, rows.weight, retain_graph=True)[0][:, 0], dz)
 
 
+class Shapes(TorchDispatchMode):
+    """Collects the shapes of the tensors that are made, views of `weight` aside."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.seen, self._weight = set(), weight.untyped_storage().data_ptr()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **(kwargs or {}))
+        if isinstance(out, torch.Tensor) and out.untyped_storage().data_ptr() != self._weight:
+            self.seen.add(out.shape)
+        return out
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_frozen_weight_gets_no_buffer(device, frozen):
+    rows = Rows(device, BASE, [3], torch.float32)  # the CPU's GEMMs would copy bf16 to fp32
+    rows.weight.requires_grad_(not frozen)
+    with Shapes(rows.weight) as shapes:
+        rows.losses().backward()
+    assert (rows.weight.shape in shapes.seen) != frozen
+    assert_gradient(rows.hidden.grad[0, 0], BASE_DX)
+
+
+def test_a_frozen_hidden_still_trains_the_weight(device):
+    rows = Rows(device, BASE, [3])
+    rows.hidden.requires_grad_(False)
+    rows.losses().backward()
+    assert_gradient(rows.dz, [0.032059, 0.087144, 0.236883, -0.356086])
+
+
 @pytest.mark.parametrize(("top", "dz"), [(7, -0.000911), (5, -0.006693), (30, -math.exp(-30))])
 def test_a_confident_token_keeps_its_gradient(device, top, dz):
     rows = Rows(device, [top, 0], [0])
@@ -107,8 +154,9 @@ def test_logits_are_never_rounded(device):
     assert_value(Rows(device, [32.125, 32], [0]).losses(), 0.632599)
 
 
-def test_the_weight_gradient_is_summed_in_fp32(device):
-    tokens = 65536 if device.type == "cuda" else 2048  # either stalls a bf16 running sum
+def test_the_weight_gradient_is_summed_in_fp32(device, request):
+    is_interpreted = device.type == "cpu" and "triton_device" in request.fixturenames
+    tokens = 2048 if is_interpreted else 65536  # either stalls a bf16 running sum
     rows = Rows(device, [0, 0], [0] * tokens, hidden_size=16)
     rows.losses(reduction="sum", memory_budget=tokens * 260).backward()
     assert_gradient(rows.dz, [-tokens / 2, tokens / 2])
@@ -295,6 +343,13 @@ def test_main_grad_is_added_to(device):
     for _ in range(2):
         rows.losses(accumulate_into_main_grad=True).backward()
     assert_gradient(rows.weight.main_grad[3, 0], 0.287829)
+
+
+@pytest.mark.gpu
+def test_main_grad_is_added_to_once_with_a_cold_kernel_cache(tmp_path):
+    """An autotuner would run a kernel, and add, many times."""
+    command = [sys.executable, "-m", "pytest", f"{__file__}::test_main_grad_is_added_to[triton]"]
+    assert subprocess.call(command, env={**os.environ, "TRITON_CACHE_DIR": str(tmp_path)}) == 0
 
 
 @pytest.mark.parametrize("label", [0, 1, 3])
