@@ -28,9 +28,11 @@ class _View:
             ((stride * self.itemsize, size) for stride, size in dimensions if stride and size > 1),
             reverse=True,
         )
-        reach = sum(step * (size - 1) for step, size in self.steps)
+        reach, overlaps = 0, False
+        for step, size in reversed(self.steps):
+            reach, overlaps = reach + step * (size - 1), overlaps or step <= reach
         self.last = self.first + reach if tensor.numel() else -1
-        self.has_gaps = not tensor.is_contiguous()
+        self.has_gaps = not (overlaps or tensor.is_contiguous())  # else only the ends are checked
 
     def holds(self, addresses, lowest, highest):
         if not self.first <= lowest <= highest <= self.last:

@@ -129,7 +129,7 @@ def divergence(kind, student, teacher, beta=0.5):
     if kind == "cross_entropy":
         return -(log_t.exp() * log_p).sum(-1)
     if kind == "jsd":
-        log_m = (beta * log_t.exp() + (1 - beta) * log_p.exp()).log()
+        log_m = torch.logaddexp(log_t + math.log(beta), log_p + math.log1p(-beta))
         return beta * kl(log_t, log_m) + (1 - beta) * kl(log_p, log_m)
     return kl(log_t, log_p) if kind == "forward_kl" else kl(log_p, log_t)
 

@@ -1,73 +1,32 @@
-"""Seeded random shapes and options against fp64. `XENT_EXAMPLES` sets how many."""
-
-import os
+"""Seeded random calls against fp64. `XENT_EXAMPLES` sets how many."""
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-import megatron_xent as mx
-from tests import reference
-from tests.reference import DTYPES, ROOMY, assert_values, make_problem, tight_budget, uneven
+from tests.random_cases.draw import draw_case, seeds
+from tests.random_cases.exact import check_case
 
-seeded = settings(
-    derandomize=True,
-    deadline=None,
-    max_examples=int(os.environ.get("XENT_EXAMPLES", 15)),
-    suppress_health_check=list(HealthCheck),
+pytestmark = pytest.mark.usefixtures("cheap_streaming")
+
+
+def is_quick_in_triton(seed):
+    """The interpreter is slow on a streamed teacher, and fp64 never takes the kernels."""
+    case = draw_case(seed)
+    is_slow = case.teacher and case.budget == "a chunk" and not torch.cuda.is_available()
+    return case.student.dtype != torch.float64 and not is_slow
+
+
+@pytest.mark.parametrize("seed", seeds(quick=200))
+def test_torch(seed):
+    check_case(draw_case(seed), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    "seed", seeds(200 if torch.cuda.is_available() else 36, is_quick_in_triton)
 )
+def test_triton(triton_device, monkeypatch, seed):
+    if triton_device.type == "cpu" and seed % 4 == 0:
+        from tests import interpreter
 
-
-def exact_and_fused(loss, logits, z, problem, data):
-    labels = problem.labels
-    if loss == "cross_entropy":
-        options = {
-            "label_smoothing": data.draw(st.sampled_from([0.0, 0.1])),
-            "z_loss": data.draw(st.sampled_from([0.0, 0.01])),
-        }
-        ours = mx.cross_entropy(logits, labels, reduction="none", **options)
-        return reference.cross_entropy(z, labels, **options), ours
-    if loss == "token_stats":
-        lengths = [data.draw(st.sampled_from([0, 3, 40, 1000])) for _ in labels]
-        support, allowed = reference.make_lists(labels, lengths, z.shape[1])
-        stats = mx.token_stats(logits, labels, entropy=True, support=support)
-        exact = reference.log_prob(z, labels, allowed) + reference.entropy(z) * (labels >= 0)
-        return exact, stats.log_prob + stats.entropy
-    kind = data.draw(st.sampled_from(["cross_entropy", "forward_kl", "reverse_kl", "jsd"]))
-    theirs = 3 * uneven(z, 7).to(torch.promote_types(problem.weight.dtype, torch.float32))
-    ours = mx.distillation_loss(
-        logits, mx.DenseLogits(theirs), kind=kind, labels=labels, reduction="none"
-    )
-    return reference.divergence(kind, z, theirs.double()) * (labels >= 0), ours.loss
-
-
-@pytest.mark.parametrize("loss", ["cross_entropy", "token_stats", "distillation"])
-@seeded
-@given(data=st.data())
-def test_any_shape_and_options(device, loss, data):
-    tokens = data.draw(st.integers(8, 140 if loss == "cross_entropy" else 12))
-    hidden_size, vocab = data.draw(st.integers(8, 130)), data.draw(st.integers(16, 900))
-    dtype, seed = data.draw(st.sampled_from(DTYPES)), data.draw(st.integers(0, 1000))
-    options = {
-        "vocab_size": vocab - data.draw(st.integers(0, 7)),
-        "temperature": data.draw(st.sampled_from([1.0, 0.5, 2.0])),
-        "softcap": data.draw(st.sampled_from([None, 10.0])),
-    }
-    problem = make_problem(
-        (tokens,), hidden_size, vocab, dtype, device,
-        seed=seed, bias=data.draw(st.booleans()), vocab_size=options["vocab_size"],
-    )  # fmt: skip
-    problem.labels[data.draw(st.integers(0, tokens)) :: 5] = -100
-    exact, budget = problem.exact(), data.draw(st.sampled_from([ROOMY, 2 * tight_budget(problem)]))
-    logits = mx.LinearLogits(
-        *problem.inputs[:2], bias=problem.bias, memory_budget=budget, **options
-    )
-
-    expected, ours = exact_and_fused(loss, logits, exact.logits(**options), problem, data)
-    assert_values(ours, expected, dtype)
-    upstream = uneven(ours, seed)
-    torch.autograd.backward([ours, expected], [upstream.to(ours.dtype), upstream.double()])
-    # With this few tokens, roundings don't average out: allow each of three its worst case.
-    limit = 1.5 * torch.finfo(dtype).eps if dtype.itemsize == 2 else None
-    reference.assert_gradients(problem.inputs, exact.inputs, limit)
+        interpreter.route_to_kernels(monkeypatch, interpreter.AMPERE)
+    check_case(draw_case(seed), triton_device)
