@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.mcore.jobs import patched_tree, pretrain
+from tests.mcore.jobs import patched_tree, pretrain, python
 
 pytest.importorskip("megatron")
 
 TP_2 = ("--tensor-model-parallel-size", 2, "--sequence-parallel")
+UNPICKLE_A_TENSOR = "import megatron.core, pickle, torch; pickle.loads(pickle.dumps(torch.ones(1)))"
 
 
 def approx(losses, *iterations):
@@ -15,6 +16,8 @@ def approx(losses, *iterations):
 
 def test_a_run_continues_its_curve_between_stock_and_fused(tmp_path):
     """Stock at TP = 1, then fused at TP = 2, then stock again without the plugin."""
+    if "weights_only=True" in python("-c", UNPICKLE_A_TENSOR).output:
+        pytest.skip("with this torch, stock Megatron cannot save a checkpoint from two ranks")
 
     def checkpoint(name, iteration):
         return "--save", tmp_path / name, "--save-interval", iteration
