@@ -194,3 +194,10 @@ def test_dense_logits_and_masks_are_read_in_place(device, view, form):
     assert storages and storages <= {x.untyped_storage().data_ptr() for x in (whole, allowed)}
     compare(stats, exact_stats(relaid(exact), labels, allowed), torch.float32)
     assert_gradients([whole], [exact])
+
+
+def test_fp64_logsumexp_of_a_certain_token_has_an_fp64_gradient():
+    weight = torch.tensor([[0.0], [50.0]], dtype=torch.float64, requires_grad=True)
+    logits = mx.LinearLogits(torch.ones(1, 1, dtype=torch.float64), weight)
+    mx.token_stats(logits, torch.tensor([1])).logsumexp.backward()
+    torch.testing.assert_close(weight.grad, weight.detach().softmax(0), atol=1e-15, rtol=0)

@@ -95,7 +95,8 @@ def coefficients(
     if defers_scale:
         # The factor on p can be 0 while the label's gradient is not, and the slot divides by it.
         mass = (summary[Summary.REST] - base * LN2).exp().nan_to_num(0).clamp(min=2.0**-32)
-        least = largest / (mass * SLOT_RANGE)
+        # The least scale overstates the other entries, which must stay below rounding in fp64 too.
+        least = largest / (mass * SLOT_RANGE ** (2 if scale.dtype == torch.float64 else 1))
         row_scale, linear = least.where(linear.abs() < least, linear), row_scale
     row_scale = row_scale.where(is_live & (labels != IGNORED), 0).to(scale.dtype)
 
