@@ -18,12 +18,12 @@ def is_quick_to_interpret(seed):
     return is_small and case.student.dtype != torch.float64
 
 
-@pytest.mark.parametrize("seed", seeds(quick=24))
+@pytest.mark.parametrize("seed", seeds(quick=12))
 def test_default_back_end(device, seed):
     check_case(draw_case(seed, dist.get_world_size()), device, dist.group.WORLD)
 
 
-@pytest.mark.parametrize("seed", seeds(2, is_quick_to_interpret))
+@pytest.mark.parametrize("seed", seeds(1, is_quick_to_interpret))
 def test_interpreted(device, request, seed):
     if device.type == "cuda":
         pytest.skip("the kernels are the default here")

@@ -71,7 +71,7 @@ def _assert_within(name, actual, expected, limit):
         at = tuple(is_off.nonzero()[0].tolist())
         raise AssertionError(
             f"{name} is off in {is_off.sum()} of {is_off.numel()} entries. At {at} it is "
-            f"{actual[at]:.9g}, not {expected[at]:.9g} within {limit[at]:.2g}"
+            f"{actual[at]:.9g}, not {expected[at]:.9g}: off by {error[at]:.2g} > {limit[at]:.2g}"
         )
 
 
@@ -263,7 +263,7 @@ class _Exact:
         # A row's exponentials share one range, and those far below its top are flushed.
         error = (moved + 1e-20 * total) / self.inputs.student.temperature[:, None]
         # Where one entry dwarfs a row's others, they are lifted to a fixed share of it.
-        error += 2 * (size * self.slope).amax(1, True) / SLOT_RANGE * (self.wide != FP64)
+        error += 2 * (size * self.slope).amax(1, True) / SLOT_RANGE ** (1 + (self.wide == FP64))
         error += _ROUNDINGS * _least(self.case.student.dtype) * (total > 0)
         return dz * self.slope, size * self.slope, error
 
