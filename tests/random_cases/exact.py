@@ -260,6 +260,10 @@ class _Exact:
         moved = (
             self.logit_error[:, None] * 2 * (size + self.p * (total + size.sum(1, keepdim=True)))
         )
+        if self.case.options.get("kind") == "reverse_kl":
+            # Its gradient subtracts the KL, as summed with a logsumexp that is rounded to fp64.
+            drift = 4 * _roundoff(FP64) * self.z.detach().logsumexp(1).abs()
+            moved += self.p * total * (drift * self.parts["divergence"][0][0])[:, None].abs()
         # A row's exponentials share one range, and those far below its top are flushed.
         error = (moved + 1e-20 * total) / self.inputs.student.temperature[:, None]
         # Where one entry dwarfs a row's others, they are lifted to a fixed share of it.
