@@ -42,6 +42,15 @@ def test_a_fault_on_the_last_rank_alone_fails_the_run(tmp_path):
     assert result.output.count("FAILED: do not train") == 1
 
 
+def test_tf32_is_off_whatever_the_environment_says():
+    code = (
+        "import torch, megatron_xent._self_check as check;"
+        "check.comparisons = lambda *_: print(torch.backends.cuda.matmul.fp32_precision) or {};"
+        "check.run_check()"
+    )
+    assert "\nieee\n" in python("-c", code, TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="1").output
+
+
 def test_nan_is_a_mismatch(monkeypatch):
     nan = {"NaN": lambda: torch.tensor([0, math.nan])}
     monkeypatch.setattr("megatron_xent._self_check.comparisons", lambda *_: nan)

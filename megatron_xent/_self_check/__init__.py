@@ -17,6 +17,7 @@ _PACKAGES = ("megatron-xent", "torch", "triton", "megatron-core", "transformer-e
 def run_check() -> int:
     """Print the report on rank 0, and return the exit status on every rank."""
     device = claim_device()
+    torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on, which is coarser
     if "RANK" not in os.environ:
         return _report(device, None)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
