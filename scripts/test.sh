@@ -12,11 +12,19 @@ if (($#)); then
   exec "$python" -m pytest "$@"
 fi
 
-echo "== Without torchrun"
-"$python" -m pytest -q -n 2
-for ranks in 1 2 3 4; do
+under_torchrun() {
+  local ranks=$1
+  shift
   echo "== torchrun --nproc-per-node $ranks"
   "$python" -m torch.distributed.run --standalone --nproc-per-node "$ranks" \
-    -m pytest -q --disable-warnings tests/distributed
-done
+    -m pytest -q --disable-warnings tests/distributed "$@"
+}
+
+echo "== Without torchrun"
+"$python" -m pytest -q -n 2 --dist worksteal
+under_torchrun 1
+under_torchrun 2
+# More ranks than cores are slow, so these leave out the Megatron tests that two ranks settle.
+under_torchrun 3 -k "not test_megatron_ or test_megatron_layer"
+under_torchrun 4 -k "not test_megatron_ or test_trains_as_stock or test_megatron_checkpoints"
 echo "All tests passed, in $((SECONDS / 60)) min $((SECONDS % 60)) s."

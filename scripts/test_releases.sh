@@ -12,10 +12,12 @@ export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
 if [[ ${1:-} == --patch ]]; then
   shift
-  suite=(-m pytest -q tests/mcore/test_patch.py)
+  at_once=2
+  suite="-m pytest -q tests/mcore/test_patch.py"
 else
-  suite=(-m torch.distributed.run --standalone --nproc-per-node 2
-    -m pytest -q --disable-warnings tests/distributed/test_megatron_*.py)
+  at_once=1
+  suite="-m torch.distributed.run --standalone --nproc-per-node 2
+    -m pytest -q --disable-warnings tests/distributed/test_megatron_*.py"
 fi
 (($#)) || set -- "${SUPPORTED[@]}"
 
@@ -25,16 +27,12 @@ test_release() {
   [[ -d $folder/megatron_core-$version.dist-info ]] ||
     "$python" -m pip install --quiet --no-deps --upgrade --target "$folder" \
       "megatron-core==$version" || return
-  PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} "$python" "${suite[@]}"
+  PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} "$python" $suite 2>&1 | sed -u "s/^/[$version] /"
+  return "${PIPESTATUS[0]}"
 }
 
-failed=()
-for version in "$@"; do
-  echo "== megatron-core $version"
-  test_release "$version" || failed+=("$version")
-done
-if ((${#failed[@]})); then
-  echo "Failed on megatron-core ${failed[*]}." >&2
-  exit 1
-fi
+export -f test_release
+export python suite
+printf '%s\n' "$@" | xargs -P "$at_once" -n 1 \
+  bash -c 'test_release "$0" || { echo "Failed on megatron-core $0." >&2; exit 1; }'
 echo "Passed on megatron-core $*."

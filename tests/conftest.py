@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -37,3 +38,12 @@ def cheap_streaming(monkeypatch):
     """Makes streaming the choice even for chunks as short as a test's."""
     monkeypatch.setattr("megatron_xent._plan._SUMMING_COST", 0)
     monkeypatch.setattr("megatron_xent._plan._REREADING_COST", 0)
+
+
+@pytest.fixture
+def no_cycle_collector():
+    """Megatron can turn it off, and then a cycle that holds a tensor is a leak."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()

@@ -106,7 +106,8 @@ def test_inductor_runs_forward_once_between_other_work(device, forward_passes):
         stats = mx.token_stats(mx.LinearLogits(hidden * 2, weight), labels, entropy=True)
         return [stats.log_prob * 4, stats.entropy.detach()]
 
-    compiled = torch.compile(step, fullgraph=True)
+    # On a CPU, probing for vector instructions would take most of a minute.
+    compiled = torch.compile(step, fullgraph=True, options={"cpp.vec_isa_ok": False})
     for tokens in (11, 6, 17):
         inputs = inputs_for(tokens, device)
         inputs[3].clamp_(min=0)  # skipping may start a pass twice

@@ -319,15 +319,15 @@ def test_an_overflow_shows_in_the_loss_and_the_gradient(device, value, place):
     assert not loss.isfinite() and not rows.weight.grad.isfinite().all()
 
 
-@pytest.mark.parametrize(
-    ("options", "loss"),
-    [
-        ({"label_smoothing": 0.1}, 0.590190),
-        ({"temperature": 2}, 0.787339),
-        ({"softcap": 2}, 0.844284),
-        ({"z_loss": 1e-4}, 0.441373),
-    ],
-)
+BASE_ROW_LOSSES = [
+    ({"label_smoothing": 0.1}, 0.590190),
+    ({"temperature": 2}, 0.787339),
+    ({"softcap": 2}, 0.844284),
+    ({"z_loss": 1e-4}, 0.441373),
+]
+
+
+@pytest.mark.parametrize(("options", "loss"), BASE_ROW_LOSSES)
 def test_options_on_the_base_row(device, options, loss):
     assert_value(Rows(device, BASE, [3]).losses(**options), loss)
 

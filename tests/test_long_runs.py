@@ -14,15 +14,6 @@ from tests.varying_steps import LOSSES, STEPS, Trainer
 pytestmark = pytest.mark.usefixtures("cheap_streaming")
 
 
-@pytest.fixture
-def no_cycle_collector():
-    """Megatron can turn it off, and then a cycle that holds a tensor is a leak."""
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
-
-
 def live_tensors():
     """Their number, and the bytes that they hold."""
     tensors = [it for it in gc.get_objects() if type(it) is torch.Tensor]
@@ -44,7 +35,7 @@ def test_nothing_leaks(device):
 
 def test_nothing_new_would_be_compiled():
     environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.varying_steps"]
+    command = [sys.executable, "-m", "tests.varying_steps", os.environ.get("XENT_EXAMPLES", "200")]
     kernels = json.loads(subprocess.check_output(command, env=environment))
     assert kernels["in warm-up"] and not kernels["later"]
 

@@ -1,6 +1,5 @@
 """After running out of memory, the message names the budget, and the next call is right."""
 
-import gc
 import weakref
 
 import pytest
@@ -13,13 +12,6 @@ from tests import reference
 from tests.reference import make_problem, uneven
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def no_cycle_collector():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])

@@ -1,13 +1,14 @@
 """Training steps whose number of tokens keeps changing, through every loss.
 
-    python -m tests.varying_steps
+    python -m tests.varying_steps 1000
 
-prints the kernels that they would compile after warm-up on a Hopper GPU, and needs none. It needs
-a process of its own, without Triton's interpreter.
+prints the kernels that so many would compile after warm-up on a Hopper GPU, and needs none. It
+needs a process of its own, without Triton's interpreter.
 """
 
 import json
 import random
+import sys
 
 import pytest
 import torch
@@ -63,9 +64,9 @@ class Trainer:
                 self.step(loss, tokens)
                 self.step(loss, tokens, masked=True)
 
-    def train(self):
+    def train(self, steps=STEPS):
         rng = random.Random(0)
-        for _ in range(STEPS):
+        for _ in range(steps):
             tokens = rng.choice([1, 16, *rng.sample(range(1, MOST_TOKENS + 1), 10)])
             self.step(rng.choice(LOSSES), tokens, masked=rng.random() < 0.1)
 
@@ -101,5 +102,5 @@ if __name__ == "__main__":
     trainer.budget = (4 * HIDDEN_SIZE + 160 * 2) * VOCAB
     trainer.warm_up()
     warm = len(variants)
-    trainer.train()
+    trainer.train(int(sys.argv[1]))
     print(json.dumps({"in warm-up": warm, "later": list(variants.values())[warm:]}))

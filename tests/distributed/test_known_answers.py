@@ -13,6 +13,7 @@ from tests.test_known_answers import (
     BASE_DX,
     BASE_LOSS,
     BASE_P,
+    BASE_ROW_LOSSES,
     Rows,
     assert_gradient,
     assert_value,
@@ -66,15 +67,7 @@ def test_a_shard_that_is_all_padding(device):
     assert not dz[3:].any()
 
 
-@pytest.mark.parametrize(
-    ("options", "loss"),
-    [
-        ({"label_smoothing": 0.1}, 0.590190),
-        ({"temperature": 2}, 0.787339),
-        ({"softcap": 2}, 0.844284),
-        ({"z_loss": 1e-4}, 0.441373),
-    ],
-)
+@pytest.mark.parametrize(("options", "loss"), BASE_ROW_LOSSES)
 def test_options_on_the_base_row(device, options, loss):
     assert_value(ShardedRows(device, BASE, [3]).losses(**options), loss)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from megatron_xent.__main__ import main
 from tests.mcore.jobs import python
 
 
@@ -49,6 +50,8 @@ def test_a_flag_that_nobody_parsed_is_an_error(tmp_path):
         (("--fused-lm-head", "train.py"), "goes after the script's name"),
     ],
 )
-def test_a_wrong_command_is_explained(arguments, message):
-    result = python("-m", "megatron_xent", *arguments)
-    assert result.code == 2 and message in result.output
+def test_a_wrong_command_is_explained(monkeypatch, capsys, arguments, message):
+    monkeypatch.setattr("sys.argv", ["megatron_xent", *arguments])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert message in capsys.readouterr().err

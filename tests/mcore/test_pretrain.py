@@ -1,13 +1,14 @@
 """The flag in Megatron's whole training loop: through the launcher, and in a patched tree."""
 
 import pytest
+import torch
 
 from tests.mcore.jobs import patched_tree, pretrain, python
 
 pytest.importorskip("megatron")
 
 TP_2 = ("--tensor-model-parallel-size", 2, "--sequence-parallel")
-UNPICKLE_A_TENSOR = "import megatron.core, pickle, torch; pickle.loads(pickle.dumps(torch.ones(1)))"
+UNPICKLE = "import megatron.core, pickle, torch; pickle.loads(pickle.dumps(torch.ones(1)))"
 
 
 def approx(losses, *iterations):
@@ -16,7 +17,7 @@ def approx(losses, *iterations):
 
 def test_a_run_continues_its_curve_between_stock_and_fused(tmp_path):
     """Stock at TP = 1, then fused at TP = 2, then stock again without the plugin."""
-    if "weights_only=True" in python("-c", UNPICKLE_A_TENSOR).output:
+    if torch.__version__ >= "2.12" and "weights_only=True" in python("-c", UNPICKLE).output:
         pytest.skip("with this torch, stock Megatron cannot save a checkpoint from two ranks")
 
     def checkpoint(name, iteration):
