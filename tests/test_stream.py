@@ -1,12 +1,13 @@
 """The stream schedule: three GEMMs in a budget that can't keep, and right for any gradient."""
 
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent import _head
+from megatron_xent import _head, _schedules
 from megatron_xent._losses import MaskHint, describe_schedule, token_losses
 from tests import reference
 from tests.reference import assert_gradients, assert_values, make_problem, relative_error, uneven
@@ -54,6 +55,18 @@ def test_a_reduced_loss(device, monkeypatch, reduction, into_main_grad):
     weight.grad = (weight.grad + weight.main_grad).bfloat16()
     assert_gradients(problem.inputs, exact.inputs)
     assert not weight.grad[690:].any()
+
+
+def test_many_chunks_are_summed_in_fp32(monkeypatch):
+    """Equal tokens in 300 chunks, where a bf16 running sum would stall."""
+    problem, budget = problem_and_budget("cuda" if torch.cuda.is_available() else "cpu")
+    problem.hidden.data[:], problem.labels[:] = problem.hidden[0].detach().clone(), 5
+    exact, choose = problem.exact(), _schedules.faster_stream
+    monkeypatch.setattr(_schedules, "faster_stream", lambda *it: replace(choose(*it), chunk_rows=1))
+    mx.linear_cross_entropy(*problem.inputs, problem.labels, memory_budget=budget).backward()
+    reference.cross_entropy(exact.logits(), problem.labels).mean().backward()
+    # Equal tokens round alike, so allow each of three roundings its worst case.
+    assert_gradients(problem.inputs, exact.inputs, 1.5 * torch.finfo(torch.bfloat16).eps)
 
 
 def test_a_second_backward_and_checkpointing(device):
