@@ -60,7 +60,9 @@ class Shard:
         mine = part.new_empty(len(part) // self.ranks, *part.shape[1:])
         return self._start(dist.reduce_scatter_tensor, mine, part)
 
-    def _start(self, collective: Callable[..., dist.Work], out: Tensor, *inputs: Tensor) -> Pending:
+    def _start(
+        self, collective: Callable[..., dist.Work | None], out: Tensor, *inputs: Tensor
+    ) -> Pending:
         work = collective(out, *inputs, group=self.group, async_op=True) if out.numel() else None
 
         def wait() -> Tensor:

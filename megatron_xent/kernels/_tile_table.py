@@ -60,7 +60,7 @@ LONGEST_SHORT_ROW = 1024
 @cache
 def gpu_of(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
-    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
     return Gpu(properties.major, properties.multi_processor_count, shared_bytes)
 
 
