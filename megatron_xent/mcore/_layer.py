@@ -30,6 +30,7 @@ class LayerMode:
 
     defers: bool = False  # return a stand-in for the logits
     raw: bool = False  # leave softcap and mask to the model, since an adapter adds to the logits
+    is_untied: bool = False  # no embedding has the layer's own weight, which only the model knows
 
 
 class FusedOutputLayer(layers.ColumnParallelLinear):
@@ -133,8 +134,8 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
             # DDP adds the placeholder gradient to main_grad, which costs nothing if it is sparse.
             # An embedding's own placeholder cannot be summed with a sparse one.
             under_ddp = hasattr(weight, "grad_added_to_main_grad")
-            is_tied = weight is not self.weight or _feeds_an_embedding(weight)
-            vars(weight)["sparse_placeholder_grad"] = under_ddp and not is_tied
+            is_untied = weight is self.weight and self._mode.is_untied
+            vars(weight)["sparse_placeholder_grad"] = under_ddp and is_untied
         return LinearLogits(
             hidden,
             weight,
@@ -193,9 +194,3 @@ def _takes_main_grad(weight: Tensor, config: Any) -> bool:
     # Megatron's DDP would add it there anyway, unless a hook wants to see or change it first.
     has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
     return hasattr(weight, "grad_added_to_main_grad") and not has_hooks
-
-
-def _feeds_an_embedding(weight: Tensor) -> bool:
-    """A pipeline's last stage has a copy with the embedding's mark, which only the head uses."""
-    is_marked = getattr(weight, "is_word_embedding_parameter", False)
-    return is_marked and not getattr(weight, "shared_embedding", False)

@@ -172,8 +172,13 @@ class PatchedHead:
                 layer = self.model.output_layer
                 stack.enter_context(layer.register_forward_hook(self._cap_and_mask, prepend=True))
             for layer, _ in self._adopted:
-                stack.enter_context(assigned(layer, "_mode", LayerMode(defers, raw)))
+                mode = LayerMode(defers, raw, self._is_untied(layer))
+                stack.enter_context(assigned(layer, "_mode", mode))
             yield
+
+    def _is_untied(self, layer: Any) -> bool:
+        embedding = getattr(self.model, "embedding", None)
+        return embedding is None or all(it is not layer.weight for it in embedding.parameters())
 
     def _cap_and_mask(self, layer: Any, inputs: Any, output: tuple | Tensor) -> tuple | None:
         if isinstance(output, Tensor):  # losses, which the layer has made with its own options

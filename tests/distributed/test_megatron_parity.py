@@ -202,6 +202,8 @@ def test_weight_gradient_goes_straight_into_main_grad(setup, fusion):
             chunk.shared_embedding_or_output_weight() if setup.tied else chunk.output_layer.weight
         )
         assert weight.grad_added_to_main_grad
+        is_untied = not setup.tied and setup.prepare is not tie_by_hand
+        assert weight.sparse_placeholder_grad == is_untied
 
 
 def test_a_hook_on_the_weight_sees_and_changes_its_gradient():
