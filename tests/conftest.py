@@ -34,6 +34,11 @@ def device(request):
 
 
 @pytest.fixture
+def is_interpreted(device, request):
+    return device.type == "cpu" and "triton_device" in request.fixturenames
+
+
+@pytest.fixture
 def cheap_streaming(monkeypatch):
     """Makes streaming the choice even for chunks as short as a test's."""
     monkeypatch.setattr("megatron_xent._plan._SUMMING_COST", 0)

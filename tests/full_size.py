@@ -1,6 +1,7 @@
 """Checks at real sizes on a GPU, sharded over `group` or not. Each prints its errors."""
 
 import torch
+import torch.distributed as dist
 
 import megatron_xent as mx
 from tests import reference
@@ -38,6 +39,13 @@ def random_problem(shape, group, *, seed=0, uniform=False):
 
 def own_part(tensor, group, dim=0):
     return tensor.chunk(group.size(), dim)[group.rank()] if group else tensor
+
+
+def from_every_rank(tensor, group):
+    own = tensor.detach().contiguous()
+    everyones = [torch.empty_like(own) for _ in range(group.size())]
+    dist.all_gather(everyones, own, group=group)
+    return everyones
 
 
 def sharded_logits(problem, group, **options):

@@ -270,8 +270,9 @@ def test_autocast_with_main_grad(device):
 def test_a_gpu_without_a_copy_engine(triton_device, monkeypatch):
     """Ampere's kernels load and store through pointers."""
     from megatron_xent.kernels import _tile_table
+    from tests.interpreter import AMPERE
 
-    monkeypatch.setattr(_tile_table, "gpu_of", lambda _: _tile_table.Gpu(8, 4, 163 << 10))
+    monkeypatch.setattr(_tile_table, "gpu_of", lambda _: AMPERE)
     problem = make_problem((131,), 80, 1001, torch.bfloat16, triton_device)
     compare(problem, tight_budget(problem))
     teacher = make_problem((131,), 48, 1001, torch.bfloat16, triton_device, seed=1)

@@ -10,7 +10,7 @@ import megatron_xent as mx
 from megatron_xent import _linear_gradients
 from megatron_xent.compat import miles, verl
 from tests import full_size, reference
-from tests.full_size import own_part
+from tests.full_size import from_every_rank, own_part
 from tests.invariance import assert_invariant
 from tests.reference import ROOMY, assert_values, make_lists, make_problem, relative_error, uneven
 from tests.test_compat import FAST_LLM_CALLS, check_fast_llm
@@ -70,8 +70,7 @@ class Sharded:
 
     def compare(self, ours, expected, limit=None):
         dtype = self.leaves[0].dtype
-        everyones = [torch.empty_like(ours) for _ in range(self.group.size())]
-        dist.all_gather(everyones, ours.detach().contiguous())
+        everyones = from_every_rank(ours, self.group)
         upstream = uneven(ours)
         torch.autograd.backward([ours, expected], [upstream.to(ours.dtype), upstream.double()])
         assert all(torch.equal(ours, theirs) for theirs in everyones)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
-from tests.full_size import own_part
+from tests.full_size import from_every_rank, own_part
 from tests.test_known_answers import (
     BASE,
     BASE_DX,
@@ -36,9 +36,7 @@ class ShardedRows(Rows):
         return super().losses(group=self.group, vocab_size=self.vocab_size, **options)
 
     def gathered(self, own):
-        parts = [torch.empty_like(own.contiguous()) for _ in range(self.group.size())]
-        dist.all_gather(parts, own.contiguous())
-        return torch.cat(parts)
+        return torch.cat(from_every_rank(own, self.group))
 
 
 def test_the_gradient_of_hidden_is_neither_partial_nor_doubled(device):

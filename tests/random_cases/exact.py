@@ -16,14 +16,13 @@ import torch.distributed as dist
 
 from megatron_xent._blocks import SLOT_RANGE
 from tests import reference
-from tests.full_size import own_part
+from tests.full_size import from_every_rank, own_part
 from tests.random_cases.draw import BF16, FP16, FP32, FP64
 from tests.random_cases.fused import run_fused
-from tests.random_cases.inputs import Inputs, logits_of
+from tests.random_cases.inputs import NO_MASS, Inputs, logits_of
 
 _ROUNDINGS = 4  # E, its rewriting or a second term, the scaled hidden states, and the result
 _LOG_OF_ZERO = -104.0  # in a reverse KL, as documented
-_NO_MASS = -1e7
 
 
 def check_case(case, device, group=None):
@@ -48,8 +47,7 @@ def _compare_ranks(case, outcome, group):
             dist.all_reduce(total, group=group)
             gradients["source"] = total
     ours = torch.cat([x.double().flatten() for x in outcome.results.values()])
-    everyones = [torch.empty_like(ours) for _ in range(group.size())]
-    dist.all_gather(everyones, ours, group=group)
+    everyones = from_every_rank(ours, group)
     assert all(torch.equal(ours, theirs) for theirs in everyones), "the ranks' results differ"
 
 
@@ -87,7 +85,7 @@ class _Exact:
         self.p = self.z.detach().softmax(1)
         if inputs.allowed is not None:  # a support has a softmax of its own
             self.p = self.p.maximum(
-                self.z.detach().where(inputs.allowed, _NO_MASS).softmax(1) * inputs.allowed
+                self.z.detach().where(inputs.allowed, NO_MASS).softmax(1) * inputs.allowed
             )
         self.logit_error = self._logit_error(case.student, student)
         if case.teacher and case.teacher.form in ("linear", "dense"):
@@ -147,17 +145,17 @@ class _Exact:
             factor = mass if kind == "cross_entropy" else mass > 0
         else:
             theirs = logits_of(case.teacher, teacher, case.vocab_size)
-            theirs = theirs.masked_fill(theirs < _NO_MASS / 10, -math.inf)
+            theirs = theirs.masked_fill(theirs < NO_MASS / 10, -math.inf)
         theirs = theirs.log_softmax(1)
-        theirs = theirs.nan_to_num(neginf=_LOG_OF_ZERO if kind == "reverse_kl" else _NO_MASS)
+        theirs = theirs.nan_to_num(neginf=_LOG_OF_ZERO if kind == "reverse_kl" else NO_MASS)
         return factor * reference.divergence(kind, z, theirs, case.options["beta"])
 
     def _buckets(self):
         teacher, z = self.inputs.teacher, self.z
         is_listed = teacher.ids >= 0
         is_rest = (teacher.ids[..., None] != torch.arange(z.shape[1])).all(1)
-        ours = z.gather(1, teacher.ids.clamp(min=0)).where(is_listed, _NO_MASS)
-        ours = torch.cat([ours, z.where(is_rest, _NO_MASS).logsumexp(1, keepdim=True)], 1)
+        ours = z.gather(1, teacher.ids.clamp(min=0)).where(is_listed, NO_MASS)
+        ours = torch.cat([ours, z.where(is_rest, NO_MASS).logsumexp(1, keepdim=True)], 1)
         theirs = teacher.source.where(is_listed, -math.inf)
         rest = (1 - theirs.exp().sum(1, keepdim=True)).clamp(min=1e-6) * is_rest.any(1, True)
         return ours, torch.cat([theirs, rest.log()], 1)

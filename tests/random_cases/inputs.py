@@ -11,7 +11,7 @@ from megatron_xent._support import LONGEST_SHORT_LIST
 from tests import reference
 
 _SPREAD = {"tiny": 1e-3, "peaked": 60.0}  # otherwise 3
-_STANDS_FOR_MINUS_INFINITY = -1e7  # has probability 0 in fp64 too, and makes no NaN
+NO_MASS = -1e7  # stands for -inf: has probability 0 in fp64 too, and makes no NaN
 
 
 @dataclass
@@ -28,7 +28,7 @@ class ModelValues:
         else:
             raw = self.source @ self.weight[:vocab_size].T
             raw = raw if self.bias is None else raw + self.bias[:vocab_size]
-        return raw.clamp(min=_STANDS_FOR_MINUS_INFINITY)
+        return raw.clamp(min=NO_MASS)
 
 
 class Inputs:
