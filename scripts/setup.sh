@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Prepare .venv-xent (Python 3.12, torch, Megatron, this package) and print its interpreter's path.
 # With MEGATRON_XENT_PYTHON set, install nothing and print that interpreter's path instead.
-# MEGATRON_XENT_TORCH, a version or "newest", takes another torch, in an environment of its own.
+# MEGATRON_XENT_TORCH, a version, "oldest" or "newest", takes that torch in an environment of its own.
 set -euo pipefail
 
 case ${MEGATRON_XENT_TORCH:-} in
 "") torch=torch==2.11.0 ;;
+oldest) torch=torch==2.9.1 ;;
 newest) torch=torch ;;
 *) torch=torch==$MEGATRON_XENT_TORCH ;;
 esac

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Set up, then run the tests: in one process, and under torchrun with 1 to 4 ranks.
-#   scripts/test.sh                       everything
+# Set up, then run the tests: in one process, and under torchrun.
+#   scripts/test.sh                       all but those marked slow, and with 2 ranks
+#   scripts/test.sh --all                 everything, and with 1 to 4 ranks
 #   scripts/test.sh <pytest arguments>    just pytest, with those arguments
 set -euo pipefail
 
@@ -8,7 +9,7 @@ python=$("$(dirname "${BASH_SOURCE[0]}")/setup.sh")
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
-if (($#)); then
+if (($#)) && [[ $* != --all ]]; then
   exec "$python" -m pytest "$@"
 fi
 
@@ -21,10 +22,14 @@ under_torchrun() {
 }
 
 echo "== Without torchrun"
-"$python" -m pytest -q -n 2 --dist worksteal
-under_torchrun 1
+if (($#)); then
+  "$python" -m pytest -q -n 2 --dist worksteal
+  under_torchrun 1
+  # More ranks than cores are slow, so these leave out the Megatron tests that two ranks settle.
+  under_torchrun 3 -k "not test_megatron_ or test_megatron_layer"
+  under_torchrun 4 -k "not test_megatron_ or test_trains_as_stock or test_megatron_checkpoints"
+else
+  "$python" -m pytest -q -n 2 --dist worksteal -m "not slow"
+fi
 under_torchrun 2
-# More ranks than cores are slow, so these leave out the Megatron tests that two ranks settle.
-under_torchrun 3 -k "not test_megatron_ or test_megatron_layer"
-under_torchrun 4 -k "not test_megatron_ or test_trains_as_stock or test_megatron_checkpoints"
 echo "All tests passed, in $((SECONDS / 60)) min $((SECONDS % 60)) s."

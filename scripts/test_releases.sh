@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Test each supported megatron-core, or those named.
-#   scripts/test_releases.sh [version ...]            the parity suite, with two ranks
-#   scripts/test_releases.sh --patch [version ...]    the patch applies, trains and reverts
+# Test each supported megatron-core, or those named: by version, or by a Megatron-LM checkout's path.
+#   scripts/test_releases.sh [version | path ...]            the parity suite, with two ranks
+#   scripts/test_releases.sh --patch [version | path ...]    the patch applies, trains and reverts
 set -euo pipefail
 
 SUPPORTED=(0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0)
 
 python=$("$(dirname "${BASH_SOURCE[0]}")/setup.sh")
+caller=$PWD
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
@@ -24,15 +25,20 @@ fi
 # Each release sits in a folder of its own, ahead of the installed one on the path.
 test_release() {
   local version=$1 folder=$PWD/.venv-megatron/$1
-  [[ -d $folder/megatron_core-$version.dist-info ]] ||
+  if [[ ! $version =~ ^[0-9]+\.[0-9a-z.]+$ ]]; then
+    folder=$(cd "$caller" && realpath "$1") && [[ -d $folder/megatron/core ]] ||
+      { echo "error: $1 is neither a version nor a Megatron-LM checkout." >&2; return 1; }
+    version=$(basename "$folder")
+  elif [[ ! -d $folder/megatron_core-$version.dist-info ]]; then
     "$python" -m pip install --quiet --no-deps --upgrade --target "$folder" \
       "megatron-core==$version" || return
-  PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} "$python" $suite 2>&1 | sed -u "s/^/[$version] /"
+  fi
+  PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} "$python" $suite 2>&1 | sed -u "s|^|[$version] |"
   return "${PIPESTATUS[0]}"
 }
 
 export -f test_release
-export python suite
-printf '%s\n' "$@" | xargs -P "$at_once" -n 1 \
+export caller python suite
+printf '%s\0' "$@" | xargs -0 -P "$at_once" -n 1 \
   bash -c 'test_release "$0" || { echo "Failed on megatron-core $0." >&2; exit 1; }'
 echo "Passed on megatron-core $*."

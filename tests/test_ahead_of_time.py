@@ -15,6 +15,7 @@ IS_TUNED = triton.__version__.startswith("3.6.")  # the only one that gets Hoppe
 
 
 @pytest.mark.parametrize("capability", MATRIX_UNITS)
+@pytest.mark.slow_if("80", "100")
 def test_builds(capability):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.ahead_of_time", str(capability)]

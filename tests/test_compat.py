@@ -121,6 +121,7 @@ def check_fast_llm(device, kind, form, columns, shard=slice(None), group=None):
 
 @pytest.mark.parametrize("columns", [5000, 65536, 65537])
 @pytest.mark.parametrize(("kind", "form"), FAST_LLM_CALLS)
+@pytest.mark.slow_if("65537")
 def test_fast_llm(device, request, kind, form, columns):
     if columns == 65536 and device.type == "cpu" and "triton" in request.node.name:
         pytest.skip("slow under the interpreter, which runs the next size")

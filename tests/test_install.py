@@ -35,6 +35,7 @@ def modules(root):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.slow_if("git_url")
 def test_the_installed_launcher_trains(tmp_path, source):
     site, job = tmp_path / "site", tmp_path / "job"
     pip("install", source(tmp_path), "--target", site)

@@ -9,6 +9,7 @@ from tests.reference import make_lists, make_problem, tight_budget, uneven
 
 
 @pytest.mark.parametrize("hidden_size", [64, 1088])
+@pytest.mark.slow_if("triton-1088")
 def test_linear_logits(device, hidden_size):
     tokens, vocab = (1500, 20011) if device.type == "cuda" else (131, 600)
     problem = make_problem((tokens,), hidden_size, vocab, torch.bfloat16, device)
@@ -36,6 +37,7 @@ def test_dense_logits(device, vocab):
 
 
 @pytest.mark.parametrize("source", ["linear", "dense"])
+@pytest.mark.slow_if("triton-linear")
 def test_a_list_does_not_depend_on_its_neighbours(device, source):
     lengths = [3, 700, 0, 1000, 40, 17]
     problem = make_problem((6,), 64, 1200, torch.bfloat16, device)

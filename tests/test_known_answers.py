@@ -154,6 +154,7 @@ def test_logits_are_never_rounded(device):
     assert_value(Rows(device, [32.125, 32], [0]).losses(), 0.632599)
 
 
+@pytest.mark.slow_if("triton")
 def test_the_weight_gradient_is_summed_in_fp32(device, is_interpreted):
     tokens = 2048 if is_interpreted else 65536  # either stalls a bf16 running sum
     rows = Rows(device, [0, 0], [0] * tokens, hidden_size=16)

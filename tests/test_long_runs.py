@@ -23,6 +23,7 @@ def live_tensors():
 
 @pytest.mark.usefixtures("no_cycle_collector")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_nothing_leaks(device):
     trainer = Trainer(device)
     trainer.warm_up()

@@ -97,6 +97,7 @@ def assert_repeats(case, device, is_quick=False):
     ("call", "schedule"),
     [(x, y) for x in CALLS for y in SCHEDULES if not (x in NEVER_STREAMED and y == "stream")],
 )
+@pytest.mark.slow_if("triton")
 def test_every_loss_and_schedule(device, monkeypatch, is_interpreted, call, schedule):
     is_quick = is_interpreted and "XENT_EXAMPLES" not in os.environ
     if is_quick and call not in QUICK[schedule]:

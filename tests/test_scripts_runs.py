@@ -32,6 +32,7 @@ def series(name, output):
     return [float(value) for value in re.findall(rf"{name} (\d+\.\d+)", output)]
 
 
+@pytest.mark.slow
 def test_the_demo_trains_both_heads_alike_on_a_file_from_another_folder(tmp_path):
     text = (ROOT / "scripts/demo.py").read_text(encoding="utf-8")
     (tmp_path / "my text.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
@@ -51,17 +52,20 @@ def test_the_demo_trains_both_heads_alike_on_a_file_from_another_folder(tmp_path
     assert (tmp_path / "demo-output/loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_grpo_raises_the_reward():
     rewards = series("reward", run(sys.executable, "-m", "scripts.examples.grpo"))
     assert rewards[0] < 0.35
     assert rewards[-1] > 0.7
 
 
+@pytest.mark.slow
 def test_distillation_lowers_the_kl():
     divergences = series("KL", run(sys.executable, "-m", "scripts.examples.distill"))
     assert 0 < divergences[-1] < divergences[0] / 4
 
 
+@pytest.mark.slow
 def test_the_step_benchmark_rotates_the_heads_on_one_model(tmp_path):
     tiny = """
         --num-layers 1 --hidden-size 32 --ffn-hidden-size 32 --kv-channels 4 --vocab-size 512

@@ -23,6 +23,7 @@ def test_it_reports_the_set_up_and_passes():
     assert torch.__version__.split("+")[0] in result.output
 
 
+@pytest.mark.slow
 def test_a_fault_on_the_last_rank_alone_fails_the_run(tmp_path):
     script = tmp_path / "faulty.py"
     script.write_text(

@@ -34,6 +34,7 @@ def count_logits_computed(monkeypatch, like):
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 @pytest.mark.parametrize("into_main_grad", [False, True])
+@pytest.mark.slow_if("triton-False", "triton-True-sum")
 def test_a_reduced_loss(device, monkeypatch, reduction, into_main_grad):
     problem, budget = problem_and_budget(device, bias=True, vocab_size=690)
     exact, weight, mask = problem.exact(), problem.weight, uneven(problem.labels).abs()
@@ -69,6 +70,7 @@ def test_many_chunks_are_summed_in_fp32(monkeypatch):
     assert_gradients(problem.inputs, exact.inputs, 1.5 * torch.finfo(torch.bfloat16).eps)
 
 
+@pytest.mark.slow_if("triton")
 def test_a_second_backward_and_checkpointing(device):
     problem, budget = problem_and_budget(device)
     exact = problem.exact()
@@ -87,6 +89,7 @@ def test_a_second_backward_and_checkpointing(device):
 
 
 @pytest.mark.parametrize("result", ["loss", "log_prob", "logsumexp"])
+@pytest.mark.slow_if("triton-log")
 def test_a_frozen_weight_streams_for_any_gradient(device, monkeypatch, result):
     problem, budget = problem_and_budget(device)
     exact, computed = problem.exact(), count_logits_computed(monkeypatch, problem.weight)
@@ -104,6 +107,7 @@ def test_a_frozen_weight_streams_for_any_gradient(device, monkeypatch, result):
 
 
 @pytest.mark.parametrize("form", ["dense", "top_k"])
+@pytest.mark.slow_if("triton")
 def test_distillation_with_skipped_tokens(device, monkeypatch, form):
     problem, budget = problem_and_budget(device, tokens_that_fit=275 if form == "dense" else 170)
     problem.labels[::25] = -100
@@ -135,6 +139,7 @@ def test_distillation_with_skipped_tokens(device, monkeypatch, form):
 
 
 @pytest.mark.parametrize("gradient", ["follows the mask", "differs at one token", "overflows"])
+@pytest.mark.slow_if("triton")
 def test_a_guessed_mask(device, gradient):
     problem, budget = problem_and_budget(device)
     exact, mask, on_miss = problem.exact(), (uneven(problem.labels) > 0).float(), Mock()

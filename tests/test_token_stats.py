@@ -122,6 +122,7 @@ def test_dense_logits(device, dtype, layout):
 @pytest.mark.parametrize("entropy", [False, True])
 @pytest.mark.parametrize("form", ["lists", "mask"])
 @pytest.mark.parametrize("source", ["linear", "tight", "dense"])
+@pytest.mark.slow_if("triton-linear-lists", "triton-tight")
 def test_support(device, source, form, entropy):
     vocab = 1100 if source == "tight" else 300
     problem = make_problem(
@@ -205,6 +206,7 @@ def test_fp64_logsumexp_of_a_certain_token_has_an_fp64_gradient():
 
 @pytest.mark.parametrize("tight", [False, True])
 @pytest.mark.parametrize("loss", ["entropy", "smoothing"])
+@pytest.mark.slow_if("triton")
 def test_a_common_offset_does_not_leak_where_backward_rewrites_what_was_kept(device, loss, tight):
     """The exponentials are then rounded twice, and neither rounding may reach dX."""
     problem = make_problem((64,), 64, 1100, torch.bfloat16, device)

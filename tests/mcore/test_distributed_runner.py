@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.mcore.jobs import REPOSITORY, torchrun
 
 TESTS = """
@@ -19,6 +21,7 @@ def test_leaves_the_other_waiting():
 """
 
 
+@pytest.mark.slow
 def test_a_failure_on_rank_1_ends_the_run(tmp_path):
     shutil.copy(REPOSITORY / "tests" / "distributed" / "conftest.py", tmp_path)
     (tmp_path / "test_ranks.py").write_text(TESTS)

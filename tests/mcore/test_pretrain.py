@@ -15,6 +15,7 @@ def approx(losses, *iterations):
     return pytest.approx({i: losses[i] for i in iterations}, rel=2e-5)
 
 
+@pytest.mark.slow
 def test_a_run_continues_its_curve_between_stock_and_fused(tmp_path):
     """Stock at TP = 1, then fused at TP = 2, then stock again without the plugin."""
     if torch.__version__ >= "2.12" and "weights_only=True" in python("-c", UNPICKLE).output:
@@ -42,6 +43,7 @@ def test_a_run_continues_its_curve_between_stock_and_fused(tmp_path):
     assert resumed.losses == approx(stock.losses, 5, 6)
 
 
+@pytest.mark.slow
 def test_a_patched_tree_trains_as_the_launcher_does(tmp_path):
     tree = patched_tree(tmp_path)
     flags = (

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# All that CI has no time for. Takes about an hour on two cores, and needs no GPU.
+#   scripts/test_before_release.sh [path ...]    with Megatron-LM checkouts to test too
+set -euo pipefail
+
+scripts=$(dirname "${BASH_SOURCE[0]}")
+unset PYTHONDONTWRITEBYTECODE # as in .ci/run
+
+stage() {
+  printf '\n=== %d:%02d  %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$1"
+}
+
+stage "Every test, with 1 to 4 ranks"
+"$scripts/test.sh" --all
+
+stage "Parity suite and the patch, on each megatron-core"
+"$scripts/test_releases.sh"
+"$scripts/test_releases.sh" --patch
+
+if (($#)); then
+  stage "Parity suite and the patch, on each checkout"
+  "$scripts/test_releases.sh" "$@"
+  "$scripts/test_releases.sh" --patch "$@"
+fi
+
+for torch in oldest newest; do
+  stage "Kernels, autograd, torch.compile and Megatron, on the $torch torch and Triton"
+  export MEGATRON_XENT_TORCH=$torch
+  "$scripts/test.sh" -q -n 2 --dist worksteal --disable-warnings \
+    "tests/test_ahead_of_time.py::test_builds[80]" tests/test_{compile,cross_entropy,skipping}.py
+  "$scripts/test_releases.sh" 0.21.0 # the only one that imports with the newest torch
+done
+
+stage "Passed"
