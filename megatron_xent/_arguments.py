@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 INTEGERS += (torch.uint16, torch.uint32)  # type: ignore[assignment]
+_LARGEST_FP32 = 2.0**126  # whose reciprocal is not denormal
 
 
 def check_tensor(
@@ -49,6 +50,15 @@ def check_number(
     else:
         wanted = f"finite and {'greater than' if strict else 'at least'} {low}"
     raise ValueError(f"{name} must be {wanted}, got {value!r}")
+
+
+def check_fits_fp32(name: str, value: float, *, divides: bool = False) -> None:
+    """Require that fp32 holds this non-negative number, and its reciprocal if it divides."""
+    low = 1 / _LARGEST_FP32 if divides else 0
+    if not low <= value <= _LARGEST_FP32:
+        raise ValueError(
+            f"{name} must be between {low:.2g} and {_LARGEST_FP32:.2g} to fit fp32, got {value!r}"
+        )
 
 
 def check_integer(name: str, value: object) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup, distributed_c10d
 
-from megatron_xent._logits import Logits
+from megatron_xent._logits import LOGITS
 from megatron_xent._targets import Probabilities, Support, TopK
 
-_RECORDS = Logits | Probabilities | Support | TopK
+_RECORDS = (*LOGITS, Probabilities, Support, TopK)
 _CONSTANTS = {"None": None, "True": True, "False": False}
 
 
@@ -38,7 +38,7 @@ def encode(value: object, tensors: list[Tensor], numbers: list[Any]) -> list[str
         return ["text", value]
     if value is None or isinstance(value, bool):
         return [str(value)]
-    if not isinstance(value, Integral | float):
+    if not isinstance(value, (Integral, float)):
         raise TypeError(f"an argument of megatron_xent has the type {type(value).__name__}")
     numbers.append(value)
     return ["number"]

@@ -9,7 +9,7 @@ from megatron_xent._arguments import FLOATS, check_choice, check_number, check_t
 from megatron_xent._blocks import Kind
 from megatron_xent._divergences import Objective
 from megatron_xent._head import Head, make_head, shard_of
-from megatron_xent._logits import DenseLogits, Logits, check_logits
+from megatron_xent._logits import LOGITS, DenseLogits, Logits, check_logits
 from megatron_xent._operator import ABSENT, DETACHED, DIFFERENTIABLE, call_traced
 from megatron_xent._schedules import evaluate
 from megatron_xent._targets import Probabilities, TopK
@@ -110,7 +110,7 @@ def _teacher_head(student: Head, teacher: object, checks: ValueChecks) -> Head:
         check_tensor("teacher.values", values, FLOATS, shape=shape)
         dense = DenseLogits(values, vocab_size=ours.vocab_size, group=ours.group)
         head = replace(make_head(dense, checks), are_probabilities=True)
-    elif isinstance(teacher, Logits):
+    elif isinstance(teacher, LOGITS):
         head = make_head(teacher, checks)
     else:
         raise TypeError(

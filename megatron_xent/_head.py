@@ -143,6 +143,7 @@ def _scale(logits: Logits, like: Tensor, checks: ValueChecks) -> Tensor:
         return like.new_full((math.prod(shape),), 1 / float(temperature), dtype=dtype)
     # In fp64, so that a tensor and a number give the same scale.
     temperature = temperature.to(like.device, torch.float64).expand(shape)
-    bad = ~((temperature > 0) & temperature.isfinite())
+    scale = temperature.reciprocal().to(dtype)
+    bad = ~((scale > 0) & scale.isfinite())
     checks.add("temperature", "must be finite and greater than 0", temperature, bad)
-    return temperature.reciprocal().masked_fill(bad, math.nan).to(dtype).contiguous().view(-1)
+    return scale.masked_fill(bad, math.nan).contiguous().view(-1)

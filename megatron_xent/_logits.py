@@ -2,12 +2,14 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_xent._arguments import (
     FLOATS,
     INTEGERS,
+    check_fits_fp32,
     check_integer,
     check_no_gradient,
     check_number,
@@ -98,10 +100,11 @@ class DenseLogits:
 
 
 Logits = LinearLogits | DenseLogits
+LOGITS = (LinearLogits, DenseLogits)  # before 2.11, torch.compile can't test against a union
 
 
 def check_logits(name: str, logits: object) -> None:
-    if not isinstance(logits, Logits):
+    if not isinstance(logits, LOGITS):
         raise TypeError(f"{name} must be LinearLogits or DenseLogits, got {type(logits).__name__}")
 
 
@@ -134,6 +137,10 @@ def _check_shared_options(logits: Logits) -> None:
         check_number("temperature", temperature, 0, strict=True)
     if logits.softcap is not None:
         check_number("softcap", logits.softcap, 0, strict=True)
+    if per_token_input(logits).dtype != torch.float64:
+        for name, value in (("temperature", temperature), ("softcap", logits.softcap)):
+            if value is not None and not isinstance(value, Tensor):
+                check_fits_fp32(name, value, divides=True)
     if logits.vocab_size is not None:
         check_integer("vocab_size", logits.vocab_size)
         ranks = 1 if logits.group is None else logits.group.size()

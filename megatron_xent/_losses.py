@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from megatron_xent._arguments import check_choice, check_number
+from megatron_xent._arguments import check_choice, check_fits_fp32, check_number
 from megatron_xent._blocks import Rows, Wanted
 from megatron_xent._head import make_head, shard_of
 from megatron_xent._logits import LinearLogits, Logits, check_logits
@@ -84,6 +84,7 @@ def linear_cross_entropy(
 @dataclass(frozen=True)
 class TokenLosses:
     loss: Tensor
+    logsumexp: Tensor
     argmax: Tensor | None = None
     shard_max: tuple[Tensor, Tensor] | None = None  # this rank's largest logit, and its column
 
@@ -109,15 +110,22 @@ def token_losses(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     argmax: bool = False,
+    shard_max: bool = False,
     hint: MaskHint | None = None,
+    raises_early: bool = False,
 ) -> TokenLosses:
-    """`cross_entropy`, with the predictions that Megatron's metrics read from the same pass."""
+    """`cross_entropy`, with the predictions that Megatron's metrics read from the same pass.
+
+    With `raises_early`, a bad label is an error here, and not only in backward.
+    """
     check_logits("logits", logits)
     check_choice("reduction", reduction, REDUCTIONS)
     check_number("label_smoothing", label_smoothing, 0, 1)
     check_number("z_loss", z_loss, 0)
     checks = ValueChecks(shard_of(logits))
     head = make_head(logits, checks)
+    if head.scale.dtype != torch.float64:
+        check_fits_fp32("z_loss", z_loss)
     if is_capturing(head.source):
         hint = None  # both of its uses are checked on the host
     advice = None if hint is None else hint.how_to_stop_skipping
@@ -137,7 +145,7 @@ def token_losses(
             losses = (1 - label_smoothing) * losses + label_smoothing * uniform_loss
         return losses + z_loss * logsumexp.square() if z_loss else losses
 
-    wanted = Wanted(argmax=argmax, total=label_smoothing > 0, shard_max=argmax)
+    wanted = Wanted(argmax=argmax or shard_max, total=label_smoothing > 0, shard_max=shard_max)
     term = SoftmaxTerm(plan_softmax(head, wanted), tokens.labels, wanted)
     forecast = None
     if term.plan.recomputes:
@@ -146,13 +154,15 @@ def token_losses(
             forecast = Forecast(loss_of, mask.view(-1), hint.on_miss)
     (results,) = evaluate(head, tokens, checks, [term], forecast)
     loss = tokens.reduce(loss_of(results), reduction)
+    if raises_early:
+        checks.raise_if_flagged()
     if hint and count and loss.requires_grad and count() < head.tokens:
         rule = f"must be 0, since its loss was skipped ({advice})"
         refuse_gradient_at(mask == 0, loss, checks, rule)
-    if not argmax:
-        return TokenLosses(loss)
-    predictions, top, column = (x.view(head.shape) for x in results[4:] if x is not None)
-    return TokenLosses(loss, predictions, (top, column.clamp(min=0)))
+    found = (x.view(head.shape) for x in (results[1], *results[4:]) if x is not None)
+    logsumexp, predictions = next(found), next(found, None)
+    maxima = (next(found), next(found).clamp(min=0)) if shard_max else None
+    return TokenLosses(loss, logsumexp, predictions, maxima)
 
 
 def describe_schedule(
