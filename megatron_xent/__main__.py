@@ -38,6 +38,10 @@ class _FlagInjector:
                     from megatron_xent.mcore import add_arguments
 
                     return add_arguments(parser).parse_known_args(words, namespace)
+            elif "megatron.training.checkpointing" in sys.modules:
+                from megatron_xent.mcore._flags import watch_checkpoints
+
+                watch_checkpoints()  # to warn of a softcap that this run would lose
             return parse(parser, words, namespace)
 
         argparse.ArgumentParser.parse_known_args = parse_with_flags  # type: ignore[assignment]

@@ -2,20 +2,22 @@
 
 import argparse
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
-import torch.distributed as dist
-from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.tensor_parallel import ColumnParallelLinear
 
 from megatron_xent._plan import MIB
-from megatron_xent.mcore._announce import announce
-from megatron_xent.mcore._layer import FusedOutputLayer, needs_missing_apex
 from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._patch import Models, head_of, language_models, patch_model
+from megatron_xent.mcore._patched_head import PatchedHead
+from megatron_xent.mcore._resume import omitted_flags, on_resume
 from megatron_xent.mcore._seam import check_construction_seam, head_methods
+from megatron_xent.mcore._stats import log_with_megatron
+from megatron_xent.mcore._weight_gradient import construct_without_apex, needs_missing_apex
 
 FLAG = "--fused-lm-head"
 # The rest of each flag's name, the option that it sets, its type and its help.
@@ -25,9 +27,15 @@ _VALUE_FLAGS = (
     ("label-smoothing", "label_smoothing", float, "Smooth the labels by X, in training only."),
     ("z-loss", "z_loss", float, "Add X * logsumexp(logits)**2 to the loss, in training only."),
 )
-_MASK_FLAG, _NO_SKIP_FLAG = "mask-padding", "no-skip"
+_SWITCHES = {
+    "mask-padding": "Give no probability to the rows that pad the tokenizer's vocabulary.",
+    "no-skip": "Compute the losses of tokens whose loss_mask is 0, which otherwise read 0.",
+    "strict": "Fail the first step if the head would stay stock.",
+    "log-stats": "Log token accuracy, mean and largest logsumexp, and z-loss on its own.",
+}
 
 _parsed = argparse.Namespace(fused_lm_head=False)  # the latest arguments that held the flags
+_patched_from: weakref.WeakKeyDictionary[PatchedHead, Any] = weakref.WeakKeyDictionary()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -44,16 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     )
     for name, _, kind, description in _VALUE_FLAGS:
         group.add_argument(f"{FLAG}-{name}", type=kind, metavar="X", help=description)
-    group.add_argument(
-        f"{FLAG}-{_MASK_FLAG}",
-        action="store_true",
-        help="Give no probability to the rows that pad the tokenizer's vocabulary.",
-    )
-    group.add_argument(
-        f"{FLAG}-{_NO_SKIP_FLAG}",
-        action="store_true",
-        help="Compute the losses of tokens whose loss_mask is 0, which otherwise read 0.",
-    )
+    for name, description in _SWITCHES.items():
+        group.add_argument(f"{FLAG}-{name}", action="store_true", help=description)
     parse = parser.parse_known_args
 
     def parse_and_apply(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
@@ -66,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         if arguments.fused_lm_head:
             _patch_models_when_built()
         _parsed = arguments
+        watch_checkpoints()
         return arguments, rest
 
     vars(parser)["parse_known_args"] = parse_and_apply
@@ -81,17 +82,41 @@ def patch_from_arguments(model: Models, arguments: Any) -> Models:
     options = _options_from(arguments)
     if not arguments.fused_lm_head:
         return model
-    if _value(arguments, _MASK_FLAG):
+    if _value(arguments, "mask-padding"):
         from megatron.training import get_tokenizer
 
         options["vocab_size"] = get_tokenizer().vocab_size
-    patch_model(model, skip_masked_tokens=not _value(arguments, _NO_SKIP_FLAG), **options)
+    if _value(arguments, "strict"):
+        options["strict"] = True
+    if logs_stats := bool(_value(arguments, "log-stats")):
+        log_with_megatron()
+    patch_model(model, skip_masked_tokens=not _value(arguments, "no-skip"), **options)
     for head in filter(None, map(head_of, language_models(model))):
-        head.expects_labels = True
-        # Of rank 0's interleaved chunks, only one has the embedding.
-        if head.model.pre_process and (not dist.is_initialized() or dist.get_rank() == 0):
-            head.on_first_call = announce
+        head.expects_labels = head.loss.announces = True
+        head.loss.logs_stats = logs_stats
+        _patched_from[head] = arguments
+    watch_checkpoints()
     return model
+
+
+def watch_checkpoints() -> None:
+    on_resume(_restore_flags)
+
+
+def _restore_flags(saved: Any) -> None:
+    from megatron.training import get_args
+
+    # Megatron's own arguments go into the next checkpoint, so all ranks need them changed.
+    omitted = omitted_flags(saved, get_args())
+    if not omitted:
+        return
+    vars(get_args()).update(omitted)
+    for head, arguments in list(_patched_from.items()):
+        if head_of(model := head.model) is not head:  # patched again since
+            continue
+        for name, value in omitted.items():
+            setattr(arguments, name, getattr(arguments, name, None) or value)
+        patch_from_arguments(model, arguments)
 
 
 def _value(arguments: Any, name: str) -> Any:
@@ -99,14 +124,15 @@ def _value(arguments: Any, name: str) -> Any:
 
 
 def _options_from(arguments: Any) -> dict[str, Any]:
-    options = {}
-    for name, option, *_ in (*_VALUE_FLAGS, (_MASK_FLAG, None), (_NO_SKIP_FLAG, None)):
+    options: dict[str, Any] = {}
+    values = {name: option for name, option, *_ in _VALUE_FLAGS}
+    for name in (*values, *_SWITCHES):
         value = _value(arguments, name)
         if value is None or value is False:
             continue
         if not arguments.fused_lm_head:
             raise ValueError(f"{FLAG}-{name} needs {FLAG}")
-        if option is not None:
+        if option := values.get(name):
             options[option] = value * MIB if option == "memory_budget" else value
             try:
                 HeadOptions(**options)
@@ -133,15 +159,23 @@ def _patch_models_when_built() -> None:
 
 
 def _without_apex(construct: Callable) -> Callable:
-    """Have a model build our layer where the stock one would refuse for want of Apex."""
+    """Let a model build its output layer, which would otherwise refuse for want of Apex."""
 
     @functools.wraps(construct)
     def construct_model(model: Any, *args: Any, **kwargs: Any) -> None:
         config = args[0] if args else kwargs.get("config")
         if not (_parsed.fused_lm_head and config and needs_missing_apex(config)):
             return construct(model, *args, **kwargs)
-        # Only the output layer is looked up under this name; the others come from specs.
-        with assigned(tensor_parallel, "ColumnParallelLinear", FusedOutputLayer):
+        stock = ColumnParallelLinear.__init__
+
+        @functools.wraps(stock)
+        def construct_layer(layer: Any, *args: Any, **kwargs: Any) -> None:
+            is_output = args[1:2] == (getattr(model, "vocab_size", None),)
+            if is_output and "skip_weight_param_allocation" in kwargs:
+                return construct_without_apex(stock, layer, *args, **kwargs)
+            return stock(layer, *args, **kwargs)
+
+        with mock.patch.object(ColumnParallelLinear, "__init__", construct_layer):
             return construct(model, *args, **kwargs)
 
     return construct_model

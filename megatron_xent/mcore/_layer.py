@@ -1,36 +1,25 @@
 """Megatron's output layer, able to go from hidden states to losses without forming the logits."""
 
-import copy
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import layers
-from megatron.core.utils import get_pg_size
+from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
 from megatron_xent import DenseLogits, LinearLogits
 from megatron_xent._arguments import INTEGERS, check_tensor
 from megatron_xent._logits import token_shape
 from megatron_xent._losses import TokenLosses, token_losses
-from megatron_xent.mcore._deferred import Projection, defer
-from megatron_xent.mcore._obstacles import StockPathWarnings, awaits_backward, projection_obstacle
+from megatron_xent.mcore._obstacles import is_megatrons, name_of, projection_obstacle
 from megatron_xent.mcore._options import HeadOptions
+from megatron_xent.mcore._reporter import Reporter
 from megatron_xent.mcore._seam import check_layer_seam
 from megatron_xent.mcore._stock_path import cap_and_mask, dense_logits, sharding_group
+from megatron_xent.mcore._weight_gradient import claim_main_grad, construct_without_apex
 
 IGNORE_INDEX = -1
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerMode:
-    """What a patched model asks of its layer, for the length of one call."""
-
-    defers: bool = False  # return a stand-in for the logits
-    raw: bool = False  # leave softcap and mask to the model, since an adapter adds to the logits
-    is_untied: bool = False  # no embedding has the layer's own weight, which only the model knows
 
 
 class FusedOutputLayer(layers.ColumnParallelLinear):
@@ -48,22 +37,23 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
     tensor_model_parallel = True
     partition_dim = 0
 
-    _mode = LayerMode()
-    _options: HeadOptions
-    _warn: Callable[[str], None]
-
     def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
         check_layer_seam()
         names = [field.name for field in dataclasses.fields(HeadOptions) if field.name in kwargs]
         options = HeadOptions(**{name: kwargs.pop(name) for name in names})
         options.check_vocabulary(output_size)
-        stock_config = config
-        if needs_missing_apex(config):
-            stock_config = copy.copy(config)
-            stock_config.gradient_accumulation_fusion = False
-        super().__init__(input_size, output_size, config=stock_config, **kwargs)
-        self.config = config
-        self._options, self._warn = options, StockPathWarnings(config)
+        construct = layers.ColumnParallelLinear.__init__
+        construct_without_apex(construct, self, input_size, output_size, config=config, **kwargs)
+        is_pipelined = config.pipeline_model_parallel_size > 1
+        self._reporter = Reporter(speaks=is_pipelined and get_pg_rank(self.tp_group) == 0)
+        self._options, self._is_lent = options, False
+
+    def _lend(self, options: HeadOptions, reporter: Reporter) -> dict[str, Any]:
+        """Take a patched model's options, which it then applies to logits. Return the old state."""
+        lent = {"_options": options, "_reporter": reporter, "_is_lent": True}
+        state = {name: vars(self)[name] for name in lent}
+        self.__dict__.update(lent)
+        return state
 
     def forward(
         self,
@@ -77,48 +67,19 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         """Stock's (logits, bias), or with `labels` each token's loss. A negative label gives 0."""
         if labels is not None:
             return self._losses(input_, weight, labels)
-        stock = functools.partial(self._stock_logits, weight, runtime_gather_output, args, kwargs)
-        bias = self.bias if self.skip_bias_add else None
-        if self._mode.defers:
-            obstacle = self._call_obstacle(runtime_gather_output, args, kwargs)
-            if obstacle is None:
-                return defer(self._projection(input_, weight, stock, kwargs)), bias
-            self._warn(obstacle)
-        return stock(input_, raw=self._mode.raw), bias
+        logits, bias = super().forward(input_, weight, runtime_gather_output, *args, **kwargs)
+        return logits if self._is_lent else self._cap_and_mask(logits), bias
 
-    def _stock_logits(
-        self,
-        weight: Tensor | None,
-        gather: bool | None,
-        args: tuple,
-        kwargs: dict[str, Any],
-        hidden: Tensor,
-        raw: bool = False,
-    ) -> Tensor:
-        logits, _ = super().forward(hidden, weight, gather, *args, **kwargs)
-        if raw:
-            return logits
+    def _cap_and_mask(self, logits: Tensor) -> Tensor:
         group = sharding_group(logits, self.output_size, self.tp_group)
         return cap_and_mask(logits, self._options, group)
 
-    def _call_obstacle(self, gather: bool | None, args: tuple, kwargs: dict) -> str | None:
-        if (self.gather_output if gather is None else gather) and get_pg_size(self.tp_group) > 1:
-            return "the logits are gathered (parallel_output=False or runtime_gather_output)"
-        # The kernels never round the logits, so they meet any output_dtype.
-        for name, value in [*enumerate(args, start=4), *kwargs.items()]:
-            if name != "output_dtype" and value is not None and value is not False:
-                return f"output_layer is given the argument {name}"
-        return None
-
-    def _projection(
-        self, hidden: Tensor, weight: Tensor | None, stock: Callable, kwargs: dict[str, Any]
-    ) -> Projection:
-        fused = self._linear_logits(hidden, weight)
-        length = len(hidden) * (get_pg_size(self.tp_group) if self.sequence_parallel else 1)
-        shape = (length, *hidden.shape[1:-1], self.output_size_per_partition)
-        dtype = kwargs.get("output_dtype") or getattr(self, "output_dtype", None) or hidden.dtype
-        signals: list[Callable] | None = [] if awaits_backward(self) else None
-        return Projection(fused, stock, self._warn, shape, dtype, signals=signals)
+    def _obstacle(self) -> str | None:
+        if not is_megatrons(self._forward_impl):
+            return f"{name_of(self._forward_impl)} replaces the product of ColumnParallelLinear"
+        if getattr(self.config, "fp8_output_proj", False):
+            return "fp8_output_proj is set"
+        return projection_obstacle(self)
 
     def _linear_logits(self, hidden: Tensor, weight: Tensor | None) -> LinearLogits:
         weight = self.weight if weight is None else weight
@@ -127,15 +88,6 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         expected = (self.output_size_per_partition, self.input_size)
         if weight.shape != expected:
             raise ValueError(f"weight must have shape {expected}, got {tuple(weight.shape)}")
-        into_main_grad = _takes_main_grad(weight, self.config)
-        if into_main_grad:
-            # Ahead of backward, where a stock user of this weight would else return garbage.
-            vars(weight)["zero_out_wgrad"] = True
-            # DDP adds the placeholder gradient to main_grad, which costs nothing if it is sparse.
-            # An embedding's own placeholder cannot be summed with a sparse one.
-            under_ddp = hasattr(weight, "grad_added_to_main_grad")
-            is_untied = weight is self.weight and self._mode.is_untied
-            vars(weight)["sparse_placeholder_grad"] = under_ddp and is_untied
         return LinearLogits(
             hidden,
             weight,
@@ -145,17 +97,17 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
             group=self.tp_group,
             sequence_parallel=self.sequence_parallel,
             reduce_hidden_grad=self.sequence_parallel or not self.disable_grad_reduce,
-            accumulate_into_main_grad=into_main_grad,
+            accumulate_into_main_grad=claim_main_grad(weight, self.config, is_untied=False),
             memory_budget=self._options.memory_budget,
         )
 
     @torch.compiler.disable(reason="a write to main_grad can't be traced")
     def _losses(self, hidden: Tensor, weight: Tensor | None, labels: Tensor) -> Tensor:
         logits: LinearLogits | DenseLogits
-        if obstacle := projection_obstacle(self):
-            self._warn(obstacle)
-            values = self._stock_logits(weight, False, (), {}, hidden)
-            logits = dense_logits(values, self._options, self.tp_group)
+        if obstacle := self._obstacle():
+            self._reporter.stays_stock(obstacle, self._options.strict)
+            values, _ = super().forward(hidden, weight, False)
+            logits = dense_logits(self._cap_and_mask(values), self._options, self.tp_group)
         else:
             logits = self._linear_logits(hidden, weight)
         losses = megatron_losses(logits, labels, **self._options.loss_terms(self.training))
@@ -174,23 +126,5 @@ def megatron_losses(
         )
     if labels.is_signed():
         labels = labels.clamp(min=IGNORE_INDEX)
-    return token_losses(logits, labels.t(), ignore_index=IGNORE_INDEX, **terms)
-
-
-def needs_missing_apex(config: Any) -> bool:
-    """Whether the constructor of `ColumnParallelLinear` would refuse this configuration."""
-    return config.gradient_accumulation_fusion and not layers._grad_accum_fusion_available
-
-
-def _takes_main_grad(weight: Tensor, config: Any) -> bool:
-    """Whether the weight's gradient can go straight into `main_grad`."""
-    if not (weight.requires_grad and torch.is_grad_enabled()):
-        return False
-    # Megatron-FSDP allocates main_grad only once it has seen an ordinary gradient.
-    if hasattr(weight, "__fsdp_param__") or getattr(weight, "main_grad", None) is None:
-        return False
-    if config.gradient_accumulation_fusion:
-        return True
-    # Megatron's DDP would add it there anyway, unless a hook wants to see or change it first.
-    has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
-    return hasattr(weight, "grad_added_to_main_grad") and not has_hooks
+    # Megatron checks the loss before backward, and takes a bad label's NaN for a hardware fault.
+    return token_losses(logits, labels.t(), ignore_index=IGNORE_INDEX, raises_early=True, **terms)

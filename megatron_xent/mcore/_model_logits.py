@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from megatron_xent import DenseLogits, LinearLogits
+from megatron_xent.mcore._capture import Capture
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._patch import (
@@ -17,7 +18,7 @@ from megatron_xent.mcore._patch import (
     head_of,
     language_models,
 )
-from megatron_xent.mcore._patched_head import Capture, PatchedHead
+from megatron_xent.mcore._patched_head import PatchedHead
 from megatron_xent.mcore._seam import head_method
 from megatron_xent.mcore._stock_path import dense_logits
 
@@ -28,7 +29,7 @@ def model_logits(
     """Run `model(*args, **kwargs)`, and describe its logits instead of computing them.
 
     The last pipeline stage gives `LinearLogits` for `token_stats`, `cross_entropy` or
-    `distillation_loss`, with the model's group, sequence parallelism, muP scale and `main_grad`,
+    `distillation_loss`, with the model's group, sequence parallelism, scale, cap and `main_grad`,
     and with the options of `patch_model` if it is patched. They are sequence first, so labels and
     a per-token `temperature` are [s, b]. Other stages give the model's output, to be sent on.
     A head that cannot be fused gives `DenseLogits`, with one warning that says why.
@@ -45,20 +46,22 @@ def model_logits(
     if len(chunks) > 1 or head_method(chunks[0]) is None:
         names = ", ".join(type(chunk).__name__ for chunk in chunks)
         raise TypeError(f"model must hold one GPTModel, HybridModel or MambaModel, got {names}")
+    if getattr(chunks[0], "output_layer", None) is None:
+        raise TypeError(f"{type(chunks[0]).__name__} has no output_layer, and so no logits")
 
-    capture = Capture(_fsdp_obstacle(model))
+    capture = Capture(temperature, _fsdp_obstacle(model))
     with _capturing(chunks[0], capture) as head:
         output = model(*args, **kwargs)
     # Multimodal models return (output, loss mask).
     output = output[0] if isinstance(output, tuple) else output
     if capture.output is None:
         raise RuntimeError("the model's forward does not go through Megatron's own head")
-    if capture.projection is None:
+    if capture.logits is None:
         values = output.transpose(0, 1)
-        return dense_logits(values, head.options, head.group_of(values), temperature)
+        return dense_logits(values, head.options, head.loss.group_of(values), temperature)
     if output is not capture.output:
-        raise RuntimeError("the model's forward changes the logits after Megatron's own head")
-    return capture.projection.logits(temperature)
+        raise RuntimeError("a wrapper changes the logits after the language model's forward")
+    return capture.logits
 
 
 def _fsdp_obstacle(model: Module) -> str | None:

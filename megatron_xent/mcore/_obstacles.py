@@ -1,30 +1,41 @@
-"""Why a head has to stay stock, in words for the user. None means that nothing is in the way."""
+"""Why a head has to stay stock, as far as can be told before it runs. None means that nothing is
+in the way. Causes are in words for the user."""
 
+import functools
 import sys
-import warnings
-import weakref
 from typing import Any
 
-import torch.distributed as dist
-from megatron.core.tensor_parallel import layers
+from megatron.core import tensor_parallel
+from megatron.core.models.common.language_module import language_module
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 
-# These need real logits, another kind of layer, or bit-for-bit stock results.
+from megatron_xent.mcore._culprit import method_name
+from megatron_xent.mcore._override import Override
+from megatron_xent.mcore._seam import LOSS_METHOD
+
+# These need real logits, or bit-for-bit stock results.
 _CONFIG_OPTIONS = (
-    "fp8_output_proj",
     "defer_embedding_wgrad_compute",
     "batch_invariant_mode",
     "mtp_kl_loss_weight",
     "config_logger_dir",
 )
-# Megatron-FSDP's hooks. One asks to be told when backward reaches the layer; neither reads values.
-_BACKWARD_SIGNAL = "create_custom_backward_hook.<locals>.forward_hook"
-_HARMLESS_HOOKS = (_BACKWARD_SIGNAL, "_release_module_fp8_transpose_cache")
-
-
-def config_obstacle(config: Any) -> str | None:
-    return next((f"{name} is set" for name in _CONFIG_OPTIONS if getattr(config, name, None)), None)
+# Two of Megatron-FSDP's, which read no values, and ours.
+_HARMLESS_HOOKS = (
+    "create_custom_backward_hook.<locals>.forward_hook",
+    "_release_module_fp8_transpose_cache",
+    "PatchedHead._cap_and_mask",
+)
+_LOSS_SLOT = "vocab_parallel_cross_entropy"
+# Megatron's implementations of plain cross-entropy, and its arguments that don't change the loss.
+_PLAIN_LOSSES = {
+    *(_LOSS_SLOT, "fused_vocab_parallel_cross_entropy", "unfused_cross_entropy"),
+    *("te_cross_entropy", "liger_cross_entropy"),
+}
+_PLAIN_LOSS_ARGUMENTS = {"cuda_graph_capturable", "grad_fp8_format"}
 
 
 def projection_obstacle(layer: Any) -> str | None:
@@ -33,24 +44,39 @@ def projection_obstacle(layer: Any) -> str | None:
         return "gtp_remat_size is above 1"
     if layer.explicit_expert_comm:
         return "is_expert is set on the output layer"
-    for method in (layers.ColumnParallelLinear.forward, layer._forward_impl):
-        if getattr(method, "__globals__", None) is not vars(layers):
-            return f"{_name(method)} replaces the forward of ColumnParallelLinear"
-    return config_obstacle(layer.config)
+    if not is_megatrons(forward := ColumnParallelLinear.forward):
+        return f"{name_of(forward)} replaces the forward of ColumnParallelLinear"
+    chosen = (name for name in _CONFIG_OPTIONS if getattr(layer.config, name, None))
+    return next((f"{name} is set" for name in chosen), None)
 
 
-def interception_obstacle(model: Module, layer: Module, fused_forward: Any) -> str | None:
-    """Who stands between the layer and the loss, and may need the logits' values."""
+def layer_obstacle(model: Any) -> str | None:
+    """What keeps the product of a model's output layer from being held back."""
+    layer = model.output_layer
+    # The other kinds of model ignore this option.
+    if isinstance(model, GPTModel) and getattr(model.config, "fp8_output_proj", False):
+        return "fp8_output_proj is set"
     if isinstance(model, FSDPModule) or isinstance(layer, FSDPModule):
         return "torch FSDP2 (use_torch_fsdp2) reshards the head's weight"
+    linears = [part for part in layer.modules() if isinstance(part, ColumnParallelLinear)]
+    if not linears:
+        return f"{method_name(layer, 'forward')} does not use a ColumnParallelLinear"
+    found = (*map(_interception_obstacle, [layer, *linears]), *map(projection_obstacle, linears))
+    return next(filter(None, found), None) or _observer_obstacle()
+
+
+def _interception_obstacle(layer: Module) -> str | None:
+    """Who was put on this very layer, most likely to see the logits' values."""
     if "forward" in vars(layer):
-        return f"output_layer has a forward of its own, {_name(layer.forward)}"
-    if type(layer).forward is not fused_forward:
-        return f"output_layer is a {type(layer).__name__}, with a forward of its own"
+        return f"output_layer has a forward of its own, {name_of(layer.forward)}"
     for hooks in (layer._forward_hooks, layer._backward_hooks, layer._backward_pre_hooks):
         for hook in hooks.values():
-            if not _name(hook).endswith(_HARMLESS_HOOKS):
-                return f"output_layer has a hook, {_name(hook)}"
+            if not name_of(hook).endswith(_HARMLESS_HOOKS):
+                return f"output_layer has a hook, {name_of(hook)}"
+    return None
+
+
+def _observer_obstacle() -> str | None:
     # The module is absent before 0.20, and loaded by the models from then on.
     observation = sys.modules.get("megatron.core.tensor_observation")
     for kind in ("output_logits", "mtp_logits"):
@@ -59,34 +85,45 @@ def interception_obstacle(model: Module, layer: Module, fused_forward: Any) -> s
     return None
 
 
-def awaits_backward(layer: Module) -> bool:
-    return any(_name(hook).endswith(_BACKWARD_SIGNAL) for hook in layer._forward_hooks.values())
+def loss_obstacle(model: Any) -> str | None:
+    """What makes Megatron's own loss method anything but plain cross-entropy."""
+    if not is_megatrons(method := getattr(language_module.LanguageModule, LOSS_METHOD)):
+        return f"{name_of(method)} replaces LanguageModule.{LOSS_METHOD}"
+    places: list[tuple[Any, str]] = [(model, _LOSS_SLOT)]
+    if kernels := sys.modules.get("megatron.core.ops.loss.cross_entropy"):
+        places += [(kernels, _LOSS_SLOT)]
+    if not hasattr(model, _LOSS_SLOT):  # before 0.21, the method looks these up at each call
+        places += [(tensor_parallel, _LOSS_SLOT), (language_module, f"fused_{_LOSS_SLOT}")]
+    for owner, name in places:
+        function = getattr(owner, name, None)
+        if function is not None and not _is_plain_loss(function):
+            where = getattr(owner, "__name__", type(owner).__name__)
+            return f"{where}.{name} is {name_of(function)}, not Megatron's plain cross-entropy"
+    return None
 
 
-def _name(function: Any) -> str:
+def _is_plain_loss(function: Any) -> bool:
+    if isinstance(function, functools.partial):
+        is_plain = not function.args and function.keywords.keys() <= _PLAIN_LOSS_ARGUMENTS
+        return is_plain and _is_plain_loss(function.func)
+    return is_megatrons(function) and function.__name__ in _PLAIN_LOSSES
+
+
+def runs_foreign_code(model: Any) -> bool:
+    """Whether code that is not Megatron's may stand between the product and the loss."""
+    own = ("megatron.core.", "megatron_xent.")
+    if not all(type(part).__module__.startswith(own) for part in (model, model.output_layer)):
+        return True
+    shadowing = (value for name, value in vars(model).items() if hasattr(type(model), name))
+    return any(callable(value) and not isinstance(value, Override) for value in shadowing)
+
+
+def is_megatrons(function: Any) -> bool:
+    """By its globals, since a wrapper often copies the name and module of what it wraps."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("megatron.core.")
+
+
+def name_of(function: Any) -> str:
+    if isinstance(function, functools.partial):
+        return f"{name_of(function.func)} with {', '.join(function.keywords) or 'arguments'} bound"
     return getattr(function, "__qualname__", type(function).__name__)
-
-
-class StockPathWarnings:
-    """Warns once for each cause."""
-
-    def __init__(self, config: Any) -> None:
-        self._given: set[str] = set()
-        self._pipelined = config.pipeline_model_parallel_size > 1
-
-    def __call__(self, cause: str) -> None:
-        if cause in self._given:
-            return
-        self._given.add(cause)
-        # Megatron's scripts mute UserWarning on all ranks but 0, which a pipeline leaves headless.
-        muted = self._pipelined and dist.is_initialized() and dist.get_rank() > 0
-        category = RuntimeWarning if muted else UserWarning
-        warnings.warn(f"megatron_xent: the LM head stays stock: {cause}", category, stacklevel=2)
-
-
-_WARNINGS: weakref.WeakKeyDictionary[Module, StockPathWarnings] = weakref.WeakKeyDictionary()
-
-
-def warnings_of(model: Any) -> StockPathWarnings:
-    """A model's warnings, which are not repeated when it is patched again."""
-    return _WARNINGS.setdefault(model, StockPathWarnings(model.config))

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from megatron_xent._arguments import check_integer, check_number
+from megatron_xent._arguments import check_fits_fp32, check_integer, check_number
 from megatron_xent._logits import DEFAULT_BUDGET
 
 
@@ -17,18 +17,22 @@ class HeadOptions:
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     skip_masked_tokens: bool = True
+    strict: bool = False
 
     def __post_init__(self) -> None:
         check_number("memory_budget", self.memory_budget, 0, strict=True)
         check_number("label_smoothing", self.label_smoothing, 0, 1)
         check_number("z_loss", self.z_loss, 0)
+        check_fits_fp32("z_loss", self.z_loss)
         if self.softcap is not None:
             check_number("softcap", self.softcap, 0, strict=True)
+            check_fits_fp32("softcap", self.softcap, divides=True)
         if self.vocab_size is not None:
             check_integer("vocab_size", self.vocab_size)
             check_number("vocab_size", self.vocab_size, 1)
-        if not isinstance(skips := self.skip_masked_tokens, bool):
-            raise TypeError(f"skip_masked_tokens must be True or False, got {skips!r}")
+        for name in ("skip_masked_tokens", "strict"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, got {value!r}")
 
     def check_vocabulary(self, padded_size: int) -> None:
         if self.vocab_size is not None and self.vocab_size > padded_size:

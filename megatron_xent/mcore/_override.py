@@ -9,10 +9,8 @@ from typing import Any
 class Override:
     """Installs itself as `owner.name`. `function` is a bound method, which `deepcopy` rebinds."""
 
-    def __init__(
-        self, owner: Any, name: str, function: Callable, keep_signature: bool = True
-    ) -> None:
-        self._owner, self._name, self._keep_signature = owner, name, keep_signature
+    def __init__(self, owner: Any, name: str, function: Callable) -> None:
+        self._owner, self.name = owner, name
         self._function: Callable | None = function
         self._shadowed = vars(owner).get(name)
         setattr(owner, name, self)
@@ -23,28 +21,28 @@ class Override:
     @property
     def __signature__(self) -> inspect.Signature:
         """Megatron inspects these methods to learn which arguments it may pass."""
-        shown = None if self._keep_signature else self._function
-        return inspect.signature(shown or self.original)
+        return inspect.signature(self.original)
 
     @property
     def original(self) -> Callable:
-        return self._shadowed or getattr(type(self._owner), self._name).__get__(self._owner)
+        return self._shadowed or getattr(type(self._owner), self.name).__get__(self._owner)
 
     def wraps(self, function: Callable) -> bool:
         """Whether the overridden method is this function."""
         return getattr(self.original, "__func__", None) is function
 
-    def replaces_only(self, function: Callable) -> bool:
-        """Whether nobody else has overridden this function, before or since."""
-        return self.wraps(function) and vars(self._owner).get(self._name) is self
+    def rival(self) -> Callable | None:
+        """What someone else has put on this very object, before or since."""
+        current = vars(self._owner).get(self.name)
+        return self._shadowed if current is self else current
 
     def remove(self) -> None:
         # Someone who has wrapped this override since keeps calling it, and now gets the original.
         self._function = None
-        if vars(self._owner).get(self._name) is self:
-            delattr(self._owner, self._name)
+        if vars(self._owner).get(self.name) is self:
+            delattr(self._owner, self.name)
             if self._shadowed is not None:
-                setattr(self._owner, self._name, self._shadowed)
+                setattr(self._owner, self.name, self._shadowed)
 
 
 class Arguments:

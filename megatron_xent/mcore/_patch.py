@@ -8,9 +8,9 @@ from megatron.core.models.common.language_module.language_module import Language
 from torch.nn import Module
 
 from megatron_xent.mcore._layer import FusedOutputLayer
-from megatron_xent.mcore._obstacles import warnings_of
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._patched_head import PatchedHead
+from megatron_xent.mcore._reporter import reporter_of
 from megatron_xent.mcore._seam import check_model_seam, head_method
 
 Models = TypeVar("Models", bound=Module | Sequence[Module])
@@ -33,6 +33,7 @@ def patch_model(model: Models, **options: Any) -> Models:
         label_smoothing: As in PyTorch, over the real vocabulary. In training only.
         z_loss: Adds z_loss * logsumexp(z)**2 to each token's loss. In training only.
         skip_masked_tokens: False computes the losses of tokens whose `loss_mask` is 0 too.
+        strict: A head that would stay stock fails the first step, in place of the warning.
     """
     asked = HeadOptions(**options)
     chunks = language_models(model)
@@ -40,12 +41,14 @@ def patch_model(model: Models, **options: Any) -> Models:
         check_patchable(chunk, asked)
     for chunk in chunks:
         detach_head(chunk)
+        if not _holds_head(chunk):
+            continue
         if head_method(chunk) is None:
-            warnings_of(chunk)(_unsupported(chunk))
+            reporter_of(chunk).stays_stock(_unsupported(chunk))
             continue
         head = attach_head(chunk, options)
-        if chunk.post_process and (obstacle := head.obstacle()):
-            head.warn(obstacle)
+        if not head.options.strict and (obstacle := head.obstacle()):
+            head.report(obstacle)
     return model
 
 
@@ -76,6 +79,12 @@ def check_patchable(chunk: Any, options: HeadOptions) -> None:
         options.check_vocabulary(chunk.vocab_size)
     elif options.changes_logits or options.loss_terms(training=True):
         raise ValueError(f"{options} cannot be applied: {_unsupported(chunk)}")
+    elif options.strict and _holds_head(chunk):  # such a model has no step that we could fail
+        reporter_of(chunk).stays_stock(_unsupported(chunk), strict=True)
+
+
+def _holds_head(chunk: Any) -> bool:
+    return getattr(chunk, "post_process", True)
 
 
 def head_of(chunk: Any) -> PatchedHead | None:

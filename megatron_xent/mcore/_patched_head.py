@@ -1,274 +1,296 @@
-"""One patched model: two of its methods are overridden, so that its layer and its loss meet."""
+"""One patched model: a few of its methods are overridden, so that its layer and its loss meet."""
 
 import contextlib
-import dataclasses
-import inspect
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
-from megatron.core.tensor_parallel.layers import ColumnParallelLinear
-from megatron.core.transformer import multi_token_prediction
+from megatron.core.utils import get_pg_size
 from torch import Tensor
 
-from megatron_xent._losses import MaskHint
-from megatron_xent.mcore._deferred import DeferredLogits, Projection
-from megatron_xent.mcore._layer import IGNORE_INDEX, FusedOutputLayer, LayerMode, megatron_losses
+from megatron_xent.mcore._capture import Capture
+from megatron_xent.mcore._culprit import method_name
+from megatron_xent.mcore._deferred import DeferredLogits
+from megatron_xent.mcore._head_call import HeadCall, formed_only
+from megatron_xent.mcore._head_loss import HeadLoss
+from megatron_xent.mcore._layer import IGNORE_INDEX, FusedOutputLayer
 from megatron_xent.mcore._obstacles import (
-    config_obstacle,
-    interception_obstacle,
-    projection_obstacle,
-    warnings_of,
+    is_megatrons,
+    layer_obstacle,
+    loss_obstacle,
+    name_of,
+    runs_foreign_code,
 )
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._override import Arguments, Override, assigned
+from megatron_xent.mcore._reporter import reporter_of
 from megatron_xent.mcore._seam import LOSS_METHOD, head_method, positional_names
-from megatron_xent.mcore._stock_path import cap_and_mask, dense_logits, sharding_group
-
-# From 0.19 on, MTP logs how often each head's argmax is right.
-_MTP_READS_ARGMAX = hasattr(multi_token_prediction, "_compute_mtp_acceptance_counts")
-_HOW_TO_STOP_SKIPPING = "pass --fused-lm-head-no-skip, or skip_masked_tokens=False"
-
-
-@dataclasses.dataclass
-class _Call:
-    """One pass through the head's method."""
-
-    labels: Tensor | None  # the main head's; MTP's heads get rolled copies of these two
-    loss_mask: Tensor | None
-    applied_terms: bool = False
-    gave_logits: bool = False
-
-
-@dataclasses.dataclass
-class Capture:
-    """A request for the main head's logits in place of its loss."""
-
-    obstacle: str | None = None
-    projection: Projection | None = None
-    output: Tensor | None = None  # what the model was given to return
-
-    def take(self, logits: Tensor) -> Tensor:
-        if not isinstance(logits, DeferredLogits):
-            self.output = logits
-        elif logits.dense is not None:
-            self.output = logits.dense
-        else:
-            self.projection = logits.projection
-            self.output = torch.empty(0, dtype=torch.float32, device=logits.device)
-        return self.output
+from megatron_xent.mcore._second_cap import SecondCapGuard
+from megatron_xent.mcore._stock_path import cap_and_mask
 
 
 class PatchedHead:
-    """The fused head of one model chunk. It holds no tensor between calls."""
+    """The fused head of the last pipeline chunk. It holds no tensor between calls."""
 
     def __init__(self, model: Any, options: HeadOptions) -> None:
         self.model, self.options = model, options
-        self.warn = warnings_of(model)
-        # Told of the first fused loss, or on other pipeline stages of the first output.
-        self.on_first_call: Callable[[PatchedHead, Any], None] | None = None
-        self.expects_labels = False
+        self.loss = HeadLoss(model, options)
+        self.expects_labels = options.strict
         self.capture: Capture | None = None
-        self._call: _Call | None = None
-        self._has_missed = False  # a gradient has arrived that is not proportional to the mask
+        self._reporter = reporter_of(model)
+        self._call: HeadCall | None = None
+        self._obstacle: str | None = None  # of the call under way
+        self._layer: Any = None
+        self._hook: Any = None
         self._adopted: list[tuple[Any, dict[str, Any]]] = []
         method = head_method(model)
         assert method is not None
-        self._positional_names = positional_names(model, method)
-        self._run_method = Override(model, method, self._run)
-        self._loss_method = Override(model, LOSS_METHOD, self._loss, keep_signature=False)
-        self._adopt_layer()
+        self._head_method = Override(model, method, self._run_head)
+        self._loss_method = Override(model, LOSS_METHOD, self._run_loss)
+        self._overrides = [self._head_method, self._loss_method]
+        if method != "forward" and not is_megatrons(type(model).forward):
+            # A subclass may ask for logits, and take them on to the loss itself.
+            self._forward_method = Override(model, "forward", self._run_forward)
+            self._overrides.append(self._forward_method)
+        self._names = {it.name: positional_names(model, it.name) for it in self._overrides}
+        self._follow_layer()
 
     def remove(self) -> None:
-        self._run_method.remove()
-        self._loss_method.remove()
+        for override in self._overrides:
+            override.remove()
+        if self._hook is not None:
+            self._hook.remove()
         for layer, state in self._adopted:
-            if state:
-                vars(layer).update(state)
-            elif type(layer) is FusedOutputLayer:
-                layer.__class__ = ColumnParallelLinear
-                del layer._options, layer._warn
-            else:  # FSDP2 has derived a class from ours, which without options acts as stock
-                layer._options = HeadOptions()
+            vars(layer).update(state)
 
     def obstacle(self) -> str | None:
-        """Why the head has to stay stock, as far as this pipeline stage can tell."""
-        model = self.model
-        if (obstacle := config_obstacle(model.config)) or not model.post_process:
-            return obstacle
-        layer = model.output_layer
-        if obstacle := interception_obstacle(model, layer, FusedOutputLayer.forward):
-            return obstacle
-        stock_loss = getattr(LanguageModule, LOSS_METHOD)
-        if not self._loss_method.replaces_only(stock_loss):
-            return f"the model has a {LOSS_METHOD} of its own"
-        return projection_obstacle(layer)
+        """Why the head has to stay stock, as far as can be told before it runs."""
+        if self._layer is None:
+            return None
+        if self.capture is not None:
+            return self.capture.obstacle or layer_obstacle(self.model)
+        if (own := self._loss_method.rival()) is not None:
+            return f"the model has a {LOSS_METHOD} of its own, {name_of(own)}"
+        return layer_obstacle(self.model) or loss_obstacle(self.model)
 
-    def group_of(self, logits: Tensor) -> Any:
-        return sharding_group(logits, self.model.vocab_size, self.model.pg_collection.tp)
+    def report(self, cause: str) -> None:
+        self._reporter.stays_stock(cause, self.options.strict)
 
-    def _adopt_layer(self) -> None:
-        """Make the layer fusable in place, which keeps its parameters, hooks and wrappers."""
-        layer = self.model.output_layer if self.model.post_process else None
-        if any(layer is adopted for adopted, _ in self._adopted):
+    def _follow_layer(self) -> None:
+        """Whatever stands in the layer's place by now is capped as a whole, adapter included."""
+        layer = getattr(self.model, "output_layer", None)
+        if layer is self._layer:
             return
+        if self._hook is not None:
+            self._hook.remove()
+        self._layer, self._hook = layer, None
+        if layer is not None and self.options.changes_logits:
+            hook = self._cap_and_mask
+            self._hook = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
         if isinstance(layer, FusedOutputLayer):
-            self._adopted.append((layer, {"_options": layer._options, "_warn": layer._warn}))
-        elif layer is not None and type(layer) is ColumnParallelLinear:
-            self._adopted.append((layer, {}))
-            layer.__class__ = FusedOutputLayer
-        else:
-            return
-        layer._options, layer._warn = self.options, self.warn
+            self._adopted.insert(0, (layer, layer._lend(self.options, self._reporter)))
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if self.model.post_process:
-            return self._run_last_stage(args, kwargs)
-        output = self._run_method.original(*args, **kwargs)
-        self._report_first_call(output)
-        return output
+    def _cap_and_mask(self, layer: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+        if kwargs.get("labels") is not None and isinstance(output, Tensor):
+            if any(isinstance(part, FusedOutputLayer) for part in layer.modules()):
+                return output  # losses, which it has made with these options
+            raise RuntimeError(
+                f"softcap and vocab_size cannot be applied: {method_name(layer, 'forward')} "
+                "returns losses"
+            )
+        logits = _first(output)
+        if isinstance(logits, DeferredLogits) and logits.is_pending:
+            return _with_first(output, logits.capped_and_masked(self.options))
+        if isinstance(logits, DeferredLogits):
+            logits = logits.materialize("softcap or vocab_size")
+        guard = SecondCapGuard(()) if self._call is None else self._call.guard
+        guard.stop()
+        logits = cap_and_mask(logits, self.options, self.loss.group_of(logits))
+        guard.start()
+        return _with_first(output, logits)
+
+    def _run_forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # serving all of forward would keep the decoder eager
+            return self._forward_method.original(*args, **kwargs)
+        return self._serve(self._forward_method, args, kwargs)
+
+    def _run_head(self, *args: Any, **kwargs: Any) -> Any:
+        return self._serve(self._head_method, args, kwargs)
 
     @torch.compiler.disable(reason="the stand-in for the logits, and main_grad, can't be traced")
-    def _run_last_stage(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        self._adopt_layer()  # a subclass may have put in another since
-        arguments = Arguments(self._positional_names, args, kwargs)
-        call = _Call(arguments.get("labels"), arguments.get("loss_mask"))
-        fuses = self._fuses(call)
-        if (processor := arguments.get("output_processor")) is not None:
-            arguments["output_processor"] = self._with_real_logits(processor, call, fuses)
-        elif call.labels is not None and (fuses or self._loss_terms()):
-            call.labels = arguments["labels"] = self._drop_masked_outliers(call)
-
-        with self._serving(call, defers=fuses):
-            output = self._run_method.original(*arguments.args, **arguments.kwargs)
-        if self.capture is not None:
-            if call.labels is not None and not call.gave_logits:
-                raise RuntimeError("the model's forward replaces `labels`, so do not pass any")
-            return self.capture.take(output)
-        if call.labels is not None and not call.applied_terms and (terms := self._loss_terms()):
-            raise RuntimeError(
-                f"{' and '.join(terms)} cannot be applied: the loss is computed by an "
-                f"output_processor or by the model's own {LOSS_METHOD}"
-            )
+    def _serve(self, method: Override, args: tuple, kwargs: dict[str, Any]) -> Any:
+        arguments = Arguments(self._names[method.name], args, kwargs)
+        if self._call is not None:
+            return self._run(self._call, method, arguments)
+        self._follow_layer()
+        if self._layer is None:
+            return method.original(*args, **kwargs)
+        with self._new_call() as call:
+            output = self._run(call, method, arguments)
+            call.guard.stop()
+            if self.capture is not None:
+                output = self._hand_over(call, self.capture, output)
+            is_stock_layer = is_megatrons(type(self._layer).forward)
+            keeper = (self.model, method.name) if is_stock_layer else (self._layer, "forward")
+            output = call.finish(output, method_name(*keeper))
+        if self.capture is None and call.labels is not None:
+            self._require_terms(call)
+        elif self.capture is None and self._is_logits(_first(output)):
+            output = _with_first(output, self.loss.mask_again(_first(output)))
+        if self.loss.announces and (call.schedule or call.cause):
+            self.loss.announces = False
+            if call.schedule and not call.cause:
+                self._reporter.is_fused(call.schedule)
         return output
 
-    def _fuses(self, call: _Call) -> bool:
-        if self.capture is None and call.labels is None:
-            if self.expects_labels and self.model.training and torch.is_grad_enabled():
-                self.warn("the model is trained without `labels` (see model_logits)")
-            return False
-        if obstacle := (self.capture and self.capture.obstacle) or self.obstacle():
-            self.warn(obstacle)
-        return not obstacle
+    @contextlib.contextmanager
+    def _new_call(self) -> Iterator[HeadCall]:
+        model, layer, verdicts = self.model, self._layer, self._reporter.verdicts
+        ranks, vocabulary = get_pg_size(model.pg_collection.tp), self.loss.vocabulary
+        widths = () if self.options.softcap is None else (vocabulary, vocabulary // ranks)
+        call = HeadCall(self.report, SecondCapGuard(widths), vocabulary)
+        kind = type(model), type(layer), model.training, self.capture is None
+        # Under strict, a rank that needs logits ends the run, so there is nothing to agree on.
+        if ranks > 1 and kind not in verdicts and not self.options.strict:
+            call.voters = model.pg_collection.tp if runs_foreign_code(model) else None
+        obstacle = self.obstacle() or verdicts.get(kind)
+        with (
+            contextlib.closing(call),
+            assigned(self, "_call", call),
+            assigned(self, "_obstacle", obstacle),
+            assigned(layer, "forward", functools.partial(call.run_layer, layer, layer.forward)),
+        ):
+            yield call
+            if call.has_voted:
+                verdicts[kind] = call.cause
+
+    def _run(self, call: HeadCall, method: Override, arguments: Arguments) -> Any:
+        """Run one of the model's methods, as part of the call."""
+        if (labels := arguments.get("labels")) is not None:
+            call.labels, call.loss_mask = labels, arguments.get("loss_mask")
+        is_head = method is self._head_method
+        if self.capture is not None or call.labels is not None:
+            if self._obstacle and is_head:
+                call.fall_back(self._obstacle)
+            call.defers = not (self._obstacle or call.cause)
+        elif is_head and self.expects_labels and self.model.training and torch.is_grad_enabled():
+            call.fall_back("the model is trained without `labels` (see model_logits)")
+        if not is_head:
+            return method.original(*arguments.args, **arguments.kwargs)
+
+        if (processor := arguments.get("output_processor")) is not None:
+            arguments["output_processor"] = self._with_real_logits(processor, call)
+        elif labels is not None and (call.defers or self.loss.terms):
+            call.labels = arguments["labels"] = self._drop_masked_outliers(labels, call.loss_mask)
+        with self._without_linear_fusion(call):
+            return method.original(*arguments.args, **arguments.kwargs)
 
     @contextlib.contextmanager
-    def _serving(self, call: _Call, defers: bool) -> Iterator[None]:
+    def _without_linear_fusion(self, call: HeadCall) -> Iterator[None]:
+        """On Megatron's dev branch, that option sends the labels to the layer, past the loss."""
+        model, options = self.model, self.options
+        is_needed = call.defers or self.capture or options.changes_logits or self.loss.terms
         with contextlib.ExitStack() as stack:
-            stack.enter_context(assigned(self, "_call", call))
-            # Whatever now stands in the layer's place is capped as a whole, adapter included.
-            raw = self.options.changes_logits and not defers
-            if raw:
-                layer = self.model.output_layer
-                stack.enter_context(layer.register_forward_hook(self._cap_and_mask, prepend=True))
-            for layer, _ in self._adopted:
-                mode = LayerMode(defers, raw, self._is_untied(layer))
-                stack.enter_context(assigned(layer, "_mode", mode))
+            if is_needed and getattr(model, "fuse_linear_cross_entropy", False):
+                call.replaces_linear_fusion = True
+                stack.enter_context(assigned(model, "fuse_linear_cross_entropy", False))
+                stack.enter_context(assigned(model.config, "cross_entropy_fusion_impl", "native"))
             yield
 
-    def _is_untied(self, layer: Any) -> bool:
-        embedding = getattr(self.model, "embedding", None)
-        return embedding is None or all(it is not layer.weight for it in embedding.parameters())
-
-    def _cap_and_mask(self, layer: Any, inputs: Any, output: tuple | Tensor) -> tuple | None:
-        if isinstance(output, Tensor):  # losses, which the layer has made with its own options
-            return None
-        logits, *rest = output
-        return cap_and_mask(logits, self.options, self.group_of(logits)), *rest
-
-    def _with_real_logits(self, processor: Callable, call: _Call, fuses: bool) -> Callable:
+    def _with_real_logits(self, processor: Callable, call: HeadCall) -> Callable:
         """An output_processor gets the stock layer. The MTP heads before it are still fused."""
+        cause = "the model is given an output_processor"
+        if call.defers:
+            self.report(cause)  # now, since MTP may run its backward before the processor
 
         def process(*args: Any, **kwargs: Any) -> Any:
             call.applied_terms = False
-            if not fuses:
-                return processor(*args, **kwargs)
-            self.warn("the model is given an output_processor")
-            with self._serving(call, defers=False):
-                return processor(*args, **kwargs)
+            if call.defers:
+                call.voters = None  # all ranks come here, and the next call may have no processor
+                call.fall_back(cause)
+            return processor(*args, **kwargs)
 
         return process
 
-    def _drop_masked_outliers(self, call: _Call) -> Tensor | None:
+    def _drop_masked_outliers(self, labels: Tensor, loss_mask: Tensor | None) -> Tensor:
         """Stock takes any label where the mask is 0, so these must not count as errors."""
-        labels, loss_mask = call.labels, call.loss_mask
-        if labels is None or loss_mask is None or loss_mask.shape != labels.shape:
+        if loss_mask is None or loss_mask.shape != labels.shape:
             return labels
-        size = self.options.vocab_size or self.model.vocab_size
+        size = self.options.vocab_size or self.loss.vocabulary
         return labels.masked_fill((labels >= size) & (loss_mask == 0), IGNORE_INDEX)
 
-    def _loss_terms(self) -> dict[str, Any]:
-        return self.options.loss_terms(self.model.training)
-
-    def _loss(self, labels: Tensor, logits: Tensor, return_argmax: bool = False) -> Any:
-        if self._call is None:
-            self.warn("the model computes its loss outside Megatron's own head")
-        call = self._call or _Call(labels, None)
-        is_main = labels is call.labels
-        if is_main and self.capture is not None:
-            call.gave_logits = True
-            return logits.transpose(0, 1)
-        terms = self._loss_terms()
-        deferred = logits if isinstance(logits, DeferredLogits) else None
-        if deferred is not None and deferred.dense is None and not deferred.projection.batch_first:
-            fused = deferred.projection.logits()
-            self._report_first_call(fused)
-            hint = self._mask_hint(labels) if is_main else None  # MTP's masks never reach here
-            argmax = return_argmax or (_MTP_READS_ARGMAX and self.model.training and not is_main)
-            losses = megatron_losses(fused, labels, argmax=argmax, hint=hint, **terms)
-            deferred.projection.signal_backward_of(losses.loss)
-            deferred.shard_max = losses.shard_max
+    def _run_loss(self, labels: Tensor, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
+        call, original = self._call, self._loss_method.original
+        if getattr(self.model, "output_layer", None) is None:
+            return original(labels, logits, *args, **kwargs)
+        if call is None:
+            self.report("the model computes its loss outside Megatron's own head")
+            call = HeadCall(self.report, SecondCapGuard(()), labels=labels)
+        elif self.capture is not None and labels is call.labels:
+            return self._take(call, self.capture, logits.transpose(0, 1))
+        stock = getattr(LanguageModule, LOSS_METHOD)
+        if self._loss_method.wraps(stock):
+            loss = self.loss(call, original, False, labels, logits, *args, **kwargs)
         else:
-            logits = logits if deferred is None else deferred.materialize(LOSS_METHOD)
-            if not terms or not self._loss_method.wraps(getattr(LanguageModule, LOSS_METHOD)):
-                return self._stock_loss(labels, logits, return_argmax)
-            dense = dense_logits(logits, self.options, self.group_of(logits))
-            losses = megatron_losses(dense, labels, argmax=return_argmax, **terms)
-        call.applied_terms = True
-        # A copy even at batch size 1, or an in-place operation would bypass the hooks on it.
-        loss = losses.loss.t().clone(memory_format=torch.contiguous_format)
-        return (loss, losses.argmax) if return_argmax else loss
+            with self._fusing_inherited_loss(call, stock):
+                loss = original(labels, formed_only(logits), *args, **kwargs)
+        if self._call is None:
+            self._require_terms(call)
+        return loss
 
-    def _mask_hint(self, labels: Tensor) -> MaskHint | None:
-        mask = None if self._call is None else self._call.loss_mask
-        if mask is None or mask.shape != labels.shape or mask.device != labels.device:
-            return None
-        advice = _HOW_TO_STOP_SKIPPING if self.options.skip_masked_tokens else None
-        return MaskHint(mask.detach().t(), self._stop_streaming if self._guesses else None, advice)
+    def _fusing_inherited_loss(self, call: HeadCall, stock: Callable) -> Any:
+        """A subclass's method reaches Megatron's through `super()`, which skips the instance."""
 
-    @property
-    def _guesses(self) -> bool:
-        """A miss changes the last bits of later gradients, and no checkpoint remembers it."""
-        is_deterministic = torch.are_deterministic_algorithms_enabled()
-        return not (self._has_missed or is_deterministic or self.model.config.deterministic_mode)
+        @functools.wraps(stock)
+        def loss(model: Any, *args: Any, **kwargs: Any) -> Any:
+            with mock.patch.object(LanguageModule, LOSS_METHOD, stock):
+                if model is not self.model:
+                    return stock(model, *args, **kwargs)
+                return self.loss(call, stock.__get__(model), True, *args, **kwargs)
 
-    def _stop_streaming(self) -> None:
-        self._has_missed = True
+        return mock.patch.object(LanguageModule, LOSS_METHOD, loss)
 
-    @property
-    def expects_mask(self) -> bool:
-        """Whether the call under way can stream. Earlier pipeline stages have to assume so."""
-        return self._guesses and (self._call is None or self._call.loss_mask is not None)
+    def _require_terms(self, call: HeadCall) -> None:
+        if (terms := self.loss.terms) and not call.applied_terms:
+            cause = loss_obstacle(self.model) or (
+                f"the loss is computed by an output_processor, or by the model's own {LOSS_METHOD} "
+                "or forward"
+            )
+            raise RuntimeError(f"{' and '.join(terms)} cannot be applied: {cause}")
 
-    def _stock_loss(self, labels: Tensor, logits: Tensor, return_argmax: bool) -> Any:
-        stock = self._loss_method.original
-        if not return_argmax:
-            return stock(labels, logits)
-        if "return_argmax" in inspect.signature(stock).parameters:
-            return stock(labels, logits, return_argmax=True)
-        return stock(labels, logits), None
+    def _hand_over(self, call: HeadCall, capture: Capture, output: Any) -> Any:
+        if capture.output is not None:  # the loss method has given the logits
+            if _first(output) is not capture.output:
+                raise RuntimeError("the model's forward changes its loss, so do not pass `labels`")
+            return output
+        if self._is_logits(_first(output)):
+            return _with_first(output, self._take(call, capture, _first(output)))
+        if call.labels is not None:
+            raise RuntimeError("the model's forward replaces `labels`, so do not pass any")
+        raise RuntimeError("the model's forward returns something other than its logits")
 
-    def _report_first_call(self, subject: Any) -> None:
-        if self.on_first_call is not None:
-            report, self.on_first_call = self.on_first_call, None
-            report(self, subject)
+    def _take(self, call: HeadCall, capture: Capture, logits: Tensor) -> Tensor:
+        call.require_stand_in(logits, self._layer)
+        output = capture.take(logits, self.loss.describe)
+        call.schedule = "model_logits describes its logits"
+        return output
+
+    def _is_logits(self, output: Any) -> bool:
+        if not isinstance(output, Tensor) or output.dim() != 3:
+            return False
+        ranks = get_pg_size(self.model.pg_collection.tp)
+        return self.loss.vocabulary in (output.shape[-1], output.shape[-1] * ranks)
+
+
+def _first(output: Any) -> Any:
+    """Layers return (logits, bias), and some models (logits, loss mask)."""
+    return output[0] if isinstance(output, tuple) else output
+
+
+def _with_first(output: Any, first: Tensor) -> Any:
+    if first is _first(output):
+        return output
+    return (first, *output[1:]) if isinstance(output, tuple) else first

@@ -16,6 +16,10 @@ _HEAD_METHODS = (
     ("hybrid.hybrid_model", "HybridModel", "forward"),
     ("mamba.mamba_model", "MambaModel", "forward"),
 )
+PRODUCT_FUNCTIONS = (
+    "linear_with_grad_accumulation_and_async_allreduce",
+    "linear_with_frozen_weight",
+)
 LOSS_METHOD = "compute_language_model_loss"
 _LOSS_SIGNATURES = (["labels", "logits"], ["labels", "logits", "return_argmax"])
 
@@ -54,6 +58,8 @@ def check_layer_seam() -> None:
         "ColumnParallelLinear.forward(input_, weight, runtime_gather_output)",
     )
     _require(hasattr(layer, "_forward_impl"), "ColumnParallelLinear._forward_impl")
+    for name in (*PRODUCT_FUNCTIONS, "gather_from_tensor_model_parallel_region"):
+        _require(hasattr(layers, name), f"tensor_parallel.layers.{name}")
     _require(hasattr(layers, "_grad_accum_fusion_available"), "the test for Apex's extension")
     assigned = _names_used(layer.__init__)
     for name in (

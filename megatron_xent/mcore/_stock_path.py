@@ -20,11 +20,15 @@ def cap_and_mask(logits: Tensor, options: HeadOptions, group: ProcessGroup | Non
     if options.softcap is not None:
         logits = options.softcap * torch.tanh(logits / options.softcap)
     if options.vocab_size is not None:
-        width = logits.shape[-1]
-        ids = torch.arange(width, device=logits.device) + get_pg_rank(group) * width
-        # Finite, since stock losses multiply logits by probabilities of 0.
-        logits = logits.masked_fill(ids >= options.vocab_size, torch.finfo(logits.dtype).min)
+        logits = mask_padding(logits, options.vocab_size, group)
     return logits
+
+
+def mask_padding(logits: Tensor, vocab_size: int, group: ProcessGroup | None) -> Tensor:
+    width = logits.shape[-1]
+    ids = torch.arange(width, device=logits.device) + get_pg_rank(group) * width
+    # Finite, since stock losses multiply logits by probabilities of 0.
+    return logits.masked_fill(ids >= vocab_size, torch.finfo(logits.dtype).min)
 
 
 def dense_logits(

@@ -5,6 +5,7 @@ Rank 0 reports for all. Plain pytest collects this folder only when it is named,
 MEGATRON_XENT_TEST_TIMEOUT sets how many seconds a test may take (default: 300).
 """
 
+import argparse
 import contextlib
 import datetime
 import faulthandler
@@ -85,6 +86,16 @@ def megatron(device):
         cpu_megatron.allow_missing_transformer_engine()
         # Megatron would compile its small fused functions anew for each test's shapes.
         torch.compiler.set_stance("force_eager")
+
+
+@pytest.fixture
+def parse(megatron):
+    """Parses a command line, whose flags then reach the models that the test builds."""
+    from megatron_xent.mcore import add_arguments
+
+    parser = add_arguments(add_arguments(argparse.ArgumentParser()))
+    yield lambda line: parser.parse_args(line.split())
+    parser.parse_args([])
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import os
 import re
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 RELEASE = tuple(map(int, re.findall(r"\d+", __version__)[:2]))
+IS_DEV_BRANCH = bool(importlib.util.find_spec("megatron.core.transformer.linear_cross_entropy"))
 ON_GPU = torch.cuda.is_available()
 WITH_TE = ON_GPU and HAVE_TE
 VOCABULARY = 840  # splits over 1 to 8 ranks
@@ -39,6 +41,10 @@ needs_ranks = needs(RANKS > 1, "two ranks or more")
 
 def needs_release(*release):
     return needs(release <= RELEASE, f"megatron-core {release[0]}.{release[1]}")
+
+
+# On the dev branch, stock GPTModel fails when it is given labels under muP.
+needs_mup = needs(RELEASE >= (0, 17) and not IS_DEV_BRANCH, "a megatron-core whose muP trains")
 
 
 @dataclasses.dataclass(frozen=True)

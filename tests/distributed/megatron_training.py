@@ -88,6 +88,12 @@ def watch(chunk):
     return watching(Run(), chunk.vocab_size // chunk.config.tensor_model_parallel_size)
 
 
+def is_fused(model):
+    with watch(model) as run:
+        model(**make_batch())
+    return run.logits_made == 0
+
+
 def call_model(model, batch):
     """The counted tokens' losses, and 0 for the rest."""
     mask = batch["loss_mask"]

@@ -1,7 +1,5 @@
 """add_arguments in a script's own parser: from the command line to a model that is being built."""
 
-import argparse
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,27 +18,21 @@ from tests.distributed.megatron_models import (
     needs_ranks,
     without,
 )
-from tests.distributed.megatron_training import Trainer, watch
+from tests.distributed.megatron_training import Trainer, is_fused, watch
+from tests.distributed.test_megatron_stock_path import hook_layer, wrap_layer
 
 # isort: split
+from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.transformer_layer import (
     TransformerLayer,
     TransformerLayerSubmodules,
 )
 
-from megatron_xent.mcore import add_arguments, patch_model
+from megatron_xent.mcore import patch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")
-
-
-@pytest.fixture
-def parse():
-    parser = add_arguments(add_arguments(argparse.ArgumentParser()))
-    yield lambda line: parser.parse_args(line.split())
-    parser.parse_args([])
 
 
 def announcements(capsys):
@@ -51,8 +43,7 @@ def test_without_the_flag_nothing_changes(parse, capsys):
     parse("--fused-lm-head")
     parse("")
     model = build_model()
-    model(**make_batch())
-    assert type(model.output_layer) is ColumnParallelLinear
+    assert not is_fused(model)
     assert announcements(capsys) == []
 
 
@@ -76,25 +67,36 @@ def test_each_flag_sets_its_option(parse):
     ],
     ids=["tp", "pp-interleaved", "tp-sp-pp", "mamba"],
 )
-def test_rank_0_says_once_that_the_head_is_fused(parse, capsys, setup):
+def test_the_first_rank_that_holds_it_says_once_that_the_head_is_fused(parse, capsys, setup):
     parse("--fused-lm-head --fused-lm-head-budget-mb 64")
     run = Trainer(setup.but(steps=2), None).train()
     assert (run.logits_made, run.warnings) == (0, [])
     lines = announcements(capsys)
-    assert len(lines) == (dist.get_rank() == 0)
+    is_first_replica = parallel_state.get_data_parallel_rank() == 0
+    assert len(lines) == (run.has_head and is_first_replica and dist.get_rank() % setup.tp == 0)
     assert all("is fused: keep schedule" in line and "64 MiB budget" in line for line in lines)
 
 
 @pytest.mark.parametrize(
     "setup", [SHARDED, pytest.param(PIPELINED, marks=needs_ranks)], ids=["tp", "pp"]
 )
-def test_rank_0_warns_instead_when_it_is_not(parse, capsys, setup):
+@pytest.mark.parametrize(
+    "obstruct",
+    [lambda chunk: setattr(chunk.config, "fp8_output_proj", True), hook_layer, wrap_layer],
+    ids=["option", "hook", "adapter"],
+)
+def test_only_the_last_stage_speaks_when_it_is_not(parse, capsys, setup, obstruct):
     parse("--fused-lm-head")
-    trainer = Trainer(setup, None)
-    trainer.config.fp8_output_proj = True
-    run = trainer.train()
+    run = Trainer(setup.but(prepare=lambda it: it.post_process and obstruct(it)), None).train()
     assert announcements(capsys) == []
-    assert len(run.warnings) == (run.has_head or dist.get_rank() == 0)
+    assert len(run.warnings) == run.has_head
+
+
+def test_the_strict_flag(parse):
+    parse("--fused-lm-head --fused-lm-head-strict")
+    assert is_fused(build_model())
+    with pytest.raises(RuntimeError, match="--fused-lm-head-strict.*Adapter.forward"):
+        build_model(SHARDED.but(prepare=wrap_layer))(**make_batch())
 
 
 def test_training_without_labels_is_told_why_nothing_is_fused(parse):
@@ -108,7 +110,7 @@ def test_training_without_labels_is_told_why_nothing_is_fused(parse):
 
 
 def test_accumulation_fusion_needs_no_apex_for_the_head(parse):
-    build_model()
+    layer_class = type(build_model().output_layer)
     config = make_config(SHARDED.but(config={"gradient_accumulation_fusion": True}))
     parse("--fused-lm-head")
     no_layers = ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules())
@@ -118,6 +120,7 @@ def test_accumulation_fusion_needs_no_apex_for_the_head(parse):
     with watch(model) as run:
         model(**without(make_batch(), "loss_mask")).sum().backward()
     assert run.logits_made == 0 and weight.main_grad.any()
+    assert type(model.output_layer) is layer_class  # which ModelOpt goes by
 
 
 @pytest.mark.parametrize(
@@ -127,6 +130,8 @@ def test_accumulation_fusion_needs_no_apex_for_the_head(parse):
         ("--fused-lm-head-mask-padding", "--fused-lm-head-mask-padding needs --fused-lm-head"),
         ("--fused-lm-head --fused-lm-head-budget-mb 0", "--fused-lm-head-budget-mb 0"),
         ("--fused-lm-head --fused-lm-head-softcap nan", "--fused-lm-head-softcap nan"),
+        ("--fused-lm-head --fused-lm-head-softcap 1e39", "--fused-lm-head-softcap 1e+39"),
+        ("--fused-lm-head-strict", "--fused-lm-head-strict needs --fused-lm-head"),
         ("--fused-lm-head --fused-lm-head-label-smoothing 2", "--fused-lm-head-label-smoothing 2"),
     ],
 )

@@ -59,6 +59,14 @@ def test_masked_tokens_are_skipped_unless_told_not_to(device, setup):
     torch.testing.assert_close(losses, stock_losses, atol=LOSS_TOLERANCE, rtol=0)
 
 
+def test_a_mask_that_is_learnt_gets_each_token_s_loss_as_its_gradient(device):
+    (model,), batch = build_chunks(SHARDED), make_batch(0)
+    expected = model(**batch).detach()
+    mask = batch["loss_mask"].requires_grad_()
+    (patch_model(model)(**batch) * mask).sum().backward()
+    torch.testing.assert_close(mask.grad, expected, atol=LOSS_TOLERANCE, rtol=0)
+
+
 def test_an_in_place_operation_does_not_hide_a_masked_token_s_gradient(device):
     (model,), batch = build_chunks(SHARDED), make_batch(0, batch=1)
     batch["loss_mask"][0, -1] = 0

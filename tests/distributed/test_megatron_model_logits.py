@@ -13,6 +13,7 @@ from tests.distributed.megatron_models import (
     Setup,
     build_model,
     make_batch,
+    needs_mup,
     needs_ranks,
     needs_release,
     without,
@@ -29,12 +30,10 @@ from tests.distributed.test_megatron_stock_path import wrap_layer
 
 # isort: split
 from megatron.core.models.gpt import GPTModel
-from megatron.core.tensor_parallel import (
-    ColumnParallelLinear,
-    gather_from_tensor_model_parallel_region,
-)
+from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 
 from megatron_xent.mcore import model_logits, patch_model
+from megatron_xent.mcore._patch import head_of
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -81,7 +80,7 @@ def policy_loss_fused(model, batch):
         ),
         case("overlap-param-gather", Setup(ddp=OVERLAPPED, steps=4)),
         case("bias", SHARDED.but(prepare=add_bias)),
-        case("mup", SHARDED.but(config=MUP), needs_release(0, 17)),
+        case("mup", SHARDED.but(config=MUP), needs_mup),
         case("mtp", SHARDED.but(config=MTP), needs_release(0, 19)),
         case("mamba", SHARDED.but(kind="mamba")),
     ],
@@ -92,7 +91,7 @@ def test_policy_gradient(setup):
     assert_same_training(trainer.train(), stock, setup.dtype)
     assert_fused(trainer.run, stock)
     if stock.has_head:
-        assert type(trainer.chunks[-1].output_layer) is ColumnParallelLinear
+        assert head_of(trainer.chunks[-1]) is None
 
 
 def test_the_weights_gradient_goes_into_main_grad():
@@ -169,9 +168,17 @@ def test_distils_one_model_into_another():
 
 
 def test_what_it_cannot_describe_is_refused():
-    class Capped(GPTModel):
+    class Capping(torch.nn.ModuleList):
         def forward(self, **arguments):
-            return super().forward(**arguments).tanh()
+            return self[0](**arguments).tanh()
+
+    class Halving(GPTModel):
+        def forward(self, **arguments):
+            return super().forward(**arguments) / 2
+
+    class Averaging(GPTModel):
+        def forward(self, **arguments):
+            return super().forward(**arguments).mean(1)
 
     model, inputs = build_model(), inputs_of(make_batch())
     with pytest.raises(TypeError, match="one pipeline chunk"):
@@ -180,6 +187,11 @@ def test_what_it_cannot_describe_is_refused():
         model_logits(model, **inputs, output_processor=print)
     with pytest.raises(ValueError, match="temperature.*-2"):
         model_logits(model, **inputs, temperature=-2)
-    model.__class__ = Capped
     with pytest.raises(RuntimeError, match="changes the logits"):
+        model_logits(Capping([model]), **inputs)
+    model.__class__ = Halving
+    with pytest.raises(RuntimeError, match="changes its loss"):
+        model_logits(model, **make_batch())
+    model.__class__ = Averaging
+    with watch(model), pytest.raises(RuntimeError, match="other than its logits"):
         model_logits(model, **inputs)

@@ -19,12 +19,12 @@ from tests.distributed.megatron_models import (
     layer_spec,
     make_batch,
     make_config,
-    needs_release,
+    needs_mup,
     token_weights,
     use_layout,
     without,
 )
-from tests.distributed.megatron_training import assert_close_in_norm, watch
+from tests.distributed.megatron_training import assert_close_in_norm, is_fused, watch
 
 # isort: split
 from megatron.core.models.common.language_module.language_module import LanguageModule
@@ -34,12 +34,6 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron_xent.mcore import FusedOutputLayer, model_logits, patch_model, unpatch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")
-
-
-def is_fused(model):
-    with watch(model) as run:
-        model(**make_batch())
-    return run.logits_made == 0
 
 
 def attribute_names(model):
@@ -52,16 +46,17 @@ def test_unpatching_leaves_no_trace(kind):
     batch = without(make_batch(), "loss_mask")
     expected = model(**batch)
     names, parameters, keys = attribute_names(model), list(model.parameters()), model.state_dict()
-    signature = inspect.signature(model.forward)
+    signature, layer_class = inspect.signature(model.forward), type(model.output_layer)
 
     assert patch_model(patch_model(model), softcap=3.0) is model
     assert not torch.allclose(model(**batch), expected)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert model.state_dict().keys() == keys.keys()
     assert inspect.signature(model.forward) == signature
+    assert type(model.output_layer) is layer_class
 
     assert unpatch_model(unpatch_model(model)) is model
-    assert type(model.output_layer) is ColumnParallelLinear
+    assert type(model.output_layer) is layer_class
     assert attribute_names(model) == names
     assert torch.equal(model(**batch), expected)
 
@@ -192,8 +187,30 @@ def test_an_error_leaves_the_model_usable():
 def test_a_counted_label_out_of_range_is_an_error():
     model, batch = patch_model(build_model()), make_batch()
     batch["labels"][0, 0] = VOCABULARY
+    # In forward, or Megatron's check for NaN would blame the hardware first.
     with pytest.raises(ValueError, match=f"labels.*{VOCABULARY}"):
-        model(**batch).sum().backward()
+        model(**batch)
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["before-patching", "after-patching"])
+def test_a_model_without_an_output_layer_is_left_alone(late):
+    class Embedder(GPTModel):
+        def _postprocess(self, hidden_states, **_):
+            return hidden_states.mean(0)
+
+    model, batch, options = build_model(), make_batch(), {"softcap": 2.0, "z_loss": 0.1}
+    model.__class__ = Embedder
+    with watch(model) as run:
+        if late:
+            patch_model(model, **options)
+        model.output_layer = None
+        if not late:
+            patch_model(model, **options, strict=True)
+        embeddings = model(**batch)
+    assert run.warnings == [] and model.output_layer is None
+    assert torch.equal(embeddings, unpatch_model(model)(**batch))
+    with pytest.raises(TypeError, match="no output_layer"):
+        model_logits(model, **batch)
 
 
 def test_a_budget_too_small_is_an_error():
@@ -201,7 +218,7 @@ def test_a_budget_too_small_is_an_error():
         patch_model(build_model(), memory_budget=16)(**make_batch())
 
 
-@needs_release(0, 17)
+@needs_mup
 def test_base_row_with_mups_scale_of_a_half():
     config = {"use_mup": True, "mup_base_hidden_size": 16, "mup_output_mult": 0.5}
     model = patch_model(build_model(SHARDED.but(config=config)), vocab_size=4)
@@ -221,6 +238,10 @@ def test_base_row_with_mups_scale_of_a_half():
     [
         ({"memory_budget": 0}, ValueError, "memory_budget.*0"),
         ({"softcap": float("inf")}, ValueError, "softcap.*inf"),
+        ({"softcap": 1e39}, ValueError, "softcap.*1e.39"),
+        ({"softcap": 1e-39}, ValueError, "softcap.*1e-39"),
+        ({"z_loss": 1e39}, ValueError, "z_loss.*1e.39"),
+        ({"strict": "yes"}, TypeError, "strict.*yes"),
         ({"vocab_size": 1.5}, TypeError, "vocab_size.*1.5"),
         ({"vocab_size": VOCABULARY + 1}, ValueError, f"vocab_size={VOCABULARY + 1}"),
         ({"label_smoothing": 1.1}, ValueError, "label_smoothing.*1.1"),
@@ -233,7 +254,7 @@ def test_a_bad_option_is_named_and_changes_nothing(options, error, message):
     model = build_model()
     with pytest.raises(error, match=message):
         patch_model(model, **options)
-    assert type(model.output_layer) is ColumnParallelLinear
+    assert not is_fused(model)
 
 
 @pytest.mark.parametrize("model", [torch.nn.Linear(1, 1), [], None, ["gpt"]], ids=repr)
@@ -267,7 +288,7 @@ def test_a_release_whose_seam_has_moved_is_refused_at_once(owner, name, moved):
     model = build_model()
     with mock.patch.object(owner, name, moved), pytest.raises(RuntimeError, match=name):
         patch_model(model)
-    assert type(model.output_layer) is ColumnParallelLinear
+    assert not is_fused(model)
 
 
 def test_a_language_model_inside_llava(monkeypatch):

@@ -15,6 +15,7 @@ from tests.distributed.megatron_models import (
     VOCABULARY,
     build_model,
     make_batch,
+    needs_mup,
     needs_ranks,
     needs_release,
     without,
@@ -58,10 +59,10 @@ class Adapter(torch.nn.Module):
         return logits * self.gain, bias
 
 
-class Doubling(ColumnParallelLinear):
+class Rectifying(ColumnParallelLinear):
     def forward(self, *args, **kwargs):
         logits, bias = super().forward(*args, **kwargs)
-        return 2 * logits, bias
+        return logits.clamp(min=0), bias
 
 
 def wrap_layer(chunk):
@@ -69,7 +70,7 @@ def wrap_layer(chunk):
 
 
 def subclass_layer(chunk):
-    chunk.output_layer.__class__ = Doubling
+    chunk.output_layer.__class__ = Rectifying
 
 
 def replace_forward(chunk):
@@ -105,7 +106,7 @@ def replace_loss(chunk):
         pytest.param(wrap_layer, "Adapter", id="adapter"),
         pytest.param(replace_forward, "forward of its own", id="forward"),
         pytest.param(hook_layer, "shift_logits", id="hook"),
-        pytest.param(subclass_layer, "Doubling", id="subclass"),
+        pytest.param(subclass_layer, "Rectifying.forward", id="subclass"),
         pytest.param(replace_loss, "compute_language_model_loss", id="loss"),
     ],
 )
@@ -234,12 +235,12 @@ class Halve(torch.autograd.Function):
         return gradient / 2
 
 
-@needs_release(0, 17)
+@needs_mup
 @pytest.mark.parametrize(
     ("use", "cause"),
     [
-        pytest.param(lambda logits: 2 * torch.tanh(logits * 0.5), "tanh", id="operator"),
-        pytest.param(lambda logits: logits.mul_(0.5), "mul_", id="in-place"),
+        pytest.param(lambda logits: 2 * torch.sigmoid(logits * 0.5), "sigmoid", id="operator"),
+        pytest.param(lambda logits: logits.clone().clamp_(max=2), "clamp_", id="in-place"),
         pytest.param(lambda logits: logits * -1.0, "mul", id="negative-scale"),
         pytest.param(lambda logits: Halve.apply(logits * 3), "div", id="autograd-function"),
     ],
@@ -280,13 +281,13 @@ def call_unsharded_reference(model, batch):
             SHARDED.but(config={"use_mup": True, "mup_base_hidden_size": 16}),
             True,
             id="fused-mup",
-            marks=needs_release(0, 17),
+            marks=needs_mup,
         ),
         pytest.param(
             SHARDED.but(config={"use_mup": True, "mup_base_hidden_size": 16}, prepare=wrap_layer),
             False,
             id="stock-mup",
-            marks=needs_release(0, 17),
+            marks=needs_mup,
         ),
         pytest.param(SHARDED.but(prepare=wrap_layer), False, id="adapter"),
         pytest.param(SHARDED.but(prepare=replace_forward), False, id="forward"),
