@@ -192,6 +192,7 @@ class DeferredLogits(Tensor):
         return self._derive(self.shared.transform.then(step), dtype)
 
     @classmethod
+    @torch.compiler.disable(reason="the stand-in has no storage to trace")
     def __torch_function__(
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
@@ -215,6 +216,7 @@ class DeferredLogits(Tensor):
         return args[0] if is_own_write and not torch.is_grad_enabled() else result
 
     @classmethod
+    @torch.compiler.disable(reason="the stand-in has no storage to trace")
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import layers
 from megatron.core.utils import get_pg_size
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from megatron_xent.mcore._culprit import method_name
@@ -50,7 +51,7 @@ class HeadCall:
             ):
                 output = forward(*args, **kwargs)
         except RuntimeError as error:
-            if NO_POINTER not in str(error):
+            if NO_POINTER not in str(error) and not isinstance(error, TorchDynamoException):
                 raise
             cause = "hands the logits to compiled code"
         else:

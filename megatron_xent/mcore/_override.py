@@ -1,6 +1,7 @@
 """Overriding one object's attributes, in ways that can be undone and survive `deepcopy`."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,11 +26,14 @@ class Override:
 
     @property
     def original(self) -> Callable:
-        return self._shadowed or getattr(type(self._owner), self.name).__get__(self._owner)
+        if self._shadowed is not None:
+            return self._shadowed
+        # Not `__get__`, which torch.compile can't trace.
+        return functools.partial(getattr(type(self._owner), self.name), self._owner)
 
     def wraps(self, function: Callable) -> bool:
         """Whether the overridden method is this function."""
-        return getattr(self.original, "__func__", None) is function
+        return self._shadowed is None and getattr(type(self._owner), self.name) is function
 
     def rival(self) -> Callable | None:
         """What someone else has put on this very object, before or since."""

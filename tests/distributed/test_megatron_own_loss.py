@@ -35,7 +35,7 @@ pytestmark = pytest.mark.usefixtures("megatron")
 
 
 def smoothed(logits, labels, tp_group=None, **_):
-    return vocab_parallel_cross_entropy(logits, labels, 0.2, tp_group)
+    return vocab_parallel_cross_entropy(logits, labels, 0.2)
 
 
 def fill_slot(chunk, function=smoothed):

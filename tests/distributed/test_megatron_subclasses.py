@@ -213,7 +213,6 @@ STOCK = {
     "write-without-grad": write_without_grad,
     "write-after-deriving": write_after_deriving,
     "gradient-hook": hook_gradient,
-    "compiled": torch.compile(lambda z: z.clamp(min=0), backend="eager"),
     "traced": torch.jit.trace(cap, torch.ones(1)),
     "address": take_address,
 }
@@ -241,10 +240,41 @@ def test_gemmas_cap_is_fused_in_any_model(setup):
 @pytest.mark.parametrize("change", STOCK.values(), ids=STOCK)
 def test_anything_else_is_right_on_the_stock_path(change):
     setup = SEQUENCE_PARALLEL.but(tied=True, prepare=in_layer(change))
-    with torch.compiler.set_stance("default" if change is STOCK["compiled"] else "force_eager"):
-        stock, run = (Trainer(setup, options).train() for options in (None, {}))
+    stock, run = (Trainer(setup, options).train() for options in (None, {}))
     assert_stock_because(run, "Mixin.forward")
     assert_same_training(run, stock)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("change", [cap, lambda z: z.clamp(min=0)], ids=["cap", "clamp"])
+def test_a_layer_may_compile_what_it_does(change, fullgraph):
+    torch.compiler.reset()
+    compiled = torch.compile(change, backend="aot_eager", fullgraph=fullgraph)
+    setup = SEQUENCE_PARALLEL.but(prepare=in_layer(torch.compiler.set_stance("default")(compiled)))
+    run = Trainer(setup, {}).train()
+    assert all("Mixin.forward" in text for text in run.warnings)
+    assert_same_training(run, Trainer(setup.but(prepare=in_layer(change)), None).train())
+
+
+def test_compiling_a_subclass_keeps_its_decoder_compiled_and_its_head_fused():
+    class Passing(torch.nn.Module):
+        def forward(self, **arguments):
+            return super().forward(**arguments)
+
+    model, batch, traced = build_model(), make_batch(), []
+    extend(model, Passing)
+    model.decoder.forward = lambda hidden_states, **_: hidden_states.tanh()
+
+    def backend(graph, _):
+        traced.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance("default"), watch(model) as run:
+        losses = torch.compile(patch_model(model), backend=backend)(**batch)
+    assert (run.logits_made, run.warnings) == (0, [])
+    assert any("tanh" in code for code in traced)
+    torch.testing.assert_close(losses, model(**batch))
 
 
 @pytest.mark.parametrize(

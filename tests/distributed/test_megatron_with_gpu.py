@@ -1,11 +1,10 @@
-"""What only a GPU can run: FP8, Transformer Engine's loss, both FSDPs and CUDA graphs."""
+"""What only a GPU can run: FP8, Transformer Engine's loss, and both FSDPs."""
 
 import pytest
 import torch
 
 from tests.distributed.megatron_models import (
     RANKS,
-    SEQUENCE_PARALLEL,
     SHARDED,
     WITH_TE,
     Setup,
@@ -26,10 +25,8 @@ from tests.distributed.test_megatron_model_logits import policy_loss_fused, poli
 from tests.distributed.test_megatron_parity import FINE_GRAINED
 
 # isort: split
-from megatron.core import full_cuda_graph
-from megatron.core.distributed import DistributedDataParallel, TorchFullyShardedDataParallel
+from megatron.core.distributed import TorchFullyShardedDataParallel
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
-from megatron.core.tensor_parallel.random import initialize_rng_tracker
 
 pytestmark = [needs_gpu, pytest.mark.usefixtures("megatron")]
 
@@ -130,40 +127,3 @@ def test_torch_fsdp2_stays_stock():
     )
     assert_stock_because(run, "FSDP2")
     assert_same_training(run, stock)
-
-
-@pytest.fixture
-def graph_safe_rng():
-    initialize_rng_tracker(use_te_rng_tracker=True, force_reset=True)
-    yield
-    full_cuda_graph.FullCudaGraphWrapper.reset_cuda_graph()
-    for buffers in full_cuda_graph.StaticBufferLoader.static_buffers.values():
-        buffers.clear()
-    initialize_rng_tracker(force_reset=True)
-
-
-def ddp_on_capture_stream(*arguments):
-    stream = full_cuda_graph.get_shared_capture_stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        model = DistributedDataParallel(*arguments)
-    torch.cuda.current_stream().wait_stream(stream)
-    return model
-
-
-@needs_te
-@needs_release(0, 21)
-@pytest.mark.parametrize(
-    "setup", [Setup(), SEQUENCE_PARALLEL.but(tied=True)], ids=["data-parallel", "sp-tied"]
-)
-def test_full_iteration_cuda_graph(setup, graph_safe_rng):
-    """One eager step, the capture, and two replays on new batches."""
-    setup = setup.but(steps=4)
-    stock = Trainer(setup, None).train()
-    config = {"cuda_graph_impl": "full_iteration", "use_te_rng_tracker": True}
-    trainer = Trainer(setup.but(config=config), {}, wrapper=ddp_on_capture_stream)
-    trainer.schedule = full_cuda_graph.FullCudaGraphWrapper(trainer.schedule, 1)
-    fused = trainer.train()
-    assert trainer.schedule.cuda_graph["training"] is not None
-    assert_fused(fused, stock)
-    assert_same_training(fused, stock)

@@ -1,5 +1,7 @@
 """The flag in Megatron's whole training loop: through the launcher, and in a patched tree."""
 
+import re
+
 import pytest
 import torch
 
@@ -58,3 +60,61 @@ def test_a_patched_tree_trains_as_the_launcher_does(tmp_path):
     assert len(native.plugin_lines) == 1 and native.plugin_lines == launched.plugin_lines
     # The first logits are all but 0, over the 300 real ids of 384.
     assert native.losses[1] == pytest.approx(5.703782 + 0.01 * 5.703782**2, abs=1e-3)
+
+
+def logged(result, name):
+    return [float(value) for value in re.findall(rf"iteration .*\| {name}: (\S+)", result.output)]
+
+
+SHAPING = ("--fused-lm-head-softcap", 2, "--fused-lm-head-mask-padding")
+
+
+def test_a_resumed_run_gets_its_softcap_and_mask_back_and_logs_its_stats(tmp_path):
+    flags = ("--fused-lm-head", "--fused-lm-head-strict", "--fused-lm-head-z-loss", 0.01)
+    save = ("--save", tmp_path / "first", "--save-interval", 3)
+    whole = pretrain(tmp_path, *flags, *SHAPING, *save, "--fused-lm-head-log-stats")
+    resumed = pretrain(tmp_path, *flags, "--load", tmp_path / "first", "--ckpt-step", 3)
+    assert resumed.losses == approx(whole.losses, 4, 5, 6)
+    assert resumed.plugin_lines[:2] == [
+        "megatron_xent: --fused-lm-head-softcap 2.0 is restored from the checkpoint",
+        "megatron_xent: --fused-lm-head-mask-padding is restored from the checkpoint",
+    ]
+    assert len(resumed.plugin_lines) == 3 and not logged(resumed, "token accuracy")
+
+    names = ("token accuracy", "mean logsumexp", "max logsumexp", "lm z-loss")
+    steps = list(zip(*(logged(whole, name) for name in names), strict=True))
+    assert len(steps) == 6 and steps[-1][0] > 0
+    for _, mean, largest, z_loss in steps:
+        assert 0.01 * mean**2 < z_loss < 0.01 * largest**2
+
+
+@pytest.mark.slow
+def test_what_a_checkpoint_imposes_in_a_pipeline_and_on_the_next_checkpoint(tmp_path):
+    if torch.__version__ >= "2.12":
+        pytest.skip("with this torch, stock Megatron may not save a checkpoint from two ranks")
+
+    def save(name):
+        return "--save", tmp_path / name, "--save-interval", 2
+
+    def load(name, step):
+        return "--load", tmp_path / name, "--ckpt-step", step
+
+    stats = "--fused-lm-head-log-stats"
+    whole = pretrain(tmp_path, "--fused-lm-head", *SHAPING, *save("first"), stats)
+    stages = ("--pipeline-model-parallel-size", 2)
+    second = pretrain(
+        tmp_path, "--fused-lm-head", *stages, *load("first", 2), *save("second"), stats, ranks=2
+    )
+    assert second.losses == approx(whole.losses, 3, 4, 5, 6)
+    assert sum("is fused" in line for line in second.plugin_lines) == 1
+    for name in ("token accuracy", "max logsumexp"):
+        assert logged(second, name) == pytest.approx(logged(whole, name)[2:], rel=2e-5)
+    third = pretrain(tmp_path, "--fused-lm-head", *load("second", 4))
+    assert third.losses == approx(whole.losses, 5, 6)
+
+    tuned = pretrain(tmp_path, "--fused-lm-head", *load("first", 2), "--finetune")
+    stock_tuned = pretrain(tmp_path, *load("first", 2), "--finetune")
+    assert tuned.losses == approx(stock_tuned.losses, *range(1, 7))
+    assert len(tuned.plugin_lines) == 1 and stock_tuned.plugin_lines == []
+    without_the_flag = pretrain(tmp_path, *load("first", 4))
+    assert "trained with --fused-lm-head-softcap 2.0" in without_the_flag.plugin_lines[0]

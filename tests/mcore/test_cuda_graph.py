@@ -1,0 +1,17 @@
+"""CUDA graphs in a process that has loaded no kernel for an earlier test."""
+
+import pytest
+
+from tests.mcore.jobs import python
+
+pytest.importorskip("megatron")
+pytest.importorskip("transformer_engine")
+
+TEST = "tests/distributed/test_megatron_cuda_graph.py::test_a_budget_that_streams_in_warm_up"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_full_iteration_is_captured(dtype):
+    result = python("-m", "pytest", "-q", f"{TEST}[{dtype}]")
+    assert result.code == 0 and "1 passed" in result.output, result.output[-5000:]
