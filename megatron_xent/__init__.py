@@ -4,6 +4,7 @@ Describe the logits once, with `LinearLogits` or `DenseLogits`, then ask for any
 `megatron_xent.mcore` puts this into a Megatron model.
 """
 
+from megatron_xent import _torch_version  # noqa: F401
 from megatron_xent._distillation import DistillationLoss, distillation_loss
 from megatron_xent._logits import DenseLogits, LinearLogits
 from megatron_xent._losses import cross_entropy, linear_cross_entropy

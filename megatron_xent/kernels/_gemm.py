@@ -137,11 +137,19 @@ def gemm_launch(block: Product, tile: GemmTile) -> tuple[tuple[int], dict[str, A
 
 def suits_warpgroups(block: Product, tile: GemmTile) -> bool:
     """Whether `_hopper` can compute this product."""
-    # Gluon has no interpreter, and its interface changes with each release of Triton.
-    has_gluon = triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
     is_plain = block.dtype == torch.bfloat16 and block.bias is None and block.softcap is None
     is_hopper = tile.warpgroups is not None and _tile_table.gpu_of(block.weight.device).major == 9
-    return is_hopper and has_gluon and is_plain and _is_addressable(block.weight, 8)
+    return is_hopper and is_plain and _has_gluon() and _is_addressable(block.weight, 8)
+
+
+def _has_gluon() -> bool:
+    """Gluon has no interpreter, and its interface changes with each release of Triton."""
+    if not triton.__version__.startswith("3.6.") or triton.knobs.runtime.interpret:
+        return False
+    from triton.experimental.gluon import language as gl
+
+    # Some containers hold a later snapshot that is still called 3.6. Those renamed this function.
+    return hasattr(gl, "thread_barrier")
 
 
 def destination(out: Tensor | None, tile: GemmTile) -> tuple[Any, tuple[int, int] | None]:

@@ -29,7 +29,7 @@ def flags(**changes):
             flags(**SHAPING),
             flags(fused_lm_head_softcap=3.0),
             {"fused_lm_head_mask_padding": True},
-            "softcap 3.0 changes the model: the checkpoint was trained with --fused-lm-head-softcap",
+            "3.0 changes the model: the checkpoint was trained with --fused-lm-head-softcap",
         ),
         (flags(), flags(fused_lm_head_mask_padding=True), {}, "trained without it"),
         (flags(fused_lm_head_softcap=2.0), Namespace(), {}, "only restored under --fused-lm-head"),
