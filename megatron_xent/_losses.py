@@ -113,10 +113,12 @@ def token_losses(
     shard_max: bool = False,
     hint: MaskHint | None = None,
     raises_early: bool = False,
+    may_skip: bool = True,
 ) -> TokenLosses:
     """`cross_entropy`, with the predictions that Megatron's metrics read from the same pass.
 
-    With `raises_early`, a bad label is an error here, and not only in backward.
+    With `raises_early`, a bad label is an error here, and not only in backward. Without `may_skip`,
+    ignored tokens stay in the GEMMs.
     """
     check_logits("logits", logits)
     check_choice("reduction", reduction, REDUCTIONS)
@@ -152,7 +154,7 @@ def token_losses(
         forecast = Forecast(loss_of, tokens.upstream(reduction))
         if hint is not None and hint.on_miss is not None:
             forecast = Forecast(loss_of, mask.view(-1), hint.on_miss)
-    (results,) = evaluate(head, tokens, checks, [term], forecast)
+    (results,) = evaluate(head, tokens, checks, [term], forecast, may_skip=may_skip)
     loss = tokens.reduce(loss_of(results), reduction)
     if raises_early:
         checks.raise_if_flagged()

@@ -29,12 +29,13 @@ def evaluate(
     forecast: Forecast | None = None,
     *,
     as_they_are: Sequence[Term] = (),
+    may_skip: bool = True,
 ) -> list[Outputs]:
     """Each term's results, the differentiable ones first. A `forecast` is of the only term."""
     needed = head.needed
     if needed[0] and head.weight is not None:
         head = replace(head, has_large_offset=checks.ask(probe_offset(head)))
-    skips = bool(terms) and head.weight is not None and not is_capturing(head.source)
+    skips = may_skip and bool(terms) and head.weight is not None and not is_capturing(head.source)
     count = checks.ask(tokens.count) if skips else None
     _require_the_same_plan(tokens, terms, checks)
     checks.send(head.source)

@@ -11,7 +11,7 @@ from megatron_xent import LinearLogits
 from megatron_xent._losses import MaskHint, TokenLosses, describe_schedule
 from megatron_xent.mcore._deferred import DeferredLogits
 from megatron_xent.mcore._head_call import HeadCall
-from megatron_xent.mcore._layer import megatron_losses
+from megatron_xent.mcore._layer import captures_iterations, megatron_losses
 from megatron_xent.mcore._obstacles import loss_obstacle, runs_foreign_code
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._reporter import replica_group
@@ -69,7 +69,8 @@ class HeadLoss:
             if is_ours or logs:
                 values = logits if is_ours else logits.detach()
                 dense = dense_logits(values, self.options, self.group_of(logits))
-                losses = megatron_losses(dense, labels, argmax=return_argmax or logs, **terms)
+                argmax = return_argmax or logs
+                losses = megatron_losses(dense, labels, self.model.config, argmax=argmax, **terms)
             if not is_ours:
                 if logs:
                     STEP_STATS.add(losses, labels, mask, 0.0, replica_group(self.model))
@@ -99,7 +100,7 @@ class HeadLoss:
                     label_smoothing=options.get("label_smoothing", 0.0),
                     knows_weights=hint is not None and hint.on_miss is not None,
                 )
-            losses = megatron_losses(described, labels, hint=hint, **options)
+            losses = megatron_losses(described, labels, self.model.config, hint=hint, **options)
         projection.signal_backward_of(losses.loss)
         logits.shared.shard_max = losses.shard_max
         return losses
@@ -143,7 +144,9 @@ class HeadLoss:
     def vocabulary(self) -> int:
         return getattr(self.model.output_layer, "output_size", self.model.vocab_size)
 
-    def _hint(self, mask: Tensor) -> MaskHint:
+    def _hint(self, mask: Tensor) -> MaskHint | None:
+        if captures_iterations(self.model.config):
+            return None
         # The gradient of a mask is each token's loss, also where the mask is 0.
         skips = self.options.skip_masked_tokens and not mask.requires_grad
         on_miss = self._stop_streaming if self._guesses else None

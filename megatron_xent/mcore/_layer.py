@@ -110,12 +110,13 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
             logits = dense_logits(self._cap_and_mask(values), self._options, self.tp_group)
         else:
             logits = self._linear_logits(hidden, weight)
-        losses = megatron_losses(logits, labels, **self._options.loss_terms(self.training))
+        terms = self._options.loss_terms(self.training)
+        losses = megatron_losses(logits, labels, self.config, **terms)
         return losses.loss.t().contiguous()
 
 
 def megatron_losses(
-    logits: LinearLogits | DenseLogits, labels: Tensor, **terms: Any
+    logits: LinearLogits | DenseLogits, labels: Tensor, config: Any, **terms: Any
 ) -> TokenLosses:
     """[s, b] losses for Megatron's [b, s] labels, of which every negative one is ignored."""
     check_tensor("labels", labels, INTEGERS)
@@ -126,5 +127,23 @@ def megatron_losses(
         )
     if labels.is_signed():
         labels = labels.clamp(min=IGNORE_INDEX)
-    # Megatron checks the loss before backward, and takes a bad label's NaN for a hardware fault.
-    return token_losses(logits, labels.t(), ignore_index=IGNORE_INDEX, raises_early=True, **terms)
+    return token_losses(
+        logits,
+        labels.t(),
+        ignore_index=IGNORE_INDEX,
+        # Megatron checks the loss before backward, and blames a bad label's NaN on the hardware.
+        raises_early=True,
+        may_skip=not captures_iterations(config),
+        **terms,
+    )
+
+
+def captures_iterations(config: Any) -> bool:
+    """Whether full-iteration CUDA graphs are on.
+
+    A capture neither skips tokens nor streams on a guess. Then warm-up must not either, so that it
+    loads the same kernels: the driver may refuse to load one during a capture.
+    """
+    scopes = getattr(config, "cuda_graph_scope", None) or ()  # how early releases spell it
+    names = [getattr(config, "cuda_graph_impl", None), *(getattr(it, "name", it) for it in scopes)]
+    return "full_iteration" in names

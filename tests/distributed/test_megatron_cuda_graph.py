@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 
 from tests.distributed import megatron_training
 from tests.distributed.megatron_models import (
@@ -20,6 +21,7 @@ from tests.distributed.megatron_training import Trainer, assert_fused, assert_sa
 from megatron.core import full_cuda_graph
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
+from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 
 from megatron_xent._terms.stream import Stream
 
@@ -45,11 +47,11 @@ def ddp_on_capture_stream(*arguments):
     return model
 
 
-def check_graph(setup, options):
+def check_graph(setup, options, implementation="full_iteration"):
     """One eager step, the capture, and two replays on new batches."""
     setup = setup.but(steps=4)
     stock = Trainer(setup, None).train()
-    config = {"cuda_graph_impl": "full_iteration", "use_te_rng_tracker": True}
+    config = {"cuda_graph_impl": implementation, "use_te_rng_tracker": True}
     trainer = Trainer(setup.but(config=config), options, wrapper=ddp_on_capture_stream)
     trainer.schedule = full_cuda_graph.FullCudaGraphWrapper(trainer.schedule, 1)
     fused = trainer.train()
@@ -65,13 +67,37 @@ def test_full_iteration_cuda_graph(setup, graph_safe_rng):
     check_graph(setup, {})
 
 
+def remove_attention(chunk):
+    """In bf16, a stock model of this size gives NaN once its attention is captured."""
+    for layer in chunk.decoder.layers:
+        layer.self_attention, layer.self_attn_bda = IdentityOp(), IdentityFuncOp()
+
+
+@pytest.fixture
+def loaded_in_capture():
+    names = []
+
+    def note(module, function, name, *_):
+        if torch.cuda.is_current_stream_capturing():
+            names.append(name)
+
+    triton.knobs.runtime.kernel_load_end_hook.add(note)
+    yield names
+    triton.knobs.runtime.kernel_load_end_hook.remove(note)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-def test_a_budget_that_streams_in_warm_up(dtype, graph_safe_rng, cheap_streaming, monkeypatch):
-    """The capture can't stream on a guess, so it launches kernels that warm-up never loaded."""
+@pytest.mark.parametrize("implementation", ["full_iteration", "none"])
+@pytest.mark.usefixtures("graph_safe_rng", "cheap_streaming")
+def test_a_budget_that_streams(implementation, dtype, loaded_in_capture, monkeypatch):
+    """With "none", the configuration does not tell of the capture, and so warm-up streams."""
     monkeypatch.setattr(megatron_training, "BATCH", 1600 // LENGTH)
     monkeypatch.setattr(megatron_training, "token_weights", torch.ones_like)
+    setup = Setup(dtype=dtype, prepare=remove_attention)
+    options = {"memory_budget": VOCABULARY * (256 + 900 * dtype.itemsize)}
     with mock.patch.object(Stream, "forward", autospec=True, side_effect=Stream.forward) as spy:
-        check_graph(
-            Setup(dtype=dtype), {"memory_budget": VOCABULARY * (256 + 900 * dtype.itemsize)}
-        )
-    assert spy.call_count == 2  # the warm-up's micro-batches
+        check_graph(setup, options, implementation)
+    if implementation == "none":
+        assert spy.call_count == 2  # the warm-up's micro-batches
+    else:
+        assert (spy.call_count, loaded_in_capture) == (0, [])

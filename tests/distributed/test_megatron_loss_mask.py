@@ -1,5 +1,6 @@
 """What a patched model does with the `loss_mask` it is given: it streams, and skips tokens."""
 
+import enum
 from unittest import mock
 
 import pytest
@@ -91,6 +92,33 @@ def test_it_streams_until_a_gradient_does_not_follow_the_mask(device, setup):
             assert_same_gradients(step(model, batch, upstream)[1], expected)
         streamed.append(spy.called)
     assert streamed == [True, True, False]
+
+
+@pytest.mark.usefixtures("cheap_streaming")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"cuda_graph_impl": "full_iteration"},
+        {"cuda_graph_scope": [enum.Enum("CudaGraphScope", "full_iteration").full_iteration]},
+    ],
+    ids=["impl", "scope"],
+)
+def test_the_warm_up_of_a_cuda_graph_neither_streams_nor_skips(device, fields):
+    (model,), batch = build_chunks(Setup()), make_batch(0, batch=800 // LENGTH)
+    batch["labels"][batch["loss_mask"] == 0] = -100
+    mask = batch["loss_mask"]
+    patch_model(model, memory_budget=4 * VOCABULARY * (model.config.hidden_size + 540))
+    backend, gradients, seen = _head.backend_for(mask), [], []
+    for changes in ({}, fields):
+        vars(model.config).update(changes)
+        with (
+            mock.patch.object(Stream, "forward", autospec=True, side_effect=Stream.forward) as spy,
+            mock.patch.object(backend, "summarize", wraps=backend.summarize) as summarize,
+        ):
+            gradients.append(step(model, batch, mask)[1])
+        seen.append((spy.called, summarize.call_args.args[0].shape[0] == mask.numel()))
+    assert seen == [(True, False), (False, True)]
+    assert_same_gradients(*gradients)
 
 
 @pytest.mark.usefixtures("cheap_streaming")
