@@ -225,7 +225,7 @@ def test_writing_to_an_input_before_backward_is_an_error(device):
 
 def test_predictions_come_with_the_loss(device):
     problem = make_problem((5, 3), 16, 300, torch.float32, device)
-    result = token_losses(mx.LinearLogits(*problem.inputs), problem.labels, argmax=True)
+    result = token_losses(mx.LinearLogits(*problem.inputs), problem.labels, shard_max=True)
     top, argmax = problem.exact().logits().max(-1)
     assert torch.equal(result.argmax, argmax)
     assert torch.equal(result.shard_max[1], argmax)

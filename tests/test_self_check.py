@@ -63,7 +63,7 @@ def test_each_schedule_is_the_one_it_names(device, monkeypatch, schedule):
     class Chosen(Exception):
         pass
 
-    def stop(head, tokens, checks, terms, forecast):
+    def stop(head, tokens, checks, terms, forecast, may_skip):
         knows_weights = forecast is not None and forecast.weights is not None
         plan = terms[0].plan.for_rows(int(tokens.count))
         raise Chosen(_schedules.plan_stream(head, plan, head.needed, knows_weights) or plan)

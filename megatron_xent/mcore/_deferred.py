@@ -115,7 +115,10 @@ class DeferredLogits(Tensor):
     def _dense(self) -> Tensor:
         dense = self.shared.dense
         assert dense is not None
-        return dense.transpose(0, 1) if self.batch_first else dense
+        if not self.batch_first:
+            return dense
+        # Autograd refuses a view that was taken without grad mode, once someone writes to it.
+        return (dense if torch.is_grad_enabled() else dense.detach()).transpose(0, 1)
 
     def _keep_histories_together(self) -> None:
         """Writes in place give a tensor a new grad_fn. The stand-in and its values both need it."""
@@ -144,7 +147,8 @@ class DeferredLogits(Tensor):
         operands = (*args[1:], *kwargs.values())
         is_subject = bool(args) and args[0] is self
         if is_subject and values.shard_max and not self.batch_first and _are(operands, -1):
-            if function in (torch.max, Tensor.max):
+            needs_gradient = self.requires_grad and torch.is_grad_enabled()
+            if function in (torch.max, Tensor.max) and not needs_gradient:
                 return torch.return_types.max(values.shard_max)
             if function in (torch.argmax, Tensor.argmax):
                 return values.shard_max[1]
@@ -217,7 +221,7 @@ class DeferredLogits(Tensor):
 
     @classmethod
     @torch.compiler.disable(reason="the stand-in has no storage to trace")
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         # Reached from C++ only, below autograd: the gradient goes through the stand-in's grad_fn.

@@ -23,7 +23,7 @@ FLAG = "--fused-lm-head"
 # The rest of each flag's name, the option that it sets, its type and its help.
 _VALUE_FLAGS = (
     ("budget-mb", "memory_budget", int, "MiB that a call of the head may hold (default: 4096)."),
-    ("softcap", "softcap", float, "Turn the final logits z into X * tanh(z / X)."),
+    ("softcap", "softcap", float, "Turn the output layer's logits z into X * tanh(z / X)."),
     ("label-smoothing", "label_smoothing", float, "Smooth the labels by X, in training only."),
     ("z-loss", "z_loss", float, "Add X * logsumexp(logits)**2 to the loss, in training only."),
 )

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import layers
 from megatron.core.utils import get_pg_size
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from megatron_xent.mcore._culprit import method_name
+from megatron_xent.mcore._culprit import calling_method, method_name
 from megatron_xent.mcore._deferred import NO_POINTER, DeferredLogits, Projection
 from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._product import Product, intercepting_products
@@ -23,10 +24,12 @@ class HeadCall:
     report: Callable[[str], None]  # told why the head stays stock
     guard: SecondCapGuard
     vocabulary: int = 0  # padded, over all ranks
-    # Given while it is not yet known that all these ranks treat the logits alike. A subclass may
-    # mask the padding on the last rank alone, and stock's collectives are not the fused head's.
-    voters: Any = None
-    has_voted: bool = False
+    group: Any = None  # tensor-parallel
+    # The first call through a subclass finds out whether it needs logits, for all later calls.
+    # The ranks vote, since a subclass may mask the padding on the last rank alone, and stock's
+    # collectives are not the fused head's.
+    is_trial: bool = False
+    has_verdict: bool = False
     defers: bool = False
     cause: str | None = None
     labels: Tensor | None = None  # the main head's; MTP's heads get rolled copies of these two
@@ -35,33 +38,47 @@ class HeadCall:
     replaces_linear_fusion: bool = False
     schedule: str | None = None  # of the first fused loss, if that is to be announced
     _projections: list[Projection] = dataclasses.field(default_factory=list)
+    _outer_checkpoint: Any = dataclasses.field(default_factory=lambda: _checkpoint_hook())
 
-    def run_layer(self, layer: Any, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    def run_layer(self, layer: Any, forward: Callable[[], Any]) -> Any:
         """Run the output layer's forward, with a stand-in for the result of its product."""
         self.meet()
         self.guard.start()
+        if self.defers and _checkpoint_hook() not in (None, self._outer_checkpoint):
+            # Backward would run the layer again outside this call, and must save the same tensors.
+            self.fall_back(f"{calling_method()} checkpoints the output layer")
         if not self.defers:
-            return forward(*args, **kwargs)
+            return forward()
         earlier, name = len(self._projections), "gather_from_tensor_model_parallel_region"
         gather = getattr(layers, name)
-        try:
+
+        def holding_back() -> Any:
             with (
                 intercepting_products(self._hold_back),
                 assigned(layers, name, lambda *args, **kw: self._gather(gather, *args, **kw)),
             ):
-                output = forward(*args, **kwargs)
+                return forward()
+
+        output = self.retrying(holding_back, layer, "forward")
+        held = (it.product for it in self._projections[earlier:] if not it.is_formed)
+        if not any(product.operands_have_changed() for product in held):
+            return formed_only(output)
+        del output
+        self.fall_back(f"{method_name(layer, 'forward')} changes the operands after their product")
+        return forward()
+
+    def retrying(self, run: Callable[[], Any], owner: Any, method: str) -> Any:
+        """Compiled code fails on a stand-in, so then `run` gets a second try, with real logits."""
+        defers = self.defers
+        try:
+            return run()
         except RuntimeError as error:
-            if NO_POINTER not in str(error) and not isinstance(error, TorchDynamoException):
+            if not (
+                defers and (NO_POINTER in str(error) or isinstance(error, TorchDynamoException))
+            ):
                 raise
-            cause = "hands the logits to compiled code"
-        else:
-            held = (it.product for it in self._projections[earlier:] if not it.is_formed)
-            if not any(product.operands_have_changed() for product in held):
-                return formed_only(output)
-            cause = "changes the operands after their product"
-            del output
-        self.fall_back(f"{method_name(layer, 'forward')} {cause}")
-        return forward(*args, **kwargs)
+        self.fall_back(f"{method_name(owner, method)} hands the logits to compiled code")
+        return run()
 
     def _hold_back(self, product: Product) -> Tensor:
         is_the_heads = product.shape[-1] * product.ranks == self.vocabulary
@@ -95,11 +112,12 @@ class HeadCall:
 
     def fall_back(self, cause: str | None) -> None:
         """Form the logits that were held back, and hold back no more."""
-        votes = self.voters is not None and self.defers
-        if votes:
-            causes: list[str | None] = [None] * self.voters.size()
-            dist.all_gather_object(causes, cause, self.voters)
-            cause, self.has_voted = cause or next(filter(None, causes), None), True
+        decides = self.is_trial and self.defers
+        self.has_verdict |= decides
+        if votes := decides and get_pg_size(self.group) > 1:
+            causes: list[str | None] = [None] * self.group.size()
+            dist.all_gather_object(causes, cause, self.group)
+            cause = cause or next(filter(None, causes), None)
         if cause is None:
             return
         if self.cause is None:
@@ -121,8 +139,14 @@ class HeadCall:
 
     def close(self) -> None:
         self.guard.stop()
-        self.voters = None
+        self.is_trial = False
         self._projections.clear()  # they refer back to this call
+
+
+def _checkpoint_hook() -> Callable | None:
+    """What saves tensors for the innermost non-reentrant checkpoint, if one is under way."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
 
 
 def formed_only(output: Any) -> Any:

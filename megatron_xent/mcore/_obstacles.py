@@ -29,6 +29,7 @@ _HARMLESS_HOOKS = (
     "_release_module_fp8_transpose_cache",
     "PatchedHead._cap_and_mask",
 )
+_METHODS_WITH_LOGITS = ("forward", "_postprocess", "_scale_logits")
 _LOSS_SLOT = "vocab_parallel_cross_entropy"
 # Megatron's implementations of plain cross-entropy, and its arguments that don't change the loss.
 _PLAIN_LOSSES = {
@@ -114,8 +115,11 @@ def runs_foreign_code(model: Any) -> bool:
     own = ("megatron.core.", "megatron_xent.")
     if not all(type(part).__module__.startswith(own) for part in (model, model.output_layer)):
         return True
+    methods = (getattr(type(model), name, None) for name in _METHODS_WITH_LOGITS)
+    if not all(map(is_megatrons, filter(None, methods))):
+        return True
     shadowing = (value for name, value in vars(model).items() if hasattr(type(model), name))
-    return any(callable(value) and not isinstance(value, Override) for value in shadowing)
+    return any(it.rival() if isinstance(it, Override) else callable(it) for it in shadowing)
 
 
 def is_megatrons(function: Any) -> bool:

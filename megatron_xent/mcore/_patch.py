@@ -1,13 +1,11 @@
 """Fusing the heads of models that already exist, and undoing it."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch.nn import Module
 
-from megatron_xent.mcore._layer import FusedOutputLayer
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._patched_head import PatchedHead
 from megatron_xent.mcore._reporter import reporter_of
@@ -92,12 +90,10 @@ def head_of(chunk: Any) -> PatchedHead | None:
 
 
 def attach_head(chunk: Any, options: dict[str, Any]) -> PatchedHead:
-    layer = getattr(chunk, "output_layer", None)
-    built_with = layer._options if isinstance(layer, FusedOutputLayer) else HeadOptions()
     if options.get("softcap") and getattr(chunk.config, "use_mup", False):
         # The layer caps its output before the model scales it.
         options = {**options, "softcap": options["softcap"] / chunk.config.mup_output_mult}
-    head = vars(chunk)[_HEAD] = PatchedHead(chunk, dataclasses.replace(built_with, **options))
+    head = vars(chunk)[_HEAD] = PatchedHead(chunk, options)
     return head
 
 

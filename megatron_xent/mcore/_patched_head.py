@@ -1,6 +1,7 @@
 """One patched model: a few of its methods are overridden, so that its layer and its loss meet."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,10 +36,11 @@ from megatron_xent.mcore._stock_path import cap_and_mask
 class PatchedHead:
     """The fused head of the last pipeline chunk. It holds no tensor between calls."""
 
-    def __init__(self, model: Any, options: HeadOptions) -> None:
-        self.model, self.options = model, options
-        self.loss = HeadLoss(model, options)
-        self.expects_labels = options.strict
+    def __init__(self, model: Any, asked: dict[str, Any]) -> None:
+        """`asked` holds the options that take the place of those a `FusedOutputLayer` has."""
+        self.model, self._asked = model, asked
+        self.loss = HeadLoss(model, HeadOptions(**asked))
+        self.expects_labels = False
         self.capture: Capture | None = None
         self._reporter = reporter_of(model)
         self._call: HeadCall | None = None
@@ -50,16 +52,18 @@ class PatchedHead:
         assert method is not None
         self._head_method = Override(model, method, self._run_head)
         self._loss_method = Override(model, LOSS_METHOD, self._run_loss)
-        self._overrides = [self._head_method, self._loss_method]
-        if method != "forward" and not is_megatrons(type(model).forward):
-            # A subclass may ask for logits, and take them on to the loss itself.
-            self._forward_method = Override(model, "forward", self._run_forward)
-            self._overrides.append(self._forward_method)
-        self._names = {it.name: positional_names(model, it.name) for it in self._overrides}
+        self._call_method = Override(model, "_call_impl", self._run_call)
+        self._forward_method = self._head_method if method == "forward" else None
+        self._follow_forward()
         self._follow_layer()
 
+    @property
+    def options(self) -> HeadOptions:
+        return self.loss.options
+
     def remove(self) -> None:
-        for override in self._overrides:
+        overrides = self._head_method, self._loss_method, self._call_method, self._forward_method
+        for override in filter(None, overrides):
             override.remove()
         if self._hook is not None:
             self._hook.remove()
@@ -79,6 +83,13 @@ class PatchedHead:
     def report(self, cause: str) -> None:
         self._reporter.stays_stock(cause, self.options.strict)
 
+    def _follow_forward(self) -> None:
+        """A subclass may ask for logits, and take them on to the loss itself."""
+        model = self.model
+        is_stock = "forward" not in vars(model) and is_megatrons(type(model).forward)
+        if self._forward_method is None and not is_stock:
+            self._forward_method = Override(model, "forward", self._run_forward)
+
     def _follow_layer(self) -> None:
         """Whatever stands in the layer's place by now is capped as a whole, adapter included."""
         layer = getattr(self.model, "output_layer", None)
@@ -87,15 +98,16 @@ class PatchedHead:
         if self._hook is not None:
             self._hook.remove()
         self._layer, self._hook = layer, None
+        if isinstance(layer, FusedOutputLayer):
+            self.loss.options = dataclasses.replace(layer._options, **self._asked)
+            self._adopted.insert(0, (layer, layer._lend(self.options, self._reporter)))
         if layer is not None and self.options.changes_logits:
             hook = self._cap_and_mask
             self._hook = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
-        if isinstance(layer, FusedOutputLayer):
-            self._adopted.insert(0, (layer, layer._lend(self.options, self._reporter)))
 
     def _cap_and_mask(self, layer: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
         if kwargs.get("labels") is not None and isinstance(output, Tensor):
-            if any(isinstance(part, FusedOutputLayer) for part in layer.modules()):
+            if _makes_losses(layer):
                 return output  # losses, which it has made with these options
             raise RuntimeError(
                 f"softcap and vocab_size cannot be applied: {method_name(layer, 'forward')} "
@@ -112,7 +124,14 @@ class PatchedHead:
         guard.start()
         return _with_first(output, logits)
 
+    def _run_call(self, *args: Any, **kwargs: Any) -> Any:
+        """The flag patches a model as it is built, and a mixin may come later."""
+        if not torch.compiler.is_compiling():
+            self._follow_forward()
+        return self._call_method.original(*args, **kwargs)
+
     def _run_forward(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._forward_method is not None
         if torch.compiler.is_compiling():  # serving all of forward would keep the decoder eager
             return self._forward_method.original(*args, **kwargs)
         return self._serve(self._forward_method, args, kwargs)
@@ -122,7 +141,8 @@ class PatchedHead:
 
     @torch.compiler.disable(reason="the stand-in for the logits, and main_grad, can't be traced")
     def _serve(self, method: Override, args: tuple, kwargs: dict[str, Any]) -> Any:
-        arguments = Arguments(self._names[method.name], args, kwargs)
+        names = positional_names(method, type(self.model), method.name) if args else []
+        arguments = Arguments(names, args, kwargs)
         if self._call is not None:
             return self._run(self._call, method, arguments)
         self._follow_layer()
@@ -151,42 +171,56 @@ class PatchedHead:
         model, layer, verdicts = self.model, self._layer, self._reporter.verdicts
         ranks, vocabulary = get_pg_size(model.pg_collection.tp), self.loss.vocabulary
         widths = () if self.options.softcap is None else (vocabulary, vocabulary // ranks)
-        call = HeadCall(self.report, SecondCapGuard(widths), vocabulary)
+        call = HeadCall(self.report, SecondCapGuard(widths), vocabulary, model.pg_collection.tp)
         kind = type(model), type(layer), model.training, self.capture is None
         # Under strict, a rank that needs logits ends the run, so there is nothing to agree on.
-        if ranks > 1 and kind not in verdicts and not self.options.strict:
-            call.voters = model.pg_collection.tp if runs_foreign_code(model) else None
+        call.is_trial = (
+            kind not in verdicts and not self.options.strict and runs_foreign_code(model)
+        )
         obstacle = self.obstacle() or verdicts.get(kind)
         with (
             contextlib.closing(call),
             assigned(self, "_call", call),
             assigned(self, "_obstacle", obstacle),
-            assigned(layer, "forward", functools.partial(call.run_layer, layer, layer.forward)),
+            assigned(layer, "forward", functools.partial(self._run_layer, call, layer.forward)),
         ):
             yield call
-            if call.has_voted:
+            if call.has_verdict:
                 verdicts[kind] = call.cause
 
     def _run(self, call: HeadCall, method: Override, arguments: Arguments) -> Any:
         """Run one of the model's methods, as part of the call."""
         if (labels := arguments.get("labels")) is not None:
             call.labels, call.loss_mask = labels, arguments.get("loss_mask")
-        is_head = method is self._head_method
         if self.capture is not None or call.labels is not None:
-            if self._obstacle and is_head:
-                call.fall_back(self._obstacle)
             call.defers = not (self._obstacle or call.cause)
-        elif is_head and self.expects_labels and self.model.training and torch.is_grad_enabled():
-            call.fall_back("the model is trained without `labels` (see model_logits)")
-        if not is_head:
+        if method is not self._head_method:
             return method.original(*arguments.args, **arguments.kwargs)
 
+        self._report_obstacle(call)
         if (processor := arguments.get("output_processor")) is not None:
             arguments["output_processor"] = self._with_real_logits(processor, call)
         elif labels is not None and (call.defers or self.loss.terms):
             call.labels = arguments["labels"] = self._drop_masked_outliers(labels, call.loss_mask)
         with self._without_linear_fusion(call):
             return method.original(*arguments.args, **arguments.kwargs)
+
+    def _run_layer(self, call: HeadCall, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("labels") is not None and _makes_losses(self._layer):
+            call.applied_terms = True
+            return forward(*args, **kwargs)
+        if self.model.config.mtp_num_layers:
+            call.applied_terms = False  # MTP's heads come first, and the main one needs them too
+        self._report_obstacle(call)  # a subclass's forward may never reach Megatron's head
+        return call.run_layer(self._layer, functools.partial(forward, *args, **kwargs))
+
+    def _report_obstacle(self, call: HeadCall) -> None:
+        expects_labels = self.expects_labels or self.options.strict
+        if self.capture is not None or call.labels is not None:
+            if self._obstacle:
+                call.fall_back(self._obstacle)
+        elif expects_labels and self.model.training and torch.is_grad_enabled():
+            call.fall_back("the model is trained without `labels` (see model_logits)")
 
     @contextlib.contextmanager
     def _without_linear_fusion(self, call: HeadCall) -> Iterator[None]:
@@ -209,7 +243,9 @@ class PatchedHead:
         def process(*args: Any, **kwargs: Any) -> Any:
             call.applied_terms = False
             if call.defers:
-                call.voters = None  # all ranks come here, and the next call may have no processor
+                call.is_trial = (
+                    False  # all ranks come here, and the next call may have no processor
+                )
                 call.fall_back(cause)
             return processor(*args, **kwargs)
 
@@ -227,7 +263,9 @@ class PatchedHead:
         if getattr(self.model, "output_layer", None) is None:
             return original(labels, logits, *args, **kwargs)
         if call is None:
-            self.report("the model computes its loss outside Megatron's own head")
+            # A checkpoint that repeats a call which stayed stock needs no second warning.
+            if self.options.strict or not self._reporter.has_warned:
+                self.report("the model computes its loss outside Megatron's own head")
             call = HeadCall(self.report, SecondCapGuard(()), labels=labels)
         elif self.capture is not None and labels is call.labels:
             return self._take(call, self.capture, logits.transpose(0, 1))
@@ -236,7 +274,11 @@ class PatchedHead:
             loss = self.loss(call, original, False, labels, logits, *args, **kwargs)
         else:
             with self._fusing_inherited_loss(call, stock):
-                loss = original(labels, formed_only(logits), *args, **kwargs)
+                loss = call.retrying(
+                    lambda: original(labels, formed_only(logits), *args, **kwargs),
+                    self.model,
+                    LOSS_METHOD,
+                )
         if self._call is None:
             self._require_terms(call)
         return loss
@@ -283,6 +325,10 @@ class PatchedHead:
             return False
         ranks = get_pg_size(self.model.pg_collection.tp)
         return self.loss.vocabulary in (output.shape[-1], output.shape[-1] * ranks)
+
+
+def _makes_losses(layer: Any) -> bool:
+    return any(isinstance(part, FusedOutputLayer) for part in layer.modules())
 
 
 def _first(output: Any) -> Any:

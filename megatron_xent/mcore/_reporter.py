@@ -18,6 +18,10 @@ class Reporter:
         # For each kind of call, what the ranks have agreed on: a cause, or None to fuse.
         self.verdicts: dict[tuple, str | None] = {}
 
+    @property
+    def has_warned(self) -> bool:
+        return bool(self._causes)
+
     def stays_stock(self, cause: str, strict: bool = False) -> None:
         """Warn once for each cause, or with `strict` raise."""
         if strict:

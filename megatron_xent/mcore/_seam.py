@@ -41,12 +41,15 @@ def head_method(model: object) -> str | None:
     return next((name for kind, name in head_methods().items() if isinstance(model, kind)), None)
 
 
-def positional_names(model: object, method: str) -> list[str]:
-    """The method's parameters. A subclass that takes `*args, **kwargs` has its parent's."""
-    for owner in (model, *type(model).__mro__):
-        function = vars(owner).get(method)
-        if function is not None and "labels" in (names := _parameters(function)):
-            return names if owner is model else names[1:]
+def positional_names(function: Callable, kind: type, method: str) -> list[str]:
+    """Those of a bound method. One that passes `*args` on has the names that its parent has."""
+    inherited = (vars(base)[method] for base in kind.__mro__ if method in vars(base))
+    candidates: list[Callable] = [function, *(functools.partial(it, None) for it in inherited)]
+    for candidate in candidates:
+        parameters = inspect.signature(candidate).parameters.values()
+        names = [it.name for it in parameters if it.kind <= it.POSITIONAL_OR_KEYWORD]
+        if "labels" in names or not any(it.kind is it.VAR_POSITIONAL for it in parameters):
+            return names
     return []
 
 
@@ -111,5 +114,6 @@ def _require(holds: bool, expected: str) -> None:
     if not holds:
         raise RuntimeError(
             f"megatron_xent does not support this megatron-core ({megatron_version}): it expected "
-            f"{expected}. Use a release from 0.16 to 0.21, or train without the fused head."
+            f"{expected}. Use a release from 0.16 to 0.21 or a commit of dev that "
+            "docs/megatron-support.md names, or train without the fused head."
         )

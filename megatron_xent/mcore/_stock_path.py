@@ -10,6 +10,9 @@ from torch.distributed import ProcessGroup
 from megatron_xent import DenseLogits
 from megatron_xent.mcore._options import HeadOptions
 
+# Finite even after a model has scaled it, since backward multiplies logits by gradients of 0.
+_NO_PROBABILITY = -1e30
+
 
 def sharding_group(logits: Tensor, padded_size: int, group: Any) -> ProcessGroup | None:
     """The group over which these logits are split. Gathered ones have none."""
@@ -27,8 +30,9 @@ def cap_and_mask(logits: Tensor, options: HeadOptions, group: ProcessGroup | Non
 def mask_padding(logits: Tensor, vocab_size: int, group: ProcessGroup | None) -> Tensor:
     width = logits.shape[-1]
     ids = torch.arange(width, device=logits.device) + get_pg_rank(group) * width
-    # Finite, since stock losses multiply logits by probabilities of 0.
-    return logits.masked_fill(ids >= vocab_size, torch.finfo(logits.dtype).min)
+    return logits.masked_fill(
+        ids >= vocab_size, max(_NO_PROBABILITY, torch.finfo(logits.dtype).min)
+    )
 
 
 def dense_logits(

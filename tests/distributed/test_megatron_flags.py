@@ -1,5 +1,7 @@
 """add_arguments in a script's own parser: from the command line to a model that is being built."""
 
+import argparse
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -30,7 +32,7 @@ from megatron.core.transformer.transformer_layer import (
     TransformerLayerSubmodules,
 )
 
-from megatron_xent.mcore import patch_model
+from megatron_xent.mcore import patch_from_arguments, patch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -139,3 +141,9 @@ def test_a_bad_flag_is_named(parse, capsys, line, message):
     with pytest.raises(SystemExit):
         parse(line)
     assert message in capsys.readouterr().err
+
+
+def test_legacy_models_are_refused():
+    arguments = argparse.Namespace(fused_lm_head=True, use_legacy_models=True)
+    with pytest.raises(ValueError, match="not --use-legacy-models"):
+        patch_from_arguments(build_model(), arguments)
