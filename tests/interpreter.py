@@ -46,9 +46,10 @@ def repair(patch):
     def fused_multiply_add(self, a, b, c):
         return handle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype)
 
-    def with_loop_bounds(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+    def with_loop_bounds(tensor, *scope):  # Triton 3.5 has no scope
+        patch_tensor(tensor, *scope)
+        assign = scope[0].set_attr if scope else setattr
+        assign(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def exact_dot(self, a, b, total, *_):
         # In fp32, BLAS would give a row different bits in different places of a tile.

@@ -90,6 +90,7 @@ def compare(
 @pytest.mark.parametrize("student", ["linear", "tight", "dense"])
 @pytest.mark.parametrize("teacher", TEACHERS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_if("triton-cross_entropy", "triton-reverse_kl")
 def test_matches_fp64(device, kind, teacher, student):
     compare(device, kind, teacher, student)
 

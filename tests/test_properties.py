@@ -21,8 +21,12 @@ def test_torch(seed):
     check_case(draw_case(seed), torch.device("cpu"))
 
 
+TRITON_SEEDS = seeds(200 if torch.cuda.is_available() else 36, is_quick_in_triton)
+
+
 @pytest.mark.parametrize(
-    "seed", seeds(200 if torch.cuda.is_available() else 36, is_quick_in_triton)
+    "seed",
+    [*TRITON_SEEDS[:20], *(pytest.param(it, marks=pytest.mark.slow) for it in TRITON_SEEDS[20:])],
 )
 def test_triton(triton_device, monkeypatch, seed):
     if triton_device.type == "cpu" and seed % 4 == 0:

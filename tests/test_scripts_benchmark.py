@@ -178,6 +178,7 @@ assert (hidden_grad - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.skipif(not find_spec("megatron"), reason="needs Megatron")
+@pytest.mark.slow
 def test_megatrons_losses_and_the_patched_head_are_right():
     subprocess.run([sys.executable, "-c", IN_MEGATRON], cwd=Path(__file__).parents[1], check=True)
 
