@@ -1,10 +1,13 @@
 """Hopper's own forward kernel gives the bits of the general one, which stands in for it."""
 
+import importlib.metadata
+
 import pytest
 import torch
+import triton
 
 import megatron_xent as mx
-from megatron_xent.kernels import _summary
+from megatron_xent.kernels import _gemm, _summary
 from tests.reference import make_problem
 
 pytestmark = pytest.mark.gpu
@@ -28,3 +31,9 @@ def test_matches_the_general_kernel(monkeypatch, tokens, vocab, hidden_size, sta
     specialised = run()
     monkeypatch.setattr(_summary, "suits_warpgroups", lambda *_: False)
     torch.testing.assert_close(specialised, run(), rtol=0, atol=0)
+
+
+def test_the_released_triton_is_not_taken_for_a_snapshot():
+    if not triton.__version__.startswith("3.6.") or "+git" in importlib.metadata.version("triton"):
+        pytest.skip("needs the release of Triton 3.6")
+    assert _gemm._has_gluon()

@@ -90,11 +90,12 @@ def loss_obstacle(model: Any) -> str | None:
     """What makes Megatron's own loss method anything but plain cross-entropy."""
     if not is_megatrons(method := getattr(language_module.LanguageModule, LOSS_METHOD)):
         return f"{name_of(method)} replaces LanguageModule.{LOSS_METHOD}"
-    places: list[tuple[Any, str]] = [(model, _LOSS_SLOT)]
-    if kernels := sys.modules.get("megatron.core.ops.loss.cross_entropy"):
-        places += [(kernels, _LOSS_SLOT)]
-    if not hasattr(model, _LOSS_SLOT):  # before 0.21, the method looks these up at each call
-        places += [(tensor_parallel, _LOSS_SLOT), (language_module, f"fused_{_LOSS_SLOT}")]
+    places: list[tuple[Any, str]]
+    if hasattr(model, _LOSS_SLOT):  # from 0.20 on. The kernel behind it moved in 0.21
+        kernels = sys.modules.get("megatron.core.ops.loss.cross_entropy")
+        places = [(model, _LOSS_SLOT), (kernels or tensor_parallel.cross_entropy, _LOSS_SLOT)]
+    else:
+        places = [(tensor_parallel, _LOSS_SLOT), (language_module, f"fused_{_LOSS_SLOT}")]
     for owner, name in places:
         function = getattr(owner, name, None)
         if function is not None and not _is_plain_loss(function):

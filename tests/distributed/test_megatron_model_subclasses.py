@@ -11,6 +11,7 @@ from tests.distributed.megatron_models import (
     VOCABULARY,
     build_model,
     make_batch,
+    needs_release,
     without,
 )
 from tests.distributed.megatron_training import (
@@ -130,6 +131,7 @@ def test_a_learnt_temperature_gets_a_finite_gradient_beside_the_padding():
     assert temperature.grad.isfinite()
 
 
+@needs_release(0, 17)  # before that, stock MTP cannot run without labels
 def test_mtps_heads_do_not_hide_that_the_main_loss_lacks_a_regulariser():
     model = build_model(SHARDED.but(config=MTP, prepare=loss_in_forward))
     with watch(model), pytest.raises(RuntimeError, match="z_loss cannot be applied"):

@@ -42,7 +42,7 @@ def fill_slot(chunk, function=smoothed):
     chunk.vocab_parallel_cross_entropy = function
 
 
-@needs_release(0, 21)
+@needs_release(0, 20)
 @pytest.mark.parametrize("late", [False, True], ids=["before-patching", "after-patching"])
 @pytest.mark.parametrize("config", [{}, MTP], ids=["plain", "mtp"])
 def test_a_function_in_the_models_slot(config, late):
@@ -65,7 +65,7 @@ def test_megatrons_own_function_with_an_argument_bound():
         patch_model(build_model(SHARDED.but(prepare=prepare)))
 
 
-@needs_release(0, 21)
+@needs_release(0, 20)
 def test_model_logits_do_not_mind_the_slot():
     setup = SHARDED.but(prepare=fill_slot)
     stock = Trainer(setup, None, call=policy_loss_stock).train()
@@ -75,8 +75,8 @@ def test_model_logits_do_not_mind_the_slot():
 
 
 def replace_function():
-    module = "megatron.core.ops.loss.cross_entropy"
-    owner = importlib.import_module(module) if RELEASE >= (0, 21) else tensor_parallel
+    home = importlib.import_module(vocab_parallel_cross_entropy.__module__)
+    owner = home if RELEASE >= (0, 20) else tensor_parallel
     return mock.patch.object(owner, "vocab_parallel_cross_entropy", smoothed), "smoothed"
 
 
@@ -122,7 +122,7 @@ def loss_in_forward(chunk):
 @pytest.mark.parametrize(
     "prepare",
     [
-        pytest.param(fill_slot, marks=needs_release(0, 21)),
+        pytest.param(fill_slot, marks=needs_release(0, 20)),
         pytest.param(in_loss_method(lambda logits: logits), id="loss_method"),
         loss_in_forward,
     ],
