@@ -15,7 +15,6 @@ import importlib.metadata
 import json
 import math
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -33,6 +32,7 @@ from megatron.training.arguments import parse_and_validate_args
 from step_log import Step, record_steps
 
 from megatron_xent.mcore import patch_model, unpatch_model
+from megatron_xent.mcore._patch import head_of
 
 HEADS = {
     "stock": "Megatron",
@@ -66,12 +66,12 @@ class HeadSwitcher:
 
     def __init__(self, order: list[str], profiled_from: int) -> None:
         self.order, self.profiled_from = order, profiled_from
-        self.layers: list[str] = []  # the output layer's class at each step, as evidence
+        self.was_fused: list[bool] = []  # at each step, as evidence
         self.kernel_ms: dict[str, float] = {}
 
     @contextmanager
     def __call__(self, chunks: list[Any]) -> Iterator[None]:
-        index = len(self.layers)
+        index = len(self.was_fused)
         head, model = self.order[index], unwrap_model(chunks[-1])
         unpatch_model(chunks)
         # What --cross-entropy-loss-fusion and --cross-entropy-fusion-impl do in the constructor.
@@ -79,8 +79,8 @@ class HeadSwitcher:
             select_cross_entropy(True, head) if head in ("native", "te") else select_cross_entropy()
         )
         if head == "fused":
-            patch_model(chunks)
-        self.layers.append(type(getattr(model, "output_layer", None)).__name__)
+            patch_model(chunks, strict=True)
+        self.was_fused.append(head_of(model) is not None)
         if index < self.profiled_from or not next(model.parameters()).is_cuda:
             yield
             return
@@ -149,7 +149,6 @@ def main() -> None:
         sys.exit("error: the head 'te' needs Transformer Engine, which did not import")
     # These compile variants that this model never runs. The warm-up steps compile the rest.
     training.set_jit_fusion_options = training.warmup_training_kernels = lambda *args, **kw: None
-    warnings.filterwarnings("error", "megatron_xent: the LM head stays stock")
 
     with record_steps(switcher) as steps:
         pretrain_text.train(args)
@@ -165,7 +164,8 @@ def main() -> None:
     print(table(timed, switcher.kernel_ms, args.global_batch_size * args.seq_length))
     if options.output:
         rows = [
-            {"head": head, "layer": switcher.layers[i], "warm_up": i < len(warm_up), **asdict(step)}
+            {"head": head, "fused": switcher.was_fused[i], "warm_up": i < len(warm_up)}
+            | asdict(step)
             for i, (head, step) in enumerate(taken)
         ]
         results: dict[str, Any] = {**machine, "arguments": " ".join(arguments)}

@@ -80,10 +80,10 @@ def test_the_step_benchmark_rotates_the_heads_on_one_model(tmp_path):
     steps = json.loads((tmp_path / "steps.json").read_text())["steps"]
     timed = " ".join(step["head"] for step in steps if not step["warm_up"])
     assert timed == "stock native fused native fused stock fused stock native"
-    assert {(step["head"], step["layer"]) for step in steps} == {
-        ("stock", "ColumnParallelLinear"),
-        ("native", "ColumnParallelLinear"),
-        ("fused", "FusedOutputLayer"),
+    assert {(step["head"], step["fused"]) for step in steps} == {
+        ("stock", False),
+        ("native", False),
+        ("fused", True),
     }
     assert [line.split()[0] for line in output.splitlines()[-3:]] == [
         "Megatron",
