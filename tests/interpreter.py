@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -74,8 +75,31 @@ def repair(patch):
     patch.setattr(interpreter, "_patch_lang_tensor", with_loop_bounds)
     patch.setattr(tl, "inline_asm_elementwise", round_to_bf16)  # the kernels' only assembly
     patch.setattr(libdevice, "fast_log2f", lambda value: tl.log2(value))
+    _repair_older_releases(patch)
     _skip_idle_work(patch)
     check_accesses(patch)
+
+
+def _repair_older_releases(patch):
+    addmm = torch.addmm
+
+    def validate_in_bytes(self):
+        itemsize = self.base.dtype.element_ty.primitive_bitwidth // 8
+        *outer, inner = (stride.data.item() for stride in self.strides)
+        assert self.base.data.item() % 16 == 0 and inner == 1
+        assert all(stride * itemsize % 16 == 0 for stride in outer)
+
+    def addmm_of_copies(total, left, right, **options):
+        if left.dtype == torch.bfloat16:
+            left, right = (it.clone(memory_format=torch.contiguous_format) for it in (left, right))
+        return addmm(total, left, right, **options)
+
+    # Its interpreter takes a descriptor's strides for bytes.
+    if triton.__version__.startswith("3.5."):
+        patch.setattr(interpreter.TensorDescHandle, "validate", validate_in_bytes)
+    # Their CPU product of bf16 gets a strided vector wrong. The plain-torch back end is in fp32.
+    if torch.__version__.startswith(("2.9.", "2.10.")):
+        patch.setattr(torch, "addmm", addmm_of_copies)
 
 
 def _skip_idle_work(patch):
