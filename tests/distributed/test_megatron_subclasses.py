@@ -213,9 +213,10 @@ STOCK = {
     "write-without-grad": write_without_grad,
     "write-after-deriving": write_after_deriving,
     "gradient-hook": hook_gradient,
-    "traced": torch.jit.trace(cap, torch.ones(1)),
     "address": take_address,
 }
+if hasattr(torch.jit, "trace"):  # gone from torch 2.16
+    STOCK["traced"] = torch.jit.trace(cap, torch.ones(1))
 
 
 @pytest.mark.parametrize("place", PLACES)
