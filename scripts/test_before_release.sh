@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# All that CI has no time for. Takes about an hour on two cores, and needs no GPU.
+# All that CI has no time for. Takes about half an hour on two cores, and needs no GPU.
 #   scripts/test_before_release.sh [path ...]    with Megatron-LM checkouts to test too
 set -euo pipefail
 
