@@ -5,11 +5,11 @@ Describe the logits once, with `LinearLogits` or `DenseLogits`, then ask for any
 """
 
 from megatron_xent import _torch_version  # noqa: F401
-from megatron_xent._distillation import DistillationLoss, distillation_loss
-from megatron_xent._logits import DenseLogits, LinearLogits
-from megatron_xent._losses import cross_entropy, linear_cross_entropy
+from megatron_xent._call.logits import DenseLogits, LinearLogits
+from megatron_xent._losses.cross_entropy import cross_entropy, linear_cross_entropy
+from megatron_xent._losses.distillation import DistillationLoss, distillation_loss
+from megatron_xent._losses.token_stats import TokenStats, token_stats
 from megatron_xent._targets import Probabilities, Support, TopK
-from megatron_xent._token_stats import TokenStats, token_stats
 
 __all__ = [
     "DenseLogits",

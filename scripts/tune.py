@@ -15,8 +15,8 @@ import torch
 from triton import OutOfResources
 
 import megatron_xent as mx
-from megatron_xent.kernels import _tile_table
-from megatron_xent.kernels._tile_table import GemmTile, RowTile, Warpgroups
+from megatron_xent.kernels.gpu import tile_table as _tile_table
+from megatron_xent.kernels.gpu.tile_table import GemmTile, RowTile, Warpgroups
 from scripts.bench.inputs import Inputs, Shape
 from scripts.bench.timing import Step, graphed, time_steps
 

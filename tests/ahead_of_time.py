@@ -17,9 +17,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import megatron_xent as mx
-from megatron_xent import _schedules
-from megatron_xent._value_checks import ValueChecks
-from megatron_xent.kernels._tile_table import Gpu
+from megatron_xent._call.checks import ValueChecks
+from megatron_xent._engine import run as _schedules
+from megatron_xent.kernels.gpu.tile_table import Gpu
 from tests.interpreter import route_to_kernels
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}

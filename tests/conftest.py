@@ -49,8 +49,8 @@ def is_interpreted(device, request):
 @pytest.fixture
 def cheap_streaming(monkeypatch):
     """Makes streaming the choice even for chunks as short as a test's."""
-    monkeypatch.setattr("megatron_xent._plan._SUMMING_COST", 0)
-    monkeypatch.setattr("megatron_xent._plan._REREADING_COST", 0)
+    monkeypatch.setattr("megatron_xent._call.plan._SUMMING_COST", 0)
+    monkeypatch.setattr("megatron_xent._call.plan._REREADING_COST", 0)
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from megatron_xent import _backend
-from megatron_xent.kernels import _tile_table
+from megatron_xent import kernels as _backend
+from megatron_xent.kernels.gpu import tile_table as _tile_table
 from tests.memory_check import check_accesses
 
 HOPPER = _tile_table.Gpu(major=9, multiprocessors=3, shared_bytes=227 << 10)

@@ -12,8 +12,11 @@ from dataclasses import replace
 import torch
 import triton
 
-from megatron_xent import _linear_gradients, _plan, kernels
-from megatron_xent.kernels import _softmax_gradient, _summary
+from megatron_xent._backward import linear as _linear_gradients
+from megatron_xent._call import plan as _plan
+from megatron_xent.kernels import gpu as kernels
+from megatron_xent.kernels.gpu import gradient as _softmax_gradient
+from megatron_xent.kernels.gpu.forward import general as _summary
 from tests.random_cases.draw import BF16, FP32, FP64, Case, Model, draw_case, seeds
 from tests.random_cases.exact import check_case
 
@@ -68,7 +71,7 @@ def announce_unseen_writes():
     ):
         setattr(module, name, filling(getattr(module, name), find_destination))
     if "_summarize_on_hopper" in kernel_names():
-        hopper = importlib.import_module("megatron_xent.kernels._hopper")
+        hopper = importlib.import_module("megatron_xent.kernels.gpu.forward.hopper")
         hopper.summarize_on_hopper = filling(hopper.summarize_on_hopper, lambda *args: args[4])
 
 

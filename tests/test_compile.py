@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import megatron_xent as mx
-from megatron_xent import _operator
+from megatron_xent._losses import operator as _operator
 from megatron_xent._terms.softmax import SoftmaxTerm
 from tests.reference import make_lists, make_problem, uneven
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent import _linear_gradients
-from megatron_xent._losses import describe_schedule, token_losses
+from megatron_xent._backward import linear as _linear_gradients
+from megatron_xent._losses.cross_entropy import describe_schedule, token_losses
 from tests import reference
 from tests.reference import (
     DTYPES,
@@ -268,7 +268,7 @@ def test_autocast_with_main_grad(device):
 
 def test_a_gpu_without_a_copy_engine(triton_device, monkeypatch):
     """Ampere's kernels load and store through pointers."""
-    from megatron_xent.kernels import _tile_table
+    from megatron_xent.kernels.gpu import tile_table as _tile_table
     from tests.interpreter import AMPERE
 
     monkeypatch.setattr(_tile_table, "gpu_of", lambda _: AMPERE)

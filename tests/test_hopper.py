@@ -7,7 +7,8 @@ import torch
 import triton
 
 import megatron_xent as mx
-from megatron_xent.kernels import _gemm, _summary
+from megatron_xent.kernels.gpu import gemm as _gemm
+from megatron_xent.kernels.gpu.forward import general as _summary
 from tests.reference import make_problem
 
 pytestmark = pytest.mark.gpu

@@ -8,7 +8,7 @@ from triton.runtime.errors import InterpreterError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import megatron_xent as mx
-from megatron_xent.kernels import _gemm
+from megatron_xent.kernels.gpu import gemm as _gemm
 from tests import interpreter
 from tests.reference import make_problem
 
@@ -88,7 +88,7 @@ def test_a_gemm_that_is_told_a_size_too_large(monkeypatch, size):
         grid, arguments = launch(block, tile)
         return grid, arguments | {size: arguments[size] + 1}
 
-    monkeypatch.setattr("megatron_xent.kernels._summary.gemm_launch", one_too_many)
+    monkeypatch.setattr("megatron_xent.kernels.gpu.forward.general.gemm_launch", one_too_many)
     problem = make_problem((5,), 20, 37, torch.bfloat16, "cpu")
     with fires("_summarize_product"):
         mx.linear_cross_entropy(*problem.inputs, problem.labels)

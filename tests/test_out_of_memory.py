@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent import _linear_gradients
+from megatron_xent._backward import linear as _linear_gradients
 from megatron_xent._terms import softmax
 from tests import reference
 from tests.reference import make_problem, uneven

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_xent._blocks import SLAB_STEP, ceil_div
-from megatron_xent._plan import MIB, Demand, Scratch, faster_stream, make_plan
+from megatron_xent._call.plan import MIB, Demand, Scratch, faster_stream, make_plan
+from megatron_xent.kernels.blocks import SLAB_STEP, ceil_div
 
 SCRATCH = Scratch(lambda columns: 12 * ceil_div(columns, 256))
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from megatron_xent import _schedules
+from megatron_xent._engine import run as _schedules
 from megatron_xent._self_check import comparisons, run_check
 from tests.mcore.jobs import python, torchrun
 
@@ -28,7 +28,7 @@ def test_a_fault_on_the_last_rank_alone_fails_the_run(tmp_path):
     script = tmp_path / "faulty.py"
     script.write_text(
         "import os, runpy, torch\n"
-        "from megatron_xent._linear_gradients import LinearGradients\n"
+        "from megatron_xent._backward.linear import LinearGradients\n"
         "sound = LinearGradients.hidden_gradient\n"
         "def faulty(self):\n"
         "    is_hit = os.environ['RANK'] == '1' and self.head.source.dtype == torch.float16\n"
@@ -68,6 +68,6 @@ def test_each_schedule_is_the_one_it_names(device, monkeypatch, schedule):
         plan = terms[0].plan.for_rows(int(tokens.count))
         raise Chosen(_schedules.plan_stream(head, plan, head.needed, knows_weights) or plan)
 
-    monkeypatch.setattr("megatron_xent._losses.evaluate", stop)
+    monkeypatch.setattr("megatron_xent._losses.cross_entropy.evaluate", stop)
     with pytest.raises(Chosen, match=f"^{schedule} schedule"):
         comparisons(device, None)[f"cross-entropy, {schedule} schedule"]()

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent import _linear_gradients, _skipping
-from megatron_xent._losses import MaskHint, token_losses
+from megatron_xent._backward import linear as _linear_gradients
+from megatron_xent._engine import skip as _skipping
+from megatron_xent._losses.cross_entropy import MaskHint, token_losses
 from tests import reference
 from tests.reference import assert_gradients, assert_values, make_problem, uneven
 from tests.test_stream import count_logits_computed

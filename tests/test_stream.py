@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent import _head, _schedules
-from megatron_xent._losses import MaskHint, describe_schedule, token_losses
+from megatron_xent._call import head as _head
+from megatron_xent._engine import run as _schedules
+from megatron_xent._losses.cross_entropy import MaskHint, describe_schedule, token_losses
 from tests import reference
 from tests.reference import assert_gradients, assert_values, make_problem, relative_error, uneven
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent import _head
-from megatron_xent._support import LONGEST_SHORT_LIST
+from megatron_xent._call import head as _head
+from megatron_xent._losses.support import LONGEST_SHORT_LIST
 from tests import reference
 from tests.reference import (
     DTYPES,
@@ -153,7 +153,7 @@ def test_short_lists_take_no_gemm_and_add_into_main_grad(device, monkeypatch):
     exact, weight = problem.exact(), problem.weight
     weight.main_grad = torch.ones_like(weight, dtype=torch.float32)
     support, allowed = make_lists(problem.labels, [20] * 12, 200)
-    monkeypatch.setattr("megatron_xent._linear_gradients.matmul_into", None)
+    monkeypatch.setattr("megatron_xent._backward.linear.matmul_into", None)
     # No slab would fit this budget.
     logits = mx.LinearLogits(*problem.inputs, accumulate_into_main_grad=True, memory_budget=1)
     mx.token_stats(logits, problem.labels, support=support).log_prob.sum().backward()

@@ -75,7 +75,9 @@ def _list_instead_of_launching():
     """Returns a dict that collects a description of each variant of a kernel."""
     import triton
 
-    from megatron_xent import _eager, _plan, kernels
+    from megatron_xent._call import plan as _plan
+    from megatron_xent.kernels import gpu as kernels
+    from megatron_xent.kernels import reference as _eager
     from tests.ahead_of_time import AbsentGpu
     from tests.interpreter import route_to_kernels
 

@@ -7,9 +7,9 @@ import platform
 import torch
 import torch.distributed as dist
 
-from megatron_xent._backend import uses_triton
 from megatron_xent._self_check.cases import GRADIENT_LIMIT, VALUE_LIMIT, comparisons
 from megatron_xent._self_check.devices import claim_device
+from megatron_xent.kernels import uses_triton
 
 _PACKAGES = ("megatron-xent", "torch", "triton", "megatron-core", "transformer-engine")
 

@@ -4,10 +4,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from megatron_xent._blocks import Block, Rows
-from megatron_xent._gradients import Collector
-from megatron_xent._head import Head
-from megatron_xent._plan import Plan
+from megatron_xent._backward.gradient import Collector
+from megatron_xent._call.head import Head
+from megatron_xent._call.plan import Plan
+from megatron_xent.kernels.blocks import Block, Rows
 
 Outputs = tuple[Tensor | None, ...]  # tokens first
 

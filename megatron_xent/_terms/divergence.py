@@ -9,7 +9,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from megatron_xent._blocks import (
+from megatron_xent._backward.gradient import Collector, LogitGradient, new_slab
+from megatron_xent._call.head import Head
+from megatron_xent._call.plan import MIB, Demand, Plan, Scratch, make_plan, slab_stride
+from megatron_xent._terms import Outputs
+from megatron_xent._terms.softmax import new_summary
+from megatron_xent.kernels.blocks import (
     BAD,
     IGNORED,
     NO_LABEL,
@@ -23,12 +28,7 @@ from megatron_xent._blocks import (
     Wanted,
     within,
 )
-from megatron_xent._divergences import Objective
-from megatron_xent._gradients import Collector, LogitGradient, new_slab
-from megatron_xent._head import Head
-from megatron_xent._plan import MIB, Demand, Plan, Scratch, make_plan, slab_stride
-from megatron_xent._terms import Outputs
-from megatron_xent._terms.softmax import new_summary
+from megatron_xent.kernels.divergences import Objective
 
 _MOST_SCRATCH = 2048 * MIB  # about 2048 tokens of two large vocabularies, which fills the GPU
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_xent._blocks import Block, Rows
-from megatron_xent._gradients import Collector
-from megatron_xent._head import Head
-from megatron_xent._plan import Plan
+from megatron_xent._backward.gradient import Collector
+from megatron_xent._call.head import Head
+from megatron_xent._call.plan import Plan
 from megatron_xent._terms import Outputs
 from megatron_xent._terms.softmax import Slots, SoftmaxState, SoftmaxTerm
+from megatron_xent.kernels.blocks import Block, Rows
 
 
 @dataclass(frozen=True)

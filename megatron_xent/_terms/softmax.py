@@ -5,7 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_xent._blocks import (
+from megatron_xent._backward.gradient import Collector, LogitGradient, new_slab
+from megatron_xent._call.head import Head
+from megatron_xent._call.masks import Mask, mask_words
+from megatron_xent._call.plan import MIB, Demand, Plan, Scratch, make_plan
+from megatron_xent._terms import Outputs
+from megatron_xent.kernels.blocks import (
     LN2,
     LOG2E,
     NO_LABEL,
@@ -17,12 +22,7 @@ from megatron_xent._blocks import (
     Summary,
     Wanted,
 )
-from megatron_xent._divergences import times
-from megatron_xent._gradients import Collector, LogitGradient, new_slab
-from megatron_xent._head import Head
-from megatron_xent._masks import Mask, mask_words
-from megatron_xent._plan import MIB, Demand, Plan, Scratch, make_plan
-from megatron_xent._terms import Outputs
+from megatron_xent.kernels.divergences import times
 
 # Dense logits gain nothing from large chunks, and their callers are short of memory.
 _DENSE_SCRATCH = 32 * MIB

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_xent import DenseLogits, Probabilities, cross_entropy, distillation_loss
-from megatron_xent._arguments import check_choice, check_number
+from megatron_xent._call.arguments import check_choice, check_number
 
 __all__ = ["cross_entropy_forward_backward", "reverse_kl_forward_backward"]
 

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_xent import LinearLogits, token_stats
-from megatron_xent._arguments import check_choice
+from megatron_xent._call.arguments import check_choice
 
 __all__ = ["linear_cross_entropy"]
 

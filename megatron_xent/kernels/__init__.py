@@ -1,40 +1,21 @@
-"""The primitives in Triton, all private. `megatron_xent._eager` documents them."""
+"""Chooses who runs the primitives: Triton on CUDA, plain torch for CPU and fp64."""
 
-from megatron_xent.kernels._divergence import divergence
-from megatron_xent.kernels._inputs import has_large_offset, read_labels
-from megatron_xent.kernels._listed import (
-    listed_hidden_gradient,
-    listed_logits,
-    listed_weight_gradient,
-)
-from megatron_xent.kernels._masks import mark_bits, pack_bits
-from megatron_xent.kernels._operands import (
-    add_slots,
-    scale_rows,
-    scale_rows_into,
-    slab_dtype,
-)
-from megatron_xent.kernels._rows import coefficients, combine
-from megatron_xent.kernels._softmax_gradient import gradient_from_exponentials, softmax_gradient
-from megatron_xent.kernels._summary import summarize, summary_bytes
+from types import ModuleType
 
-__all__ = [
-    "add_slots",
-    "coefficients",
-    "combine",
-    "divergence",
-    "gradient_from_exponentials",
-    "has_large_offset",
-    "listed_hidden_gradient",
-    "listed_logits",
-    "listed_weight_gradient",
-    "mark_bits",
-    "pack_bits",
-    "read_labels",
-    "scale_rows",
-    "scale_rows_into",
-    "slab_dtype",
-    "softmax_gradient",
-    "summarize",
-    "summary_bytes",
-]
+import torch
+from torch import Tensor
+
+from megatron_xent.kernels import reference as _eager
+
+
+def uses_triton(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype != torch.float64
+
+
+def backend_for(tensor: Tensor) -> ModuleType:
+    """Both modules have the same functions. `_eager` documents them."""
+    if not uses_triton(tensor):
+        return _eager
+    from megatron_xent.kernels import gpu  # CPU builds of torch come without Triton
+
+    return gpu

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megatron_xent._arguments import FLOATS
+from megatron_xent._call.arguments import FLOATS
 from megatron_xent.mcore._culprit import calling_method, calling_module
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._product import Product

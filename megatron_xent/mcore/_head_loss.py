@@ -8,7 +8,7 @@ from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
 
 from megatron_xent import LinearLogits
-from megatron_xent._losses import MaskHint, TokenLosses, describe_schedule
+from megatron_xent._losses.cross_entropy import MaskHint, TokenLosses, describe_schedule
 from megatron_xent.mcore._deferred import DeferredLogits
 from megatron_xent.mcore._head_call import HeadCall
 from megatron_xent.mcore._layer import captures_iterations, megatron_losses

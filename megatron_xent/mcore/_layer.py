@@ -9,9 +9,9 @@ from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
 from megatron_xent import DenseLogits, LinearLogits
-from megatron_xent._arguments import INTEGERS, check_tensor
-from megatron_xent._logits import token_shape
-from megatron_xent._losses import TokenLosses, token_losses
+from megatron_xent._call.arguments import INTEGERS, check_tensor
+from megatron_xent._call.logits import token_shape
+from megatron_xent._losses.cross_entropy import TokenLosses, token_losses
 from megatron_xent.mcore._obstacles import is_megatrons, name_of, projection_obstacle
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._reporter import Reporter

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from megatron_xent._arguments import check_fits_fp32, check_integer, check_number
-from megatron_xent._logits import DEFAULT_BUDGET
+from megatron_xent._call.arguments import check_fits_fp32, check_integer, check_number
+from megatron_xent._call.logits import DEFAULT_BUDGET
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 import megatron_xent as mx
-from megatron_xent import _skipping
-from megatron_xent._terms.stream import Stream
+from megatron_xent._engine import skip as _skipping
+from megatron_xent._engine.stream import Stream
 from tests.reference import make_problem
 
 

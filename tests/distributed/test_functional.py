@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
-from megatron_xent import _linear_gradients
+from megatron_xent._backward import linear as _linear_gradients
 from megatron_xent.compat import miles, verl
 from tests import full_size, reference
 from tests.full_size import from_every_rank, own_part

@@ -23,7 +23,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 
-from megatron_xent._terms.stream import Stream
+from megatron_xent._engine.stream import Stream
 
 pytestmark = [needs_te, needs_release(0, 21), pytest.mark.usefixtures("megatron")]
 

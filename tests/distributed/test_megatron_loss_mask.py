@@ -19,8 +19,8 @@ from tests.distributed.megatron_models import (
 from tests.distributed.megatron_training import TOLERANCES, assert_close_in_norm
 
 # isort: split
-from megatron_xent import _head
-from megatron_xent._terms.stream import Stream
+from megatron_xent._call import head as _head
+from megatron_xent._engine.stream import Stream
 from megatron_xent.mcore import patch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")

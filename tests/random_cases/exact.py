@@ -14,7 +14,7 @@ import math
 import torch
 import torch.distributed as dist
 
-from megatron_xent._blocks import SLOT_RANGE
+from megatron_xent.kernels.blocks import SLOT_RANGE
 from tests import reference
 from tests.full_size import from_every_rank, own_part
 from tests.random_cases.draw import BF16, FP16, FP32, FP64

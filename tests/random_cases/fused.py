@@ -9,7 +9,8 @@ from unittest import mock
 import torch
 
 import megatron_xent as mx
-from megatron_xent import _backend, _skipping
+from megatron_xent import kernels as _backend
+from megatron_xent._engine import skip as _skipping
 from tests.full_size import own_part
 from tests.random_cases.draw import FLOATS, FP32, INTEGERS, SIGNED
 from tests.random_cases.layouts import relaid

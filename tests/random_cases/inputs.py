@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_xent._support import LONGEST_SHORT_LIST
+from megatron_xent._losses.support import LONGEST_SHORT_LIST
 from tests import reference
 
 _SPREAD = {"tiny": 1e-3, "peaked": 60.0}  # otherwise 3

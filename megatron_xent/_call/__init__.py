@@ -1,0 +1,1 @@
+"""What a call is given and decides up front: logits, tokens, shard, plan and checks."""

@@ -1,0 +1,147 @@
+"""The two descriptions of logits that users build. Every loss takes either."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from megatron_xent._call.arguments import (
+    FLOATS,
+    INTEGERS,
+    check_fits_fp32,
+    check_integer,
+    check_no_gradient,
+    check_number,
+    check_tensor,
+)
+
+DEFAULT_BUDGET = 4 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class LinearLogits:
+    """softcap * tanh((hidden @ weight.T + bias) / softcap) / temperature, never materialised.
+
+    Attributes:
+        hidden: [..., H]. With `sequence_parallel`, this rank's slice of dimension 0.
+        weight: [V, H], this rank's rows. Rank r of `group` owns the ids from r * V.
+        bias: [V].
+        temperature: A positive number, or a tensor shaped like the labels.
+        vocab_size: The real, global size. Later ids get no probability and a gradient of 0.
+        group: The tensor-parallel group. None means no tensor parallelism.
+        reduce_hidden_grad: False leaves the sum of `hidden`'s gradient over ranks to the caller.
+        accumulate_into_main_grad: Add the weight's gradient into `weight.main_grad`.
+        memory_budget: Bytes that a call may allocate for all that grows with V.
+    """
+
+    hidden: Tensor
+    weight: Tensor
+    _: KW_ONLY
+    bias: Tensor | None = None
+    temperature: float | Tensor = 1.0
+    softcap: float | None = None
+    vocab_size: int | None = None
+    group: ProcessGroup | None = None
+    sequence_parallel: bool = False
+    reduce_hidden_grad: bool = True
+    accumulate_into_main_grad: bool = False
+    memory_budget: int = DEFAULT_BUDGET
+
+    def __post_init__(self) -> None:
+        hidden, weight = self.hidden, self.weight
+        check_tensor("hidden", hidden, FLOATS)
+        check_tensor("weight", weight, FLOATS)
+        if weight.device != hidden.device:
+            raise ValueError(f"weight is on device {weight.device}, but hidden on {hidden.device}")
+        if weight.dim() != 2 or weight.numel() == 0:
+            raise ValueError(f"weight has shape {tuple(weight.shape)}, expected a non-empty [V, H]")
+        if hidden.shape[-1:] != weight.shape[1:]:
+            raise ValueError(
+                f"hidden has shape {tuple(hidden.shape)}, but weight of shape "
+                f"{tuple(weight.shape)} needs [..., {weight.shape[1]}]"
+            )
+        if self.bias is not None:
+            check_tensor("bias", self.bias, FLOATS, shape=weight.shape[:1], device=hidden.device)
+        if self.sequence_parallel and hidden.dim() < 2:
+            raise ValueError(
+                f"sequence_parallel=True needs a sequence dimension, but hidden has shape "
+                f"{tuple(hidden.shape)}"
+            )
+        if self.sequence_parallel and not self.reduce_hidden_grad:
+            raise ValueError(
+                "reduce_hidden_grad=False can't be used with sequence_parallel=True: "
+                "a slice of the sequence has no room for this rank's part of every token's gradient"
+            )
+        check_number("memory_budget", self.memory_budget, 0, strict=True)
+        _check_shared_options(self)
+
+
+@dataclass(frozen=True, eq=False)
+class DenseLogits:
+    """softcap * tanh(values / softcap) / temperature, for callers who already hold logits.
+
+    `values` is [..., V], this rank's columns. The options are those of `LinearLogits`.
+    """
+
+    values: Tensor
+    _: KW_ONLY
+    temperature: float | Tensor = 1.0
+    softcap: float | None = None
+    vocab_size: int | None = None
+    group: ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        check_tensor("values", self.values, FLOATS)
+        if self.values.dim() == 0 or self.values.shape[-1] == 0:
+            shape = tuple(self.values.shape)
+            raise ValueError(f"values has shape {shape}, expected [..., V] with V of at least 1")
+        _check_shared_options(self)
+
+
+Logits = LinearLogits | DenseLogits
+LOGITS = (LinearLogits, DenseLogits)  # before 2.11, torch.compile can't test against a union
+
+
+def check_logits(name: str, logits: object) -> None:
+    if not isinstance(logits, LOGITS):
+        raise TypeError(f"{name} must be LinearLogits or DenseLogits, got {type(logits).__name__}")
+
+
+def per_token_input(logits: Logits) -> Tensor:
+    return logits.hidden if isinstance(logits, LinearLogits) else logits.values
+
+
+def shard_width(logits: Logits) -> int:
+    return len(logits.weight) if isinstance(logits, LinearLogits) else logits.values.shape[-1]
+
+
+def token_shape(logits: Logits) -> tuple[int, ...]:
+    """The shape of the labels and of every per-token result."""
+    shape = tuple(per_token_input(logits).shape[:-1])
+    if isinstance(logits, LinearLogits) and logits.sequence_parallel and logits.group is not None:
+        return (shape[0] * logits.group.size(), *shape[1:])
+    return shape
+
+
+def _check_shared_options(logits: Logits) -> None:
+    if logits.group is not None and not isinstance(logits.group, ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup of this rank or None, got {logits.group!r}")
+    if isinstance(temperature := logits.temperature, Tensor):
+        check_tensor("temperature", temperature, FLOATS + INTEGERS)
+        check_no_gradient("temperature", temperature)
+        if temperature.dim():
+            shape, device = token_shape(logits), per_token_input(logits).device
+            check_tensor("temperature", temperature, FLOATS + INTEGERS, shape=shape, device=device)
+    else:
+        check_number("temperature", temperature, 0, strict=True)
+    if logits.softcap is not None:
+        check_number("softcap", logits.softcap, 0, strict=True)
+    if per_token_input(logits).dtype != torch.float64:
+        for name, value in (("temperature", temperature), ("softcap", logits.softcap)):
+            if value is not None and not isinstance(value, Tensor):
+                check_fits_fp32(name, value, divides=True)
+    if logits.vocab_size is not None:
+        check_integer("vocab_size", logits.vocab_size)
+        ranks = 1 if logits.group is None else logits.group.size()
+        check_number("vocab_size", logits.vocab_size, 1, ranks * shard_width(logits))

@@ -1,0 +1,42 @@
+"""The weight's `main_grad`, and what Megatron's DDP expects of a layer that adds into it."""
+
+import torch
+from torch import Tensor
+
+from megatron_xent._call.arguments import FLOATS, check_tensor
+
+
+class MainGrad:
+    """Holds the parameter itself, since a saved tensor may come back without its attributes."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        if getattr(parameter, "main_grad", None) is None:
+            raise ValueError("accumulate_into_main_grad=True, but weight has no main_grad")
+        self._parameter = parameter
+        shape, device = parameter.shape, parameter.device
+        check_tensor("weight.main_grad", self.buffer, FLOATS, shape=shape, device=device)
+
+    @property
+    def buffer(self) -> Tensor:
+        return self._parameter.main_grad  # type: ignore[attr-defined]
+
+    def is_accumulated_now(self) -> bool:
+        """False in `autograd.grad` and `backward(inputs=...)`, which must leave main_grad alone."""
+        node = torch.autograd.graph.get_gradient_edge(self._parameter).node
+        try:
+            return torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # autograd.grad is asking for this very gradient
+            return False
+
+    def mark_added(self, weight: Tensor) -> Tensor:
+        """Tell Megatron's DDP, and return the stand-in gradient that makes its hook run."""
+        parameter = self._parameter
+        parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+        # Without this, DDP drops a gradient that reaches a tied weight from its other use.
+        parameter.zero_out_wgrad = True  # type: ignore[attr-defined]
+        # `mcore` allows this where it is safe. Autocast's cast can't pass it on.
+        if getattr(parameter, "sparse_placeholder_grad", False) and weight.dtype == parameter.dtype:
+            # Dense zeros would be copied, then added to main_grad: two passes over [V, H].
+            dtype, device = weight.dtype, weight.device
+            return torch.empty(weight.shape, dtype=dtype, device=device, layout=torch.sparse_coo)
+        return weight.new_zeros(()).expand_as(weight)

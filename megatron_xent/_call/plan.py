@@ -1,0 +1,137 @@
+"""Shape and budget in, schedule out. Pure, so that every rank gets the same answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from megatron_xent.kernels.blocks import SLAB_STEP, ceil_div, round_up, spans
+
+MIB = 1 << 20
+ROW_STEP = 128  # the height of a GEMM tile
+ROW_ALIGNMENT = 64  # columns; keeps every row of a slab on a 128-byte boundary
+LARGEST_RECOMPUTED_SLAB = 1024 * MIB  # wider slabs are no faster
+
+# What each streamed chunk costs beyond its GEMMs, as so many tokens through one more GEMM.
+_SUMMING_COST = 400  # dW is read and written in fp32
+_REREADING_COST = 100  # only W is read again
+_ROUND_CHUNK = 1024  # cuBLAS fills the GPU best with multiples of this
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Working memory that lives for one chunk of tokens."""
+
+    row_bytes: Callable[[int], int]  # for one token and so many columns
+    most: int = 96 * MIB  # larger chunks are no faster
+    share: int = 8  # gets one part in so many of a budget that can't hold everything
+
+
+@dataclass(frozen=True)
+class Demand:
+    rows: int
+    columns: int
+    budget: int
+    scratch: Scratch
+    slab_itemsize: int  # 0 where backward needs no slab
+    can_keep: bool
+    passes: int = 1  # how many passes over the vocabulary share the budget
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a call is cut up.
+
+    Forward takes chunks of tokens over the whole vocabulary, and keeps the first columns.
+    Backward takes slabs of the vocabulary over all tokens. The kept columns are its first slab,
+    and it recomputes the others into the same memory.
+    """
+
+    demand: Demand
+    kept_columns: int
+    slab_columns: int
+    slab_bytes: int
+    scratch_bytes: int
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether the budget, and nothing else, stops it from keeping every column."""
+        return 0 < self.kept_columns < self.demand.columns
+
+    def chunks(self, rows: int, columns: int) -> list[slice]:
+        """A block's rows in chunks of near-equal size, of whole tiles where one fits."""
+        if not (rows and columns):
+            return []
+        most = self.scratch_bytes // self.demand.scratch.row_bytes(columns)
+        if most >= rows:
+            return [slice(0, rows)]
+        return spans(rows, _even_chunks(rows, most, ROW_STEP if most >= ROW_STEP else 1))
+
+    def for_rows(self, rows: int) -> "Plan":
+        return make_plan(replace(self.demand, rows=rows))
+
+    def __str__(self) -> str:
+        if self.kept_columns == self.demand.columns:
+            name = "keep schedule"
+        else:
+            name = f"recompute schedule ({self.kept_columns / self.demand.columns:.0%} kept)"
+        return f"{name}, {ceil_div(self.slab_bytes + self.scratch_bytes, MIB)} MiB"
+
+
+def slab_stride(columns: int) -> int:
+    return round_up(columns, ROW_ALIGNMENT)
+
+
+def make_plan(demand: Demand) -> Plan:
+    """Keep as many columns as fit."""
+    rows, columns, scratch = demand.rows, demand.columns, demand.scratch
+    budget = demand.budget // demand.passes
+    column_bytes = rows * demand.slab_itemsize
+    whole = column_bytes * slab_stride(columns)
+    narrowest = min(whole, column_bytes * SLAB_STEP)
+    one_row = scratch.row_bytes(columns)
+    if budget < narrowest + one_row:
+        raise ValueError(
+            f"memory_budget={demand.budget} bytes is too small for one slab: {rows} tokens and "
+            f"{columns} columns need at least {(narrowest + one_row) * demand.passes} bytes"
+        )
+
+    scratch_bytes = min(rows * one_row, scratch.most, max(budget - whole, budget // scratch.share))
+    scratch_bytes = max(min(scratch_bytes, budget - narrowest), one_row)
+    room = budget - scratch_bytes
+    if not demand.can_keep:
+        room = min(room, max(LARGEST_RECOMPUTED_SLAB, narrowest))
+    slab = columns if whole <= room else room // column_bytes // SLAB_STEP * SLAB_STEP
+    kept = slab if demand.can_keep and demand.slab_itemsize else 0
+    return Plan(demand, kept, slab, column_bytes * slab_stride(slab), scratch_bytes)
+
+
+@dataclass(frozen=True)
+class StreamPlan:
+    chunk_rows: int
+    chunk: Plan
+    sum_bytes: int  # for dW
+
+    def __str__(self) -> str:
+        held = self.sum_bytes + self.chunk.slab_bytes + self.chunk.scratch_bytes
+        return f"stream schedule ({self.chunk_rows} tokens at a time), {ceil_div(held, MIB)} MiB"
+
+
+def faster_stream(plan: Plan, sum_bytes: int) -> StreamPlan | None:
+    """The stream schedule, if it fits and beats recomputing what `plan` doesn't keep."""
+    demand = plan.demand
+    if not plan.recomputes:
+        return None
+    budget, scratch = demand.budget - sum_bytes, demand.scratch
+    reserved = max(min(scratch.most, budget // scratch.share), scratch.row_bytes(demand.columns))
+    most = (budget - reserved) // (demand.slab_itemsize * slab_stride(demand.columns))
+    if most < ROW_STEP:
+        return None
+    rows = _even_chunks(demand.rows, most, _ROUND_CHUNK if most >= 2 * _ROUND_CHUNK else ROW_STEP)
+    overhead = (_SUMMING_COST if sum_bytes else _REREADING_COST) / rows
+    if overhead >= 1 - plan.kept_columns / demand.columns:
+        return None
+    return StreamPlan(rows, make_plan(replace(demand, rows=rows, budget=budget)), sum_bytes)
+
+
+def _even_chunks(rows: int, most: int, step: int) -> int:
+    chunks = ceil_div(rows, most // step * step)
+    return round_up(ceil_div(rows, chunks), step)

@@ -1,0 +1,1 @@
+"""Runs a call's terms under autograd: on which tokens, and by which schedule."""

@@ -1,0 +1,63 @@
+"""Runs a term on some of the tokens, so that the others cost no GEMM."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from megatron_xent._backward.gradient import Collector, FinishedGradient, LogitGradient
+from megatron_xent._call.head import Head
+from megatron_xent._terms import Outputs, Term
+from megatron_xent.kernels.blocks import Block
+
+
+@dataclass(frozen=True)
+class Picked:
+    """Tokens that are left out give 0, or -1 where the result is an id."""
+
+    inner: Term  # of the picked tokens alone
+    rows: Tensor
+
+    def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, Any]:
+        *results, state = self.inner.forward(head.pick(self.rows), block.rows(self.rows))
+        differentiable, others = (
+            tuple(self._spread(result, head.tokens) for result in group) for group in results
+        )
+        return differentiable, others, state
+
+    def backward(
+        self, state: Any, upstream: Outputs, into: Collector, *, fresh: bool, last: bool
+    ) -> None:
+        picked = tuple(None if gradient is None else gradient[self.rows] for gradient in upstream)
+        self.inner.backward(
+            state, picked, _PickedCollector(into, self.rows), fresh=fresh, last=last
+        )
+
+    def _spread(self, result: Tensor | None, tokens: int) -> Tensor | None:
+        if result is None:
+            return None
+        whole = result.new_full(
+            (tokens, *result.shape[1:]), 0 if result.is_floating_point() else -1
+        )
+        return whole.index_copy_(0, self.rows, result)
+
+
+class _PickedCollector:
+    def __init__(self, whole: Collector, rows: Tensor) -> None:
+        self.head = whole.head.pick(rows)
+        self._whole, self._rows = whole, rows
+        self._block: Block | None = None
+
+    def block(self) -> Block:
+        if self._block is None:
+            self._block = self._whole.block().rows(self._rows)
+        return self._block
+
+    def add(self, gradient: LogitGradient, *, last: bool) -> None:
+        self._whole.add(replace(gradient, rows=self._rows), last=last)
+
+    def add_listed(self, ids: Tensor, values: Tensor, *, last: bool) -> None:
+        raise NotImplementedError("an empty list already costs nothing, so lists are never picked")
+
+    def add_finished(self, gradient: FinishedGradient) -> None:
+        self._whole.add_finished(replace(gradient, rows=self._rows))

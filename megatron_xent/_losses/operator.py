@@ -1,0 +1,173 @@
+"""Under torch.compile, a whole public call is one opaque operator, and its backward another.
+
+A call chooses its schedule from values that a tracer can't see, so the operator runs the eager
+code. Both operators are pure functions of the call's inputs. To spare backward a second forward,
+forward's own graph lives as long as a ticket, a tensor that the compiled graph hands across.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Number
+
+from megatron_xent._call.logits import LinearLogits, check_logits, per_token_input, token_shape
+from megatron_xent._engine.saved import private_graph
+from megatron_xent._losses.call_encoding import decode, encode, public
+from megatron_xent.kernels.blocks import accumulator_dtype
+
+# The kinds of result, a letter each.
+DIFFERENTIABLE, DETACHED, IDS, ABSENT = "g", "d", "i", "-"
+
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # a call reads counts on the host
+_SEPARATOR = "\t"  # Inductor quotes a call in a comment of its code, which a line end would break
+
+
+def call_traced(function: str, kinds: str, arguments: dict[str, Any]) -> Sequence[Any]:
+    """The fields of a public function's result. The first argument is the logits it trains."""
+    name, logits = next(iter(arguments.items()))
+    check_logits(name, logits)
+    if isinstance(logits, LinearLogits) and logits.accumulate_into_main_grad:
+        torch._dynamo.graph_break(
+            "accumulate_into_main_grad=True writes to weight.main_grad, which a graph can't see"
+        )
+        return _fields(torch.compiler.disable(public(function))(**arguments))
+
+    own: list[Tensor] = []
+    encode(logits, own, [])
+    tensors: list[Tensor] = []
+    numbers: list[Any] = []
+    call = _SEPARATOR.join([function, kinds, *encode(arguments, tensors, numbers)])
+    # The others get no gradient, and their producers no backward. A teacher's is one.
+    tensors = own + [tensor.detach() for tensor in tensors[len(own) :]]
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in own)
+    device = per_token_input(logits).device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    shape = token_shape(logits) if arguments.get("reduction", "none") == "none" else ()
+    # The 1 keeps the list from being empty, which would be taken for one of tensors.
+    results = iter(forward(call, tensors, numbers, autocast, trains, [1, *shape]))
+    return [None if kind == ABSENT else next(results) for kind in kinds]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Graph:
+    leaves: list[Tensor]
+    results: list[Tensor]
+
+    def reads(self, tensors: list[Tensor]) -> bool:
+        """False if the compiler has moved an input, and so may have overwritten the old place."""
+        return all(
+            (ours.data_ptr(), ours.stride()) == (theirs.data_ptr(), theirs.stride())
+            for ours, theirs in zip(self.leaves, tensors, strict=True)
+        )
+
+
+_graphs: weakref.WeakKeyDictionary[torch.UntypedStorage, _Graph] = weakref.WeakKeyDictionary()
+
+
+def _run(
+    call: str,
+    tensors: list[Tensor],
+    numbers: Sequence[Number],
+    autocast: torch.dtype | None,
+    trains: bool,
+) -> _Graph:
+    function, _, *words = call.split(_SEPARATOR)
+    casts = torch.autocast(tensors[0].device.type, autocast, enabled=autocast is not None)
+    # Leaving inference mode is what turns autograd back on inside an operator.
+    with torch.inference_mode(False), private_graph(), torch.set_grad_enabled(trains), casts:
+        arguments, leaves = decode(words, tensors, numbers)
+        results = _fields(public(function)(**arguments))
+    return _Graph(leaves, [result for result in results if result is not None])
+
+
+def _fields(result: Any) -> Sequence[Tensor | None]:
+    return [result] if isinstance(result, Tensor) else list(vars(result).values())
+
+
+def _kinds_given(call: str) -> str:
+    return call.split(_SEPARATOR)[1].replace(ABSENT, "")
+
+
+@torch.library.custom_op("megatron_xent::forward", mutates_args=(), tags=_TAGS)
+def forward(
+    call: str,
+    tensors: list[Tensor],
+    numbers: Sequence[Number],
+    autocast: torch.dtype | None,
+    trains: bool,
+    shape: Sequence[int],
+) -> list[Tensor]:
+    """The results that are not absent, then the ticket."""
+    graph, ticket = _run(call, tensors, numbers, autocast, trains), tensors[0].new_zeros(1)
+    if trains:
+        _graphs[ticket.untyped_storage()] = graph
+    # Copies, since the compiler may overwrite what an operator returns.
+    return [
+        *(x.detach().clone(memory_format=torch.contiguous_format) for x in graph.results),
+        ticket,
+    ]
+
+
+@torch.library.custom_op("megatron_xent::backward", mutates_args=(), tags=_TAGS)
+def backward(
+    call: str,
+    tensors: list[Tensor],
+    numbers: Sequence[Number],
+    autocast: torch.dtype | None,
+    needed: Sequence[int],
+    ticket: Tensor,
+    upstream: Sequence[Tensor | None],
+) -> list[Tensor]:
+    """The gradients of the tensors at the indices `needed`."""
+    graph = _graphs.pop(ticket.untyped_storage(), None)
+    if graph is None or not graph.reads(tensors):
+        del graph  # frees its memory first
+        graph = _run(call, tensors, numbers, autocast, True)
+    reached = [pair for pair in zip(graph.results, upstream, strict=True) if pair[1] is not None]
+    results, gradients = zip(*reached, strict=True)
+    with torch.inference_mode(False):
+        found = torch.autograd.grad(results, [graph.leaves[index] for index in needed], gradients)
+    return [gradient.contiguous() for gradient in found]
+
+
+@forward.register_fake
+def _fake_forward(
+    call: str, tensors: list[Tensor], numbers: Any, autocast: Any, trains: bool, shape: list[int]
+) -> list[Tensor]:
+    like, floats = tensors[0], accumulator_dtype(tensors[0].dtype)
+    dtypes = [torch.int64 if kind == IDS else floats for kind in _kinds_given(call)]
+    return [*(like.new_empty(shape[1:], dtype=dtype) for dtype in dtypes), like.new_empty(1)]
+
+
+@backward.register_fake
+def _fake_backward(
+    call: str, tensors: list[Tensor], numbers: Any, autocast: Any, needed: list[int], *_: Any
+) -> list[Tensor]:
+    return [tensors[index].new_empty(tensors[index].shape) for index in needed]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.call, tensors, ctx.numbers, ctx.autocast, *_ = inputs
+    ctx.needed = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
+    kinds = _kinds_given(ctx.call) + DETACHED
+    ctx.mark_non_differentiable(
+        *(x for x, kind in zip(output, kinds, strict=True) if kind != DIFFERENTIABLE)
+    )
+    ctx.set_materialize_grads(False)  # so that entropy which is only logged costs nothing
+    ctx.save_for_backward(*tensors, output[-1])
+
+
+def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
+    *tensors, ticket = ctx.saved_tensors
+    found = backward(
+        ctx.call, tensors, ctx.numbers, ctx.autocast, ctx.needed, ticket, upstream[:-1]
+    )
+    gradients = dict(zip(ctx.needed, found, strict=True))
+    return None, [gradients.get(index) for index in range(len(tensors))], None, None, None, None
+
+
+forward.register_autograd(_differentiate, setup_context=_save)

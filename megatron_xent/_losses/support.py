@@ -1,0 +1,129 @@
+"""Log-probabilities renormalised over each token's own list of ids.
+
+A short list costs just its own logits. A long one takes the masked GEMM, and an empty one the
+plain GEMM. The choice depends on the row alone, so a token's result doesn't depend on its batch.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from megatron_xent._call.arguments import INTEGERS, check_tensor
+from megatron_xent._call.checks import ValueChecks, is_capturing
+from megatron_xent._call.head import Head
+from megatron_xent._call.masks import ListMask
+from megatron_xent._call.shard import Shard
+from megatron_xent._call.tokens import Tokens
+from megatron_xent._engine.picked import Picked
+from megatron_xent._engine.run import evaluate
+from megatron_xent._targets import Support
+from megatron_xent._terms import Outputs, Term
+from megatron_xent._terms.listed import ListedTerm
+from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
+from megatron_xent.kernels.blocks import BAD, IGNORED, NO_LABEL, Wanted, round_up
+
+LONGEST_SHORT_LIST = 768  # about where gathering rows of the weight costs as much as the GEMM
+_WIDTH_STEP = 16  # padded widths then all get one compiled kernel, with one order of summation
+
+
+def restricted_to_lists(
+    head: Head, tokens: Tokens, support: Support, wanted: Wanted, checks: ValueChecks
+) -> tuple[Tensor, Outputs | None]:
+    """The log-probabilities, and the results over the whole vocabulary if any are wanted."""
+    labels, (ids, offsets) = tokens.labels, _checked_lists(head, support)
+    starts, stops = offsets[:-1], offsets[1:]
+    lengths = stops - starts
+    is_long, is_empty = lengths > LONGEST_SHORT_LIST, lengths == 0
+    # Ignored tokens give 0 on any route, so they take the cheapest.
+    is_long, is_empty = is_long & (labels != IGNORED), is_empty & (labels != IGNORED)
+    is_short = ~(is_long | is_empty)
+    short_lengths = lengths.where(is_short & (labels != IGNORED), 0)
+    longest = short_lengths.max() if head.tokens else lengths.sum()
+    width, long_rows, empty_rows = torch.stack([longest, is_long.sum(), is_empty.sum()]).tolist()
+
+    wants_whole = wanted != Wanted()
+    passes = bool(long_rows) + bool(wants_whole or empty_rows)
+    listed = _padded_lists(ids, starts, short_lengths, round_up(max(width, 1), _WIDTH_STEP))
+    terms: list[Term] = [ListedTerm(listed)]
+    routes: list[Tensor] = []
+    if long_rows:
+        terms.append(_term_for(head, labels, is_long, passes, ListMask(ids, starts, stops)))
+        routes.append(is_long)
+    if empty_rows:
+        routes.append(is_empty)
+    if empty_rows and not wants_whole:
+        terms.append(_term_for(head, labels, is_empty, passes))
+    whole = []
+    if wants_whole:
+        whole.append(SoftmaxTerm(plan_softmax(head, wanted, passes=passes), labels, wanted))
+
+    (logits,), *others = evaluate(head, tokens, checks, whole, as_they_are=terms)
+    assert logits is not None
+    short = replace(tokens, labels=labels.masked_fill(~is_short, IGNORED))
+    log_prob = _log_prob_among(head, logits, listed, short)
+    for route, (part, *_) in zip(routes, others, strict=False):
+        assert part is not None
+        log_prob = part.where(route, log_prob)
+    return log_prob, others[-1] if wants_whole else None
+
+
+def _checked_lists(head: Head, support: Support) -> tuple[Tensor, Tensor]:
+    checks = ValueChecks(head.shard)
+    device, vocab_size = head.source.device, head.shard.vocab_size
+    check_tensor("support.ids", support.ids, INTEGERS, device=device)
+    shape = (head.tokens + 1,)
+    check_tensor("support.offsets", support.offsets, INTEGERS, shape=shape, device=device)
+    if is_capturing(head.source):
+        raise ValueError(
+            "support can't be Support lists under CUDA-graph capture, because their lengths "
+            "choose the kernels: pass a bool mask"
+        )
+    ids, offsets = support.ids.long().contiguous(), support.offsets.long().contiguous()
+    out_of_range = (ids < 0) | (ids >= vocab_size)
+    checks.add("support.ids", f"must be in [0, {vocab_size})", ids, out_of_range)
+    misfit = offsets != offsets.clamp(0, len(ids))
+    misfit[0] |= offsets[0] != 0
+    misfit[-1] |= offsets[-1] != len(ids)
+    misfit[1:] |= offsets[1:] < offsets[:-1]
+    checks.add("support.offsets", f"must rise from 0 to len(ids) = {len(ids)}", offsets, misfit)
+    # The lengths are about to be read anyway, and bad offsets must reach no kernel.
+    checks.send(head.source)
+    checks.raise_if_flagged()
+    return ids, offsets
+
+
+def _padded_lists(ids: Tensor, starts: Tensor, lengths: Tensor, width: int) -> Tensor:
+    """[N, width]: each list in falling order, with -1 for repeats and after its end."""
+    if not len(ids):
+        return ids.new_full((len(starts), width), -1)
+    places = torch.arange(width, device=ids.device)
+    padded = ids[(starts[:, None] + places).clamp_(max=len(ids) - 1)]
+    padded = padded.masked_fill_(places >= lengths[:, None], -1).sort(descending=True).values
+    padded[:, 1:].masked_fill_(padded[:, 1:] == padded[:, :-1], -1)
+    return padded
+
+
+def _term_for(
+    head: Head, labels: Tensor, route: Tensor, passes: int, mask: ListMask | None = None
+) -> Term:
+    if head.weight is None:  # their gradient is written for all rows anyway
+        plan = plan_softmax(head, Wanted(), mask, passes=passes)
+        return SoftmaxTerm(plan, labels.masked_fill(~route, IGNORED), mask=mask)
+    rows = route.nonzero()[:, 0]
+    plan = plan_softmax(head, Wanted(), mask, rows=len(rows), passes=passes)
+    return Picked(SoftmaxTerm(plan, labels, mask=mask).pick(rows, plan), rows)
+
+
+def _log_prob_among(head: Head, logits: Tensor, listed: Tensor, tokens: Tokens) -> Tensor:
+    """The listed logits are dense logits of their own, on every rank."""
+    labels = tokens.labels
+    is_listed, place = (listed == labels[:, None]).max(1)
+    has_no_label = (labels == IGNORED) | (labels == BAD)
+    places = labels.where(has_no_label, place.masked_fill(~is_listed, NO_LABEL))
+    shard = Shard.of(None, logits.shape[1], None)
+    among = Head(logits, None, None, torch.ones_like(head.scale), None, shard, (head.tokens,))
+    term = SoftmaxTerm(plan_softmax(among, Wanted()), places)
+    ((log_prob, *_),) = evaluate(among, tokens, ValueChecks(shard), [term])
+    assert log_prob is not None
+    return log_prob

@@ -1,0 +1,95 @@
+"""Each row's anchor: a lower bound of its maximum, known before the GEMM starts.
+
+Exponentials are taken against it, so the GEMM needs no running maximum.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_xent.kernels.blocks import Product, ceil_div
+from megatron_xent.kernels.gpu.constants import EMPTY, HEADROOM, INF, LIFT, LOG2E
+from megatron_xent.kernels.gpu.gemm import aligned_rows
+from megatron_xent.kernels.gpu.jit import kernel
+from megatron_xent.kernels.gpu.logit_tiles import allowed_columns, capped, label_columns
+
+_ROWS, _DEPTH = 4, 1024
+
+
+@triton.jit
+def base_of(top: tl.tensor, anchor: tl.tensor) -> tl.tensor:
+    """The base for logits whose maximum is `top`, in log2. Whole, so that rescaling is exact."""
+    base = tl.where(top > anchor + HEADROOM, tl.floor(top), anchor)
+    return tl.where((top > EMPTY) | (anchor > EMPTY), base, 0.0)
+
+
+@kernel("x", "x_stride", "w", "w_strides", "H")
+def _anchors(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    w: tl.tensor,
+    w_strides: tl.tuple,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    softcap: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    out: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    H: tl.tensor,
+    BM: tl.constexpr,
+    BH: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
+    columns = label_columns(labels, rows, N, first_id, V)
+    # The label is the best bound. Where it is masked or on another rank, any column will do.
+    if bits is None:
+        columns = tl.maximum(columns, 0)
+    else:
+        word = tl.load(bits + rows * words + columns // 32, columns >= 0, other=0)
+        allowed = allowed_columns(bits, words, rows, N, 0, 256)
+        first = tl.min(tl.where(allowed, tl.arange(0, 256)[None, :], V), 1)
+        columns = tl.where((word >> (columns & 31)) & 1 != 0, columns, first)
+    found = (rows < N) & (columns < V)
+
+    products = tl.zeros((BM, BH), tl.float32)
+    for start in range(0, H, BH):
+        depths = (start + tl.arange(0, BH)).to(tl.int64)[None, :]
+        inside = found[:, None] & (depths < H)
+        left = tl.load(x + rows[:, None] * x_stride + depths, inside, other=0.0)
+        at = w + columns.to(tl.int64)[:, None] * w_strides[0] + depths * w_strides[1]
+        products += left.to(tl.float32) * tl.load(at, inside, other=0.0).to(tl.float32)
+    raw = tl.sum(products, 1)
+    if bias is not None:
+        raw += tl.load(bias + columns, found, other=0.0)
+    exponent = capped(raw, softcap) * (tl.load(scales + rows, found, other=0.0) * LOG2E)
+    anchor = tl.where(found & (exponent > EMPTY), tl.floor(exponent) + LIFT, -INF)
+    tl.store(out + rows, anchor, rows < N)
+
+
+def find_anchors(block: Product, labels: Tensor, bits: Tensor | None) -> Tensor:
+    """In log2. -inf for a row that has none, whose tiles then take their own maxima."""
+    hidden, weight = aligned_rows(block.hidden), block.weight
+    anchors = block.scale.new_empty(len(hidden))
+    _anchors[(ceil_div(len(hidden), _ROWS),)](
+        hidden,
+        hidden.stride(0),
+        weight,
+        weight.stride(),
+        block.bias,
+        block.scale,
+        block.softcap,
+        labels,
+        block.first_id,
+        bits,
+        0 if bits is None else bits.shape[1],
+        anchors,
+        *block.shape,
+        weight.shape[1],
+        _ROWS,
+        _DEPTH,
+    )
+    return anchors

@@ -1,0 +1,244 @@
+"""The forward GEMM on Hopper, with specialised warps, so that the matrix units rarely idle.
+
+One warp loads operands into a ring of stages, and runs ahead across tiles. Two warpgroups multiply,
+each half of a tile's rows. The second ends a tile LAG steps after the first, so that most of one's
+epilogue hides behind the other's products. Taking turns at whole tiles would hide all of it, but
+those would be half the size, and L2 can't feed them fast enough.
+
+A barrier is waited on by the parity of its phase, so no waiter may fall two phases behind.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from megatron_xent.kernels.blocks import Product, ceil_div
+from megatron_xent.kernels.gpu import tile_table as _tile_table
+from megatron_xent.kernels.gpu.constants import LOG2E
+from megatron_xent.kernels.gpu.forward.hopper_epilogue import summarize_tile
+from megatron_xent.kernels.gpu.gemm import aligned_rows, tile_position
+from megatron_xent.kernels.gpu.jit import kernel
+from megatron_xent.kernels.gpu.merge import TileTable
+from megatron_xent.kernels.gpu.tile_table import GemmTile
+
+_TEAM = gl.constexpr(2)
+_SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+
+
+@gluon.jit
+def _advance(
+    stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _load(
+    x: tma.tensor_descriptor,
+    w: tma.tensor_descriptor,
+    ring: gl.tuple,
+    sizes: gl.tuple,
+    GROUP: gl.constexpr,
+) -> None:
+    xs, ws, filled, freed = ring
+    N, V, H = sizes
+    BM: gl.constexpr = xs.shape[1]
+    BN: gl.constexpr = ws.shape[1]
+    BK: gl.constexpr = ws.shape[2]
+    tiles_m, tiles_n = gl.cdiv(N, _TEAM * BM), gl.cdiv(V, BN)
+    stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # a new barrier lets parity 1 pass
+    for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
+        m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
+        for depth in range(0, H, BK):
+            mbarrier.wait(freed.index(stage), phase)
+            arrival = filled.index(stage)
+            mbarrier.expect(arrival, 2 * BK * (_TEAM * BM + BN))
+            tma.async_copy_global_to_shared(w, [n * BN, depth], arrival, ws.index(stage))
+            for member in gl.static_range(_TEAM):
+                row, slot = (m * _TEAM + member) * BM, stage * _TEAM + member
+                tma.async_copy_global_to_shared(x, [row, depth], arrival, xs.index(slot))
+            stage, phase = _advance(stage, phase, ws.shape[0])
+
+
+@gluon.jit
+def _multiply(
+    ring: gl.tuple,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    z: gl.tensor,
+    ME: gl.constexpr,
+    ADD: gl.constexpr,
+) -> hopper.warpgroup_mma_accumulator:
+    xs, ws, filled, _ = ring
+    mbarrier.wait(filled.index(stage), phase)
+    left, right = xs.index(stage * _TEAM + ME), ws.index(stage).permute((1, 0))
+    return hopper.warpgroup_mma(left, right, z, use_acc=ADD, is_async=True)
+
+
+@gluon.jit
+def _release(barrier: gl.shared_memory_descriptor) -> None:
+    gl.thread_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(barrier)
+
+
+@gluon.jit
+def _compute(
+    ring: gl.tuple,
+    issued: gl.shared_memory_descriptor,
+    sizes: gl.tuple,
+    inputs: gl.tuple,
+    exponentials: tma.tensor_descriptor,
+    stagings: gl.shared_memory_descriptor,
+    table: gl.tuple,
+    GROUP: gl.constexpr,
+    LAG: gl.constexpr,
+    ME: gl.constexpr,
+) -> None:
+    xs, ws, _, freed = ring
+    N, V, H = sizes
+    scales, labels, first_id, anchors = inputs
+    STAGES: gl.constexpr = ws.shape[0]
+    BM: gl.constexpr = xs.shape[1]
+    BN: gl.constexpr = ws.shape[1]
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BN, 16])
+    tiles_m, tiles_n, steps = gl.cdiv(N, _TEAM * BM), gl.cdiv(V, BN), gl.cdiv(H, ws.shape[2])
+    stage, phase, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    # With fewer steps than stages, the first warpgroup could get two tiles ahead.
+    pause = gl.where(steps >= STAGES, steps - LAG, -1)
+
+    for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
+        z = _multiply(ring, stage, phase, gl.zeros((BM, BN), gl.float32, layout), ME, False)
+        # These arrive during the GEMM, as long as nothing reads them before its end.
+        m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
+        row = (m * _TEAM + ME) * BM
+        rows = row + gl.arange(0, BM, gl.SliceLayout(1, layout))
+        scale = gl.load(scales + rows, rows < N, other=1.0)
+        anchor = gl.load(anchors + rows, rows < N, other=0.0)
+        label = gl.load(labels + rows, rows < N, other=-1)
+        for step in range(1, steps):
+            previous = stage
+            stage, phase = _advance(stage, phase, STAGES)
+            if ME == 1:
+                mbarrier.wait(issued, turn & 1, pred=step == pause)
+            z = _multiply(ring, stage, phase, z, ME, True)
+            z = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [z]))
+            _release(freed.index(previous))
+        if ME == 0:
+            _release(issued)
+
+        label -= first_id
+        label = gl.where((label >= 0) & (label < V), label, -1).to(gl.int32)
+        has_label = (label >= n * BN) & (label < n * BN + BN)
+        needs_masking = (gl.max(has_label.to(gl.int32), 0) > 0) | (n * BN + BN > V)
+        raw = hopper.warpgroup_mma_wait(0, [z])
+        _release(freed.index(stage))
+        stage, phase = _advance(stage, phase, STAGES)
+        turn += 1
+        summarize_tile(
+            raw, row, n, scale * LOG2E, anchor, label, needs_masking,
+            exponentials, stagings.index(ME), table, N, V,
+        )  # fmt: skip
+    if exponentials is not None:
+        tma.store_wait(0)
+
+
+@kernel("x", "w", "exponentials", jit=gluon.jit)
+def _summarize_on_hopper(
+    x: tma.tensor_descriptor,
+    w: tma.tensor_descriptor,
+    scales: gl.tensor,
+    labels: gl.tensor,
+    first_id: gl.tensor,
+    anchors: gl.tensor,
+    exponentials: tma.tensor_descriptor,
+    label_logits: gl.tensor,
+    tops: gl.tensor,
+    sums: gl.tensor,
+    residuals: gl.tensor,
+    gaps: gl.tensor,
+    argmaxes: gl.tensor,
+    totals: gl.tensor,
+    N: gl.tensor,
+    V: gl.tensor,
+    H: gl.tensor,
+    STAGES: gl.constexpr,
+    GROUP: gl.constexpr,
+    LAG: gl.constexpr,
+) -> None:
+    BM: gl.constexpr = x.block_shape[0]
+    BN: gl.constexpr = w.block_shape[0]
+    BK: gl.constexpr = w.block_shape[1]
+    gl.static_assert(LAG < STAGES)  # or the two would deadlock
+    xs = gl.allocate_shared_memory(gl.bfloat16, [STAGES * _TEAM, BM, BK], x.layout)
+    ws = gl.allocate_shared_memory(gl.bfloat16, [STAGES, BN, BK], w.layout)
+    stagings = gl.allocate_shared_memory(gl.bfloat16, [_TEAM, BM, BN // 2], x.layout)
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    # Passed when the first warpgroup has issued the last product of a tile.
+    issued = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), 1)
+        mbarrier.init(freed.index(stage), _TEAM)
+    mbarrier.init(issued, 1)
+    hopper.fence_async_shared()
+
+    ring, sizes, inputs = (xs, ws, filled, freed), (N, V, H), (scales, labels, first_id, anchors)
+    # Spelled out twice, because a variable can't hold a None or a constant.
+    gl.warp_specialize(
+        [
+            (_compute, (
+                ring, issued, sizes, inputs, exponentials, stagings,
+                (label_logits, tops, sums, residuals, gaps, argmaxes, totals),
+                GROUP, LAG, gl.constexpr(0),
+            )),
+            (_compute, (
+                ring, issued, sizes, inputs, exponentials, stagings,
+                (label_logits, tops, sums, residuals, gaps, argmaxes, totals),
+                GROUP, LAG, gl.constexpr(1),
+            )),
+            (_load, (x, w, ring, sizes, GROUP)),
+        ],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[232, 40],
+    )  # fmt: skip
+
+
+def summarize_on_hopper(
+    block: Product,
+    tile: GemmTile,
+    labels: Tensor,
+    anchors: Tensor,
+    exponentials: Tensor | None,
+    table: TileTable,
+) -> None:
+    """`_summarize_product` for addressable bf16 weights, without a bias, a softcap or a mask."""
+    (rows, columns), weight, warpgroups = block.shape, block.weight, tile.warpgroups
+    assert warpgroups is not None
+    height = tile.rows // _TEAM.value
+    tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+    _summarize_on_hopper[(min(tiles, _tile_table.gpu_of(weight.device).multiprocessors),)](
+        _descriptor(aligned_rows(block.hidden), height, tile.depth),
+        _descriptor(weight, tile.columns, tile.depth),
+        block.scale,
+        labels,
+        block.first_id,
+        anchors,
+        None if exponentials is None else _descriptor(exponentials, height, tile.columns // 2),
+        *table,
+        rows,
+        columns,
+        weight.shape[1],
+        warpgroups.stages,
+        warpgroups.group,
+        warpgroups.lag,
+        num_warps=4,
+        enable_fp_fusion=False,
+    )
+
+
+def _descriptor(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(matrix, [rows, columns], _SWIZZLED)

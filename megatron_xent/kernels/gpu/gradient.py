@@ -1,0 +1,297 @@
+"""G, a softmax's gradient: from a second GEMM, from dense logits, or from kept exponentials."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_xent.kernels.blocks import TOP_TOLERANCE, Block, Product, Values, ceil_div
+from megatron_xent.kernels.gpu import tile_table as _tile_table
+from megatron_xent.kernels.gpu.constants import (
+    COEFFICIENT_BASE,
+    COEFFICIENT_CONSTANT,
+    COEFFICIENT_LINEAR,
+    COEFFICIENT_LOG,
+    COEFFICIENT_SCALE,
+    COEFFICIENT_TOP,
+    LOG2E,
+)
+from megatron_xent.kernels.gpu.gemm import (
+    destination,
+    gemm_launch,
+    product_tile,
+    store_tile,
+    tile_position,
+)
+from megatron_xent.kernels.gpu.instructions import fast_log2, round_to
+from megatron_xent.kernels.gpu.jit import kernel
+from megatron_xent.kernels.gpu.logit_tiles import (
+    allowed_columns,
+    capped,
+    label_columns,
+    load_values,
+    row_and_start,
+    times_slope,
+)
+
+_UNDERFLOW = tl.constexpr(-1024.0)  # any exponent whose power is 0
+
+
+@triton.jit
+def _field(
+    table: tl.tensor, stride: tl.tensor, field: tl.constexpr, rows: tl.tensor, N: tl.tensor
+) -> tl.tensor:
+    return tl.load(table + field * stride.to(tl.int64) + rows, rows < N, other=0.0)
+
+
+@triton.jit
+def _from_powers(
+    powers: tl.tensor,
+    exponents: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    N: tl.tensor,
+    TOLERANCE: tl.constexpr,
+) -> tl.tensor:
+    """`TOLERANCE` is None where the coefficients LOG and CONSTANT are 0."""
+    linear = _field(table, stride, COEFFICIENT_LINEAR, rows, N)[:, None]
+    if TOLERANCE is None:
+        gradient = powers * linear
+    else:
+        below = exponents - _field(table, stride, COEFFICIENT_TOP, rows, N)[:, None]
+        # A confident row's gradient is smaller than the rounding error of its top exponent.
+        below = tl.where(below > -TOLERANCE, 0.0, tl.maximum(below, _UNDERFLOW))
+        factor = tl.fma(below, _field(table, stride, COEFFICIENT_LOG, rows, N)[:, None], linear)
+        constant = _field(table, stride, COEFFICIENT_CONSTANT, rows, N)[:, None]
+        gradient = tl.fma(powers, factor, constant)
+    return gradient
+
+
+@triton.jit
+def _from_logits(
+    raw: tl.tensor,
+    scales: tl.tensor,
+    softcap: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    N: tl.tensor,
+    TOLERANCE: tl.constexpr,
+) -> tl.tensor:
+    z, to_log2 = capped(raw, softcap), tl.load(scales + rows, rows < N, other=1.0) * LOG2E
+    base = _field(table, stride, COEFFICIENT_BASE, rows, N)
+    exponents = tl.fma(z, to_log2[:, None], -base[:, None])
+    gradient = _from_powers(tl.exp2(exponents), exponents, table, stride, rows, N, TOLERANCE)
+    return times_slope(gradient, z, softcap)
+
+
+@triton.jit
+def _without_skipped(
+    gradient: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    label: tl.tensor,
+    is_dead: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+) -> tl.tensor:
+    """Selects, and doesn't multiply: what is skipped may be inf or NaN."""
+    BN: tl.constexpr = gradient.shape[1]
+    if bits is not None:
+        gradient = tl.where(allowed_columns(bits, words, rows, N, start, BN), gradient, 0.0)
+    is_special = is_dead | ((label >= start) & (label < start + BN))
+    if (tl.max(is_special.to(tl.int32)) > 0) | (start + BN > V):
+        places, end = tl.arange(0, BN)[None, :], tl.where(is_dead, 0, V - start)[:, None]
+        gradient = tl.where((places == (label - start)[:, None]) | (places >= end), 0.0, gradient)
+    return gradient
+
+
+@kernel("x", "x_strides", "w", "w_strides", "out", "bounds", "H")
+def _product_gradient(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    w: tl.tensor,
+    w_strides: tl.tuple,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    softcap: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    bounds: tl.tuple,
+    residuals: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    H: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    GROUP: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TOLERANCE: tl.constexpr,
+    WHOLE_SUMS: tl.constexpr,
+) -> None:
+    tiles_m, tiles_n = tl.cdiv(N, BM), tl.cdiv(V, BN)
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN):
+        m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
+        row, start = m * BM, n * BN
+        rows = row + tl.arange(0, BM)
+        label = label_columns(labels, rows, N, first_id, V)
+        is_dead = _field(table, stride, COEFFICIENT_SCALE, rows, N) == 0
+        raw = product_tile(
+            x, x_strides, w, w_strides, bias, row, start, N, V, H, BM, BN, BK, PRECISION
+        )
+        gradient = _from_logits(raw, scales, softcap, table, stride, rows, N, TOLERANCE)
+        gradient = _without_skipped(gradient, rows, start, label, is_dead, bits, words, N, V)
+        rounded, widened = round_to(gradient, DTYPE)
+        residual = tl.sum(widened if WHOLE_SUMS else widened - gradient, 1)
+        tl.store(residuals + n.to(tl.int64) * N + rows, residual, rows < N)
+        store_tile(out, bounds, row, start, N, rounded)
+
+
+@kernel("values", "strides", "out", "out_stride", "V")
+def _values_gradient(
+    values: tl.tensor,
+    strides: tl.tuple,
+    order: tl.tensor,
+    scales: tl.tensor,
+    softcap: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    residuals: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    BN: tl.constexpr,
+    TOLERANCE: tl.constexpr,
+    ADD: tl.constexpr,
+    WHOLE_SUMS: tl.constexpr,
+) -> None:
+    """`values` are raw logits, or exponentials if `scales` is None."""
+    row, start = row_and_start(V, BN)
+    rows, columns = row + tl.arange(0, 1), start + tl.arange(0, BN)[None, :]
+    loaded = load_values(values, strides, order, row, columns, V, False)
+    if scales is not None:
+        gradient = _from_logits(loaded, scales, softcap, table, stride, rows, N, TOLERANCE)
+    else:
+        is_wide: tl.constexpr = values.dtype.element_ty == tl.float32
+        exponents = tl.log2(loaded) if is_wide else fast_log2(loaded)
+        gradient = _from_powers(loaded, exponents, table, stride, rows, N, TOLERANCE)
+    label = label_columns(labels, rows, N, first_id, V)
+    is_dead = _field(table, stride, COEFFICIENT_SCALE, rows, N) == 0
+    gradient = _without_skipped(gradient, rows, start, label, is_dead, bits, words, N, V)
+    at = out + row * out_stride + columns
+    if ADD:
+        gradient += tl.load(at, columns < V, other=0.0).to(tl.float32)
+    rounded, widened = round_to(gradient, out.dtype.element_ty)
+    tl.store(at, rounded, columns < V)
+    if residuals is not None:
+        residual = tl.sum(widened if WHOLE_SUMS else widened - gradient, 1)
+        tl.store(residuals + (start // BN).to(tl.int64) * N + rows, residual)
+
+
+def softmax_gradient(
+    block: Block,
+    labels: Tensor,
+    bits: Tensor | None,
+    coefficients: Tensor,
+    is_plain: bool,
+    out: Tensor,
+    add: bool,
+    residual: Tensor | None,
+    whole_sums: bool,
+) -> None:
+    tolerance = None if is_plain else TOP_TOLERANCE[torch.float32]
+    if isinstance(block, Product):
+        assert residual is not None and not add
+        tile = _tile_table.gemm_tile(block.weight)
+        residuals = residual.new_empty(ceil_div(out.shape[1], tile.columns), len(out))
+        grid, arguments = gemm_launch(block, tile)
+        stored, bounds = destination(out, tile)
+        _product_gradient[grid](
+            labels=labels,
+            bits=bits,
+            words=0 if bits is None else bits.shape[1],
+            table=coefficients,
+            stride=coefficients.stride(0),
+            out=stored,
+            bounds=bounds,
+            residuals=residuals,
+            TOLERANCE=tolerance,
+            WHOLE_SUMS=whole_sums,
+            **arguments,
+        )
+        torch.sum(residuals, 0, out=residual)
+    else:
+        row_data = block.scale, labels, bits, coefficients
+        _from_memory(block, *row_data, tolerance, out, add, residual, whole_sums)
+
+
+def gradient_from_exponentials(
+    slab: Tensor,
+    labels: Tensor,
+    first_id: int,
+    coefficients: Tensor,
+    residual: Tensor,
+    whole_sums: bool,
+) -> None:
+    block, tolerance = Values(slab, residual, None, first_id), TOP_TOLERANCE[slab.dtype]
+    _from_memory(
+        block, None, labels, None, coefficients, tolerance, slab, False, residual, whole_sums
+    )
+
+
+def _from_memory(
+    block: Values,
+    scales: Tensor | None,
+    labels: Tensor,
+    bits: Tensor | None,
+    coefficients: Tensor,
+    tolerance: float | None,
+    out: Tensor,
+    add: bool,
+    residual: Tensor | None,
+    whole_sums: bool,
+) -> None:
+    (rows, columns), tile = block.shape, _tile_table.GRADIENT_TILE
+    tiles = ceil_div(columns, tile.columns)
+    residuals = None if residual is None else residual.new_empty(tiles, rows)
+    _values_gradient[(rows * tiles,)](
+        block.values,
+        block.values.stride(),
+        block.order,
+        scales,
+        block.softcap,
+        labels,
+        block.first_id,
+        bits,
+        0 if bits is None else bits.shape[1],
+        coefficients,
+        coefficients.stride(0),
+        out,
+        out.stride(0),
+        residuals,
+        rows,
+        columns,
+        tile.columns,
+        tolerance,
+        add,
+        whole_sums,
+        num_warps=tile.warps,
+    )
+    if residuals is not None:
+        torch.sum(residuals, 0, out=residual)

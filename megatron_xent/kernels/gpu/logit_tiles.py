@@ -1,0 +1,83 @@
+"""What kernels do to a tile of raw logits before any loss: load it, cap it, mask it."""
+
+import triton
+import triton.language as tl
+
+from megatron_xent.kernels.gpu.constants import LOG2E
+
+
+@triton.jit
+def row_and_start(V: tl.tensor, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row, and its first column, in a flat grid of [1, BN] tiles."""
+    tiles = tl.cdiv(V, BN)
+    return (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BN
+
+
+@triton.jit
+def load_values(
+    values: tl.tensor,
+    strides: tl.tuple,
+    order: tl.tensor,
+    row: tl.tensor,
+    columns: tl.tensor,
+    V: tl.tensor,
+    PROBABILITIES: tl.constexpr,
+) -> tl.tensor:
+    """Raw logits in fp32, 0 past the last column."""
+    if order is not None:
+        row = tl.load(order + row)
+    at = values + row * strides[0] + columns.to(tl.int64) * strides[1]
+    raw = tl.load(at, columns < V, other=1.0 if PROBABILITIES else 0.0).to(tl.float32)
+    if PROBABILITIES:
+        raw = tl.log(raw)
+    return raw
+
+
+@triton.jit
+def capped(raw: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """softcap * tanh(raw / softcap). The hardware's own tanh has only 11 good bits."""
+    if softcap is not None:
+        ratio = raw * (1.0 / softcap)
+        decay = tl.exp2(tl.abs(ratio) * (-2 * LOG2E))
+        large = tl.fdiv(1.0 - decay, 1.0 + decay) * tl.where(raw < 0, -softcap, softcap)
+        # Near 0 that difference cancels, and the series is exact to fp32.
+        square = ratio * ratio
+        series = tl.fma(tl.fma(square, 62 / 2835, -17 / 315), square, 2 / 15)
+        series = tl.fma(tl.fma(series, square, -1 / 3), square, 1.0)
+        raw = tl.where(square < 1 / 16, raw * series, large)
+    return raw
+
+
+@triton.jit
+def times_slope(gradient: tl.tensor, z: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """Carry a gradient back through `capped`, whose result was `z`. A masked `z` gives 0."""
+    if softcap is not None:
+        tanh = z * (1.0 / softcap)
+        gradient *= tl.maximum(tl.fma(-tanh, tanh, 1.0), 0.0)
+    return gradient
+
+
+@triton.jit
+def allowed_columns(
+    bits: tl.tensor,
+    words: tl.tensor,
+    rows: tl.tensor,
+    N: tl.tensor,
+    start: tl.tensor,
+    BN: tl.constexpr,
+) -> tl.tensor:
+    """[rows, BN] of a mask's bits."""
+    places = start // 32 + tl.arange(0, BN // 32)
+    inside = (rows < N)[:, None] & (places < words)[None, :]
+    packed = tl.load(bits + rows.to(tl.int64)[:, None] * words + places[None, :], inside, other=0)
+    flags = packed[:, :, None] & (1 << tl.arange(0, 32))[None, None, :]
+    return flags.reshape(rows.shape[0], BN) != 0
+
+
+@triton.jit
+def label_columns(
+    labels: tl.tensor, rows: tl.tensor, N: tl.tensor, first_id: tl.tensor, V: tl.tensor
+) -> tl.tensor:
+    """Each row's label as a column of this block, or -1 if it is elsewhere."""
+    columns = tl.load(labels + rows, rows < N, other=-1) - first_id
+    return tl.where((columns >= 0) & (columns < V), columns, -1).to(tl.int32)

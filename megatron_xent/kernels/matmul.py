@@ -1,0 +1,30 @@
+"""The backward GEMMs, which round nothing before their result."""
+
+import torch
+from torch import Tensor
+
+from megatron_xent.kernels.blocks import accumulator_dtype, spans
+
+_UPCAST_SPAN = 4096  # bounds the copies that upcasting makes
+
+
+def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
+    """out = left @ right, or out += left @ right."""
+    if out.dtype == left.dtype == right.dtype:
+        torch.addmm(out, left, right, beta=int(add), out=out)
+    elif out.is_cuda and out.dtype == torch.float32 and left.dtype == right.dtype != torch.float64:
+        torch.addmm(out, left, right, beta=int(add), out_dtype=out.dtype, out=out)
+    else:
+        _matmul_upcast(out, left, right, add)
+
+
+def _matmul_upcast(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    wide = accumulator_dtype(torch.promote_types(left.dtype, out.dtype))
+    for rows in spans(len(out), _UPCAST_SPAN):
+        # Never in `out`'s strides: cuBLASLt refuses those of a transposed matrix's single row.
+        total = out.new_zeros(out[rows].shape, dtype=wide)
+        if add:
+            total += out[rows]
+        for inner in spans(len(right), _UPCAST_SPAN):
+            total.addmm_(left[rows, inner].to(wide), right[inner].to(wide))
+        out[rows] = total

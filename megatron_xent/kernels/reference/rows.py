@@ -1,0 +1,111 @@
+"""Arithmetic on one number a token, in fp64."""
+
+from dataclasses import replace
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from megatron_xent.kernels.blocks import (
+    BAD,
+    IGNORED,
+    LN2,
+    LOG2E,
+    SLOT_RANGE,
+    Coefficient,
+    Softmax,
+    Statistics,
+    Summary,
+    Wanted,
+)
+from megatron_xent.kernels.divergences import times
+
+
+def combine(
+    summaries: Tensor, labels: Tensor, like: Tensor, wanted: Wanted
+) -> tuple[Tensor, Statistics]:
+    """Merge [ranks, `Summary`, N] in rank order: the `Softmax` table, and results like `like`."""
+    rests, tops = summaries[:, Summary.REST], summaries[:, Summary.TOP]
+    rest = reduce(torch.logaddexp, rests).masked_fill(labels == BAD, torch.nan)
+    label = summaries[:, Summary.LABEL].amax(0)
+    logsumexp, top = torch.logaddexp(rest, label), tops.amax(0).maximum(label)
+    logsumexp.masked_fill_(logsumexp == torch.inf, torch.nan)  # an overflow must reach everything
+    # From the rest alone, so that it is never positive. The first term carries NaN over.
+    log_prob = (logsumexp - logsumexp) - torch.logaddexp(rest - label, torch.zeros_like(rest))
+
+    gap, entropy, total, argmax = torch.zeros_like(rest), None, None, None
+    if wanted.entropy:
+        gaps = times((rests - logsumexp).exp(), summaries[:, Summary.GAP] + (top - tops))
+        gap = reduce(torch.add, gaps) + times((label - logsumexp).exp(), top - label)
+        entropy = (logsumexp - top + gap).clamp(min=0)
+    if wanted.total:
+        total = reduce(torch.add, summaries[:, Summary.TOTAL])
+    if wanted.argmax:
+        best = summaries[:, Summary.ARGMAX].where(tops == top, torch.inf).amin(0)
+        best = best.minimum(labels.double().where((label == top) & (labels >= 0), torch.inf))
+        argmax = best.where((labels != IGNORED) & logsumexp.isfinite(), -1).long()
+
+    results = (
+        None if result is None else result.masked_fill(labels == IGNORED, 0).to(like.dtype)
+        for result in (log_prob, logsumexp, entropy, total)
+    )
+    return torch.stack([logsumexp, rest, label, top, gap]), replace(
+        Statistics(*results), argmax=argmax
+    )
+
+
+def coefficients(
+    summary: Tensor,
+    softmax: Tensor,
+    labels: Tensor,
+    scale: Tensor,
+    softcap: float | None,
+    upstream: Statistics,
+    largest_slot: Tensor | None,
+    defers_scale: bool,
+) -> Tensor:
+    """The `Coefficient` table of this rank, for the gradients in `upstream`.
+
+    With `defers_scale`, LINEAR is 1 and G is E itself. Otherwise SCALE is 1. It is 0 in both cases
+    for a row without a gradient. `largest_slot` bounds gradients that the caller will add to G.
+    """
+    zero = torch.zeros_like(softmax[0])
+    given = upstream.log_prob, upstream.logsumexp, upstream.entropy, upstream.total
+    of_log_prob, of_logsumexp, of_entropy, of_total = (
+        zero if gradient is None else gradient.double() for gradient in given
+    )
+    is_live = (of_log_prob != 0) | (of_logsumexp != 0) | (of_entropy != 0) | (of_total != 0)
+    logsumexp, label, gap = softmax[Softmax.LOGSUMEXP], softmax[Softmax.LABEL], softmax[Softmax.GAP]
+
+    hit, miss = (label - logsumexp).exp(), (softmax[Softmax.REST] - logsumexp).exp()
+    slot = of_log_prob * miss + of_logsumexp * hit + of_total
+    slot = (slot - of_entropy * times(hit, label - softmax[Softmax.TOP] + gap)) * scale
+    if softcap is not None:
+        slot = slot * (1 - (label / scale / softcap).square()).clamp(min=0)
+    slot = slot.where(labels >= 0, 0)
+
+    base = summary[Summary.BASE]
+    unit = (base * LN2 - logsumexp).exp().masked_fill(
+        summary[Summary.REST] == -torch.inf, 0
+    ) * scale
+    linear = (of_logsumexp - of_log_prob - of_entropy * gap) * unit
+    row_scale, largest = torch.ones_like(linear), slot.abs()
+    if largest_slot is not None:
+        is_live, largest = is_live | (largest_slot != 0), largest.maximum(largest_slot)
+    if defers_scale:
+        # The factor on p can be 0 while the label's gradient is not, and the slot divides by it.
+        mass = (summary[Summary.REST] - base * LN2).exp().nan_to_num(0).clamp(min=2.0**-32)
+        # The least scale overstates the other entries, which must stay below rounding in fp64 too.
+        least = largest / (mass * SLOT_RANGE ** (2 if scale.dtype == torch.float64 else 1))
+        row_scale, linear = least.where(linear.abs() < least, linear), row_scale
+    row_scale = row_scale.where(is_live & (labels != IGNORED), 0).to(scale.dtype)
+
+    table = scale.new_empty(len(Coefficient), len(scale))
+    table[Coefficient.SCALE] = row_scale
+    table[Coefficient.SLOT] = (slot / row_scale).where(row_scale != 0, 0)
+    table[Coefficient.LINEAR] = linear
+    table[Coefficient.LOG] = -of_entropy * LN2 * unit
+    table[Coefficient.CONSTANT] = of_total * scale
+    table[Coefficient.TOP] = softmax[Softmax.TOP] * LOG2E - base
+    table[Coefficient.BASE] = base
+    return table

@@ -1,0 +1,157 @@
+"""A block's softmax statistics and their gradient."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from megatron_xent.kernels.blocks import (
+    LN2,
+    LOG2E,
+    TOP_TOLERANCE,
+    Block,
+    Coefficient,
+    Summary,
+    Wanted,
+    ceil_div,
+    spans,
+)
+from megatron_xent.kernels.divergences import times
+from megatron_xent.kernels.reference.masks import unpack_bits
+from megatron_xent.kernels.reference.tiles import (
+    TILE_COLUMNS,
+    TILE_ROWS,
+    capped_logits,
+    is_label,
+    raw_logits,
+    tiles,
+)
+
+
+def summary_bytes(weight: Tensor | None, wanted: Wanted) -> Callable[[int], int]:
+    """The scratch that `summarize` or a gradient needs for a row of so many columns."""
+    return lambda columns: 8 * ceil_div(columns, TILE_COLUMNS)
+
+
+def summarize(
+    block: Block,
+    labels: Tensor,
+    bits: Tensor | None,
+    wanted: Wanted,
+    out: Tensor,
+    *,
+    exponentials: Tensor | None = None,
+    values: Tensor | None = None,
+) -> None:
+    """Fill the `Summary` table `out`, over the columns that `bits` allows.
+
+    `exponentials` receives the first columns of E times the softcap's slope, with 0 at the label
+    and in rows that are not finite. `values` receives a product's raw logits.
+    """
+    for rows in spans(block.shape[0], TILE_ROWS):
+        table = out[:, rows].zero_()
+        table[[Summary.REST, Summary.LABEL, Summary.TOP]] = -torch.inf
+        tops = []
+        for columns in spans(block.shape[1], TILE_COLUMNS):
+            raw = raw_logits(block, rows, columns)
+            if values is not None:
+                values[rows, columns] = raw
+            logits, slope = capped_logits(block, rows, raw)
+            if wanted.total:
+                table[Summary.TOTAL] += logits.sum(1, dtype=torch.float64)
+            if bits is not None:
+                logits = logits.where(unpack_bits(bits, rows, columns), -torch.inf)
+            at_label = is_label(labels[rows], block.first_id, columns)
+            label = logits.where(at_label, -torch.inf).amax(1)
+            table[Summary.LABEL] = table[Summary.LABEL].maximum(label)
+            rest = logits.masked_fill_(at_label, -torch.inf)
+            powers, top = _merge_tile(table, rest, block.first_id + columns.start, wanted)
+            if exponentials is not None and columns.start < exponentials.shape[1]:
+                kept = exponentials[rows, columns]
+                kept.copy_((powers * slope)[:, : kept.shape[1]])
+                tops.append((kept, top))
+
+        top, is_finite = table[Summary.TOP], table[Summary.REST].isfinite()
+        table[Summary.BASE] = (top * LOG2E).floor().where(is_finite, 0)
+        for kept, tile_top in tops:
+            factor = (tile_top - table[Summary.BASE] * LN2).exp().to(kept.dtype)
+            kept.mul_(factor[:, None]).masked_fill_(~is_finite[:, None], 0)
+
+
+def _merge_tile(
+    table: Tensor, rest: Tensor, first_id: int, wanted: Wanted
+) -> tuple[Tensor, Tensor]:
+    """Merge a tile into its rows' summary. Returns exp(z - top), and the tile's top."""
+    top, column = rest.max(1) if wanted.argmax else (rest.amax(1), None)
+    below = rest - top.masked_fill(top == -torch.inf, 0)[:, None]
+    powers = below.exp()
+    total, top = powers.sum(1, dtype=torch.float64), top.double()
+    old_rest, old_top, tile_rest = table[Summary.REST], table[Summary.TOP], top + total.log()
+    new_rest, new_top = torch.logaddexp(old_rest, tile_rest), old_top.maximum(top)
+    if wanted.entropy:
+        gap = -times(powers, below).sum(1, dtype=torch.float64) / total
+        old = times((old_rest - new_rest).exp(), table[Summary.GAP] + (new_top - old_top))
+        new = times((tile_rest - new_rest).exp(), gap + (new_top - top))
+        table[Summary.GAP] = (old + new).masked_fill(new_rest == -torch.inf, 0)
+    if column is not None:
+        table[Summary.ARGMAX] = table[Summary.ARGMAX].where(top <= old_top, column + first_id)
+    table[Summary.REST], table[Summary.TOP] = new_rest, new_top
+    return powers, top
+
+
+def softmax_gradient(
+    block: Block,
+    labels: Tensor,
+    bits: Tensor | None,
+    coefficients: Tensor,
+    is_plain: bool,
+    out: Tensor,
+    add: bool,
+    residual: Tensor | None,
+    whole_sums: bool,
+) -> None:
+    """Write or add G (see `Coefficient`) to `out`, with 0 at the label and where `bits` forbids.
+
+    `is_plain` promises that LOG and CONSTANT are 0. `residual` receives what rounding added to
+    each row's sum, which is nothing here: this back end's slabs are as wide as its arithmetic.
+    For 16-bit slabs, `whole_sums` asks for each row's sum as stored, in place of that difference.
+    """
+    for rows, columns in tiles(*block.shape):
+        logits, slope = capped_logits(block, rows, raw_logits(block, rows, columns))
+        table = coefficients[:, rows, None]
+        # In fp64, because the base may be far larger than the difference.
+        exponents = (logits.double() * LOG2E - table[Coefficient.BASE]).to(logits.dtype)
+        skipped = is_label(labels[rows], block.first_id, columns)
+        if bits is not None:
+            skipped |= ~unpack_bits(bits, rows, columns)
+        gradient = _gradient(exponents.exp2(), None if is_plain else exponents, table) * slope
+        gradient.masked_fill_(skipped | (table[Coefficient.SCALE] == 0), 0)
+        out[rows, columns] = out[rows, columns] + gradient if add else gradient
+    if residual is not None:
+        residual.zero_()
+
+
+def gradient_from_exponentials(
+    slab: Tensor,
+    labels: Tensor,
+    first_id: int,
+    coefficients: Tensor,
+    residual: Tensor,
+    whole_sums: bool,
+) -> None:
+    """`softmax_gradient` in place, from the E that `summarize` kept without a softcap."""
+    for rows, columns in tiles(*slab.shape):
+        powers, table = slab[rows, columns], coefficients[:, rows, None]
+        skipped = is_label(labels[rows], first_id, columns) | (table[Coefficient.SCALE] == 0)
+        powers.copy_(_gradient(powers, powers.log2(), table).masked_fill_(skipped, 0))
+    residual.zero_()
+
+
+def _gradient(powers: Tensor, exponents: Tensor | None, table: Tensor) -> Tensor:
+    if exponents is None:
+        return powers * table[Coefficient.LINEAR]
+    below = exponents - table[Coefficient.TOP]
+    # A confident row's gradient is smaller than the rounding error of its top exponent.
+    below.masked_fill_((below > -TOP_TOLERANCE[powers.dtype]) | (powers == 0), 0)
+    factor = table[Coefficient.LINEAR] + table[Coefficient.LOG] * below
+    return powers * factor + table[Coefficient.CONSTANT]
