@@ -1,4 +1,4 @@
-"""Losses on a language model's logits that never hold the logits.
+"""Losses on a language model's logits, fused with the GEMM that makes them.
 
 Describe the logits once, with `LinearLogits` or `DenseLogits`, then ask for any loss on them.
 `megatron_xent.mcore` puts this into a Megatron model.

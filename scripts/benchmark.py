@@ -29,6 +29,7 @@ DOCUMENTED = [
     *("gpt2", "8192x768x50304", "gemma2-2b"),
     *(f"{tokens}x4096x128256" for tokens in (512, 2048, 4096, 16384, 65536)),
     *("rl:A", "rl:B", "rl_forward:A", "dense:8192x1x76032", "distillation:A"),
+    "host:128x256x4096",  # last, since its profiler slows the launches that follow
 ]
 DEFAULT_TOKENS = 8192
 
@@ -117,6 +118,8 @@ def describe(result: Result) -> str:
     ).format(**result)
     for title, key in (("loss", "loss_error"), ("dX", "dx_error"), ("dW", "dw_error")):
         line += f"  {title} {result[key]:.1e}" if key in result else ""
+    if "launches" in result:
+        line += f"  {result['launches']} launches"
     if "errors_left_out" in result:
         line += f"  errors left out: {result['errors_left_out']}"
     return line

@@ -15,7 +15,7 @@ sanitized() {
   if [[ $1 == initcheck ]]; then # not cuBLAS: see announce_unseen_writes
     options+=(--kernel-name-exclude 'regex=nvjet|cutlass|cublas|gemm|gemv|splitK')
   fi
-  compute-sanitizer "${options[@]}" "$python" -m tests.sanitized "${@:2}"
+  compute-sanitizer "${options[@]}" "$python" -m tests.support.sanitized "${@:2}"
 }
 
 (($#)) || set -- memcheck initcheck

@@ -1,4 +1,4 @@
-"""Times candidate tiles on this GPU. The winners go into `megatron_xent/kernels/_tile_table.py`.
+"""Times candidate tiles on this GPU. The winners go into `megatron_xent/kernels/tile_table.py`.
 
 python -m scripts.tune
 """
@@ -7,7 +7,7 @@ import argparse
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from unittest.mock import patch
 
@@ -15,7 +15,7 @@ import torch
 from triton import OutOfResources
 
 import megatron_xent as mx
-from megatron_xent.kernels.gpu import tile_table as _tile_table
+from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.tile_table import GemmTile, RowTile, Warpgroups
 from scripts.bench.inputs import Inputs, Shape
 from scripts.bench.timing import Step, graphed, time_steps
@@ -23,15 +23,15 @@ from scripts.bench.timing import Step, graphed, time_steps
 WIDE, NARROW = GemmTile(128, 256, 64, 8, 4), GemmTile(128, 128, 64, 4, 3, 2, group=16)
 GEMM_TILES = [
     WIDE,
-    replace(WIDE, group=16),
-    replace(WIDE, group=16, flatten=True),
+    WIDE._replace(group=16),
+    WIDE._replace(group=16, flatten=True),
     NARROW,
-    replace(NARROW, group=32),
-    replace(NARROW, flatten=True),
+    NARROW._replace(group=32),
+    NARROW._replace(flatten=True),
     GemmTile(256, 128, 64, 8, 4),
     # Other GPUs than Hopper ignore `warpgroups`.
-    *(replace(WIDE, warpgroups=Warpgroups(4, lag, 16)) for lag in (1, 2, 3)),
-    *(replace(WIDE, warpgroups=Warpgroups(4, 3, group)) for group in (8, 32)),
+    *(WIDE._replace(warpgroups=Warpgroups(4, lag, 16)) for lag in (1, 2, 3)),
+    *(WIDE._replace(warpgroups=Warpgroups(4, 3, group)) for group in (8, 32)),
 ]
 ROW_TILES = [
     RowTile(*tile)
@@ -73,7 +73,7 @@ class Sweep:
 
     def with_tile(self, tile: GemmTile | RowTile, step: Step) -> None:
         with patch.object(
-            _tile_table, self.entry, (lambda _: tile) if self.entry == "gemm_tile" else tile
+            tile_table, self.entry, (lambda _: tile) if self.entry == "gemm_tile" else tile
         ):
             step()
 
@@ -124,7 +124,7 @@ def main() -> None:
         steps = {"baseline": baseline}
         for tile in sweep.tiles:
             if usable[name, tile]:
-                steps[str(astuple(tile))] = graphed(partial(sweep.with_tile, tile, step))
+                steps[str(tuple(tile))] = graphed(partial(sweep.with_tile, tile, step))
         print(f"\n{name}, {sweep.shape}")
         for tile, timing in time_steps(steps, arguments.rounds, arguments.block_ms).items():
             print(f"  {tile:56}{timing.milliseconds:8.3f} ms {timing.ratio:6.3f}x", flush=True)

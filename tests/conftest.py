@@ -26,7 +26,7 @@ def triton_device(monkeypatch):
     """Where tensors take the Triton kernels: the GPU, or else the CPU under the interpreter."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
-    from tests import interpreter
+    from tests.support import interpreter
 
     interpreter.repair(monkeypatch)
     interpreter.route_to_kernels(monkeypatch)
@@ -51,6 +51,7 @@ def cheap_streaming(monkeypatch):
     """Makes streaming the choice even for chunks as short as a test's."""
     monkeypatch.setattr("megatron_xent._call.plan._SUMMING_COST", 0)
     monkeypatch.setattr("megatron_xent._call.plan._REREADING_COST", 0)
+    monkeypatch.setattr("megatron_xent._call.plan._GUESSING_COST", 0)
 
 
 @pytest.fixture

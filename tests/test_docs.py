@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.doc_samples import DOCUMENTS, fenced_blocks, run_sample, samples
+from tests.support.doc_samples import DOCUMENTS, fenced_blocks, run_sample, samples
 
 
 @pytest.mark.parametrize("text", samples(with_megatron=False))

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.mcore.jobs import REPOSITORY, pretrain, python
+from tests.support.jobs import REPOSITORY, pretrain, python
 
 pytest.importorskip("megatron")
 

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from megatron_xent._engine import run as _schedules
 from megatron_xent._self_check import comparisons, run_check
-from tests.mcore.jobs import python, torchrun
+from tests.support.jobs import python, torchrun
+from tests.support.schedules import schedule_of
 
 
 def verdicts(output):
@@ -59,15 +59,7 @@ def test_nan_is_a_mismatch(monkeypatch):
 
 
 @pytest.mark.parametrize("schedule", ["keep", "recompute", "stream"])
-def test_each_schedule_is_the_one_it_names(device, monkeypatch, schedule):
-    class Chosen(Exception):
-        pass
-
-    def stop(head, tokens, checks, terms, forecast, may_skip):
-        knows_weights = forecast is not None and forecast.weights is not None
-        plan = terms[0].plan.for_rows(int(tokens.count))
-        raise Chosen(_schedules.plan_stream(head, plan, head.needed, knows_weights) or plan)
-
-    monkeypatch.setattr("megatron_xent._losses.cross_entropy.evaluate", stop)
-    with pytest.raises(Chosen, match=f"^{schedule} schedule"):
-        comparisons(device, None)[f"cross-entropy, {schedule} schedule"]()
+def test_each_schedule_is_the_one_it_names(schedule):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    comparison = comparisons(device, None)[f"cross-entropy, {schedule} schedule"]
+    assert schedule_of(comparison).startswith(f"{schedule} schedule")

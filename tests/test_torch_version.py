@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from torch.torch_version import TorchVersion
 
 from megatron_xent import _torch_version
-from tests.mcore.jobs import REPOSITORY
+from tests.support.jobs import REPOSITORY
 
 
 @pytest.mark.parametrize(

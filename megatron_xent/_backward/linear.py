@@ -1,6 +1,6 @@
 """Turns the gradient of the logits, slab by slab, into those of hidden, weight and bias."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,24 +9,15 @@ from megatron_xent._backward.gradient import (
     FinishedGradient,
     InputGradients,
     LogitGradient,
+    first_columns,
     new_slab,
 )
+from megatron_xent._backward.products import WeightProduct, add_hidden_product, bias_product
 from megatron_xent._call.head import Head
 from megatron_xent._call.shard import Pending
-from megatron_xent.kernels.blocks import Block, Product, spans
-from megatron_xent.kernels.matmul import matmul_into
-
-# Matrix units truncate as they sum. Over a whole vocabulary, a large part common to all rows of W
-# then leaves 1e-2 of error in dX. Sums this short, added with proper rounding, leave none.
-_SHORT_SUM = 2048
-
-
-def probe_offset(head: Head) -> Tensor | int:
-    """A flag on the device that says whether dX needs short sums."""
-    if head.weight is None or head.shard.most_columns <= _SHORT_SUM:
-        return 0
-    with torch.cuda.device_of(head.weight):
-        return head.backend.has_large_offset(head.weight.detach()[: head.shard.columns or 1])
+from megatron_xent.kernels.blocks import Block
+from megatron_xent.kernels.interface import Correction
+from megatron_xent.kernels.sizes import spans
 
 
 class LinearGradients:
@@ -36,28 +27,21 @@ class LinearGradients:
     """
 
     def __init__(
-        self,
-        head: Head,
-        needed: tuple[bool, ...],
-        weight_grad: Tensor | None,
-        adds_to_weight_grad: bool,
-        bias_grad: Tensor | None,
-        verify: Callable[[], None] = lambda: None,
+        self, head: Head, weight_grad: Tensor | None, adds: bool, bias_grad: Tensor | None = None
     ) -> None:
-        """Gradients that are not given are allocated. `verify` may raise, and runs behind the first
-        GEMM but before any sum over ranks or write to `weight_grad`."""
+        """Gradients that are not given are allocated. `adds` is whether to add to `weight_grad`."""
         assert head.weight is not None
-        self.head, self._verify = head, verify
-        self._needs_source, self._needs_weight, needs_bias = needed
+        self.head, shard = head, head.shard
+        self._needs_source, self._needs_weight, needs_bias = head.needed
         self._gather = head.start_gather()  # on every rank, whether or not its columns need it
         self._block: Block | None = None
-        self._weight = head.weight[: head.shard.columns]
-        self._reduces = head.shard.ranks > 1 and head.reduce_hidden_grad
+        self._weight = _rows(head.weight, slice(0, shard.columns))
+        self._reduces = shard.ranks > 1 and head.reduce_hidden_grad
         self._hidden_grad: Tensor | None = None
         self._reduced: Pending | None = None
-        self._weight_grad, self._adds = weight_grad, adds_to_weight_grad
+        self._weight_grad, self._adds = weight_grad, adds
         if needs_bias and bias_grad is None:
-            bias_grad = head.scale.new_zeros(head.shard.width)
+            bias_grad = head.scale.new_zeros(shard.width)
         self._bias_grad = bias_grad
 
     def block(self) -> Block:
@@ -65,69 +49,56 @@ class LinearGradients:
             self._block = self.head.block(self._gather)
         return self._block
 
-    def add(self, gradient: LogitGradient, *, last: bool) -> None:
-        head, scale, memory = self.head, gradient.scale, gradient.memory
-        slabs = spans(len(self._weight), gradient.plan.slab_columns)
-        if not (slabs and len(scale)):
+    def add(self, gradient: LogitGradient, last: bool) -> None:
+        head, scale, (width, depth) = self.head, gradient.scale, self._weight.shape
+        if not (width and scale.shape[0]):
             return
-        if memory is None:
-            memory = new_slab(head, len(scale), gradient.plan.slab_columns)
-        product = residual = scaled_hidden = None
-        for index, columns in enumerate(slabs):
-            slab = memory[:, : columns.stop - columns.start]
-            if index == 0 and gradient.finish_kept is not None:
-                rounding = gradient.finish_kept(columns, slab)
-            else:
-                rounding = gradient.compute(columns, slab, False)
+        product = scale.new_empty(scale.shape[0], depth) if self._needs_source else None
+        scaled_hidden = None
+        for columns, slab, residual in self._slabs(gradient):
+            if product is not None:
+                weight, short = _rows(self._weight, columns), head.has_large_offset()
+                add_hidden_product(product, slab, weight, columns.start > 0, short)
+            unscaled = None
+            if self._needs_weight and scaled_hidden is None:
+                hidden = self._hidden(gradient.rows)
+                scaled_hidden = slab.new_empty(hidden.shape)
+                unscaled = hidden, scaled_hidden
+            if product is not None and columns.stop == width:
+                self._finish_product(product, residual, gradient, unscaled, last)
+                product = None
+            elif unscaled is not None:
+                head.kernels.scale_rows(unscaled[0], scale, unscaled[1])
+            hidden = unscaled = None  # type: ignore[assignment]
 
-            if self._needs_source:
-                # In fp16 it is mostly what underflowed, and taking that out would cancel the label.
-                if rounding is not None and head.defers_scale:
-                    residual = rounding if residual is None else residual + rounding
-                if product is None:
-                    product = scale.new_empty(len(scale), self._weight.shape[1])
-                self._multiply_by_weight(product, slab, self._weight[columns], add=index > 0)
-                if columns is slabs[-1]:
-                    self._add_product(product, residual, gradient, last)
-                    product = None
-            if self._needs_weight:
-                if scaled_hidden is None:
-                    hidden = self._hidden(gradient.rows)
-                    scaled_hidden = head.backend.scale_rows(hidden, scale, slab.dtype)
-                target = self._weight_target()[columns]
-                for piece in _aligned_pieces(len(target), len(target)):
-                    matmul_into(target[piece], slab[:, piece].T, scaled_hidden, add=self._adds)
+            if scaled_hidden is not None:
+                target = _rows(self._weight_target(), columns)
+                WeightProduct(target, slab, scaled_hidden, self._adds).run()
             if self._bias_grad is not None:
-                self._bias_grad[columns] += _weighted_column_sums(slab, scale)
+                self._bias_grad[columns] += bias_product(slab, scale)
         self._adds = True
 
-    def add_listed(self, ids: Tensor, values: Tensor, *, last: bool) -> None:
-        backend, first_id = self.head.backend, self.head.shard.first_id
-        if not (len(self._weight) and ids.numel()):
+    def add_listed(self, ids: Tensor, values: Tensor, last: bool) -> None:
+        kernels, first_id, real = self.head.kernels, self.head.shard.first_id, len(self._weight)
+        if not (real and ids.numel()):
             return
         if self._needs_source:
-            hidden_grad = backend.listed_hidden_gradient(self._weight, first_id, ids, values)
+            hidden_grad = kernels.listed_hidden_gradient(self._weight, first_id, ids, values)
             self._add_hidden_grad(hidden_grad, None, last)
         if self._needs_weight or self._bias_grad is not None:
-            real = slice(0, len(self._weight))
-            backend.listed_weight_gradient(
-                self._hidden(None),
-                first_id,
-                ids,
-                values,
-                self._weight_target()[real] if self._needs_weight else None,
-                None if self._bias_grad is None else self._bias_grad[real],
-                self._adds,
+            weight_grad = self._weight_target()[:real] if self._needs_weight else None
+            bias_grad = None if self._bias_grad is None else self._bias_grad[:real]
+            kernels.listed_weight_gradient(
+                self._hidden(None), first_id, ids, values, weight_grad, bias_grad, self._adds
             )
             self._adds = True
 
     def add_finished(self, gradient: FinishedGradient) -> None:
         head, factor = self.head, gradient.factor
         if (sums := gradient.hidden) is not None:
-            scale = factor.expand(len(sums)).contiguous()
-            self._add_hidden_grad(head.backend.scale_rows(sums, scale, sums.dtype), gradient.rows)
-            whole = self._hidden_grad
-            assert whole is not None
+            scaled = torch.empty_like(sums)
+            head.kernels.scale_rows(sums, factor.expand(len(sums)).contiguous(), scaled)
+            whole = self._spread(scaled, gradient.rows)
             if head.sequence_parallel:
                 whole = whole.chunk(head.shard.ranks)[head.shard.rank].clone()
             self._reduced = lambda: whole
@@ -136,20 +107,20 @@ class LinearGradients:
             if self._adds:
                 target.addcmul_(sums, factor)
             else:
-                scale = factor.expand(len(sums)).contiguous()
-                head.backend.scale_rows_into(sums, scale, None, None, None, 0, target)
+                head.kernels.scale_rows(sums, factor.expand(len(sums)).contiguous(), target)
         if gradient.bias is not None:
             self._bias_grad = gradient.bias * factor
 
     def hidden_gradient(self) -> Tensor:
-        return (self._reduced or self._start_reduction())().to(self.head.source.dtype)
+        summed, dtype = (self._reduced or self._start_reduction())(), self.head.source.dtype
+        return summed if summed.dtype == dtype else summed.to(dtype)
 
     def finish(self) -> InputGradients:
         head = self.head
         assert head.weight is not None
         hidden_grad = weight_grad = bias_grad = None
-        self._gather()
-        self._verify()
+        if self._gather:
+            self._gather()
         if self._needs_source:
             hidden_grad = self.hidden_gradient()
         if head.main_grad is not None:
@@ -161,55 +132,59 @@ class LinearGradients:
             bias_grad = self._bias_grad.to(head.bias.dtype)
         return hidden_grad, weight_grad, bias_grad
 
-    def _multiply_by_weight(self, out: Tensor, slab: Tensor, weight: Tensor, *, add: bool) -> None:
-        step = _SHORT_SUM if self.head.has_large_offset() else len(weight)
-        for index, piece in enumerate(_aligned_pieces(len(weight), step)):
-            matmul_into(out, slab[:, piece], weight[piece], add=add or index > 0)
+    def _slabs(self, gradient: LogitGradient) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+        """Each slab of G in turn, in the same memory, with the summed residual so far."""
+        step, memory, residual = gradient.plan.slab_columns, gradient.memory, gradient.kept_residual
+        if memory is None:
+            memory = new_slab(self.head, gradient.scale.shape[0], step)
+        for columns in spans(self._weight.shape[0], step):
+            slab = first_columns(memory, columns.stop - columns.start)
+            assert slab is not None
+            if columns.start or residual is None:
+                own = gradient.compute(columns, slab, False)
+                residual = own if residual is None or own is None else residual + own
+            yield columns, slab, residual
+
+    def _finish_product(
+        self, product: Tensor, residual: Tensor | None, gradient: LogitGradient,
+        second: tuple[Tensor, Tensor] | None, last: bool,
+    ) -> None:  # fmt: skip
+        """Make dX of G W. The `second` pair gets the same scale, which saves dW a launch."""
+        head, correction = self.head, None
+        # In fp16 the residual is mostly underflow, and the correction would cancel the label.
+        if residual is not None and head.precision.defers_scale:
+            correction = Correction(residual, self._weight, gradient.labels, head.shard.first_id)
+        is_final = last and self._hidden_grad is None and not self._reduces
+        out = head.source.new_empty(product.shape) if is_final else product
+        head.kernels.scale_rows(product, gradient.scale, out, correction, second)
+        self._add_hidden_grad(out, gradient.rows, last)
 
     def _hidden(self, rows: Tensor | None) -> Tensor:
-        block = self.block()
-        assert isinstance(block, Product)
-        return block.hidden if rows is None else block.hidden[rows]
+        hidden = self._gather() if self._gather else self.head.source
+        return hidden if rows is None else hidden[rows]
 
     def _weight_target(self) -> Tensor:
-        self._verify()
         if self._weight_grad is None:
-            width, real = self.head.shard.width, len(self._weight)
-            self._weight_grad = self._weight.new_empty(width, self._weight.shape[1])
+            width, (real, depth) = self.head.shard.width, self._weight.shape
+            self._weight_grad = self._weight.new_empty(width, depth)
             if real < width:
                 self._weight_grad[real:] = 0
         return self._weight_grad
 
-    def _add_product(
-        self, product: Tensor, residual: Tensor | None, gradient: LogitGradient, last: bool
-    ) -> None:
-        head = self.head
-        is_final = last and self._hidden_grad is None and not self._reduces
-        out = torch.empty_like(product, dtype=head.source.dtype) if is_final else product
-        head.backend.scale_rows_into(
-            product,
-            gradient.scale,
-            residual,
-            self._weight,
-            gradient.labels,
-            head.shard.first_id,
-            out,
-        )
-        self._add_hidden_grad(out, gradient.rows, last)
+    def _spread(self, part: Tensor, rows: Tensor | None) -> Tensor:
+        if rows is None:
+            return part
+        return part.new_zeros(self.head.tokens, part.shape[1]).index_copy_(0, rows, part)
 
-    def _add_hidden_grad(self, part: Tensor, rows: Tensor | None, last: bool = False) -> None:
-        if self._hidden_grad is not None:
-            self._hidden_grad[slice(None) if rows is None else rows] += part
-        elif rows is None:
-            self._hidden_grad = part
+    def _add_hidden_grad(self, part: Tensor, rows: Tensor | None, last: bool) -> None:
+        if self._hidden_grad is None:
+            self._hidden_grad = self._spread(part, rows)
         else:
-            zeros = part.new_zeros(self.head.tokens, part.shape[1])
-            self._hidden_grad = zeros.index_copy_(0, rows, part)
+            self._hidden_grad[slice(None) if rows is None else rows] += part
         if last:
             self._reduced = self._start_reduction()
 
     def _start_reduction(self) -> Pending:
-        self._verify()
         head, part = self.head, self._hidden_grad
         if part is None:
             part = head.scale.new_zeros(head.tokens, self._weight.shape[1])
@@ -221,15 +196,5 @@ class LinearGradients:
         return head.shard.start_sum(part)
 
 
-def _aligned_pieces(columns: int, step: int) -> list[slice]:
-    """cuBLAS is several times slower on other than a multiple of 8, so the odd columns go alone."""
-    aligned = columns // 8 * 8
-    return spans(aligned, step) + spans(columns, 8, aligned)
-
-
-def _weighted_column_sums(slab: Tensor, scale: Tensor) -> Tensor:
-    """scale @ slab. Two rows carry the scale through the slab's dtype without its rounding."""
-    high = scale.to(slab.dtype)
-    sums = scale.new_empty(2, slab.shape[1])
-    matmul_into(sums, torch.stack([high, (scale - high).to(slab.dtype)]), slab, add=False)
-    return sums.sum(0)
+def _rows(matrix: Tensor, rows: slice) -> Tensor:
+    return matrix if rows.stop - rows.start == matrix.shape[0] else matrix[rows]

@@ -39,7 +39,7 @@ def check_number(
     name: str, value: object, low: float, high: float = math.inf, *, strict: bool = False
 ) -> None:
     """Require a finite number from `low` to `high`, both excluded if `strict`."""
-    if not isinstance(value, Real) or isinstance(value, bool):
+    if not isinstance(value, (float, int, Real)) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
     number = float(value)
     # Not math.isfinite, which torch.compile can't trace.
@@ -62,7 +62,7 @@ def check_fits_fp32(name: str, value: float, *, divides: bool = False) -> None:
 
 
 def check_integer(name: str, value: object) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool):
+    if not isinstance(value, (int, Integral)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
 
 

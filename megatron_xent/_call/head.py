@@ -1,84 +1,58 @@
-"""One call's logits, flattened to [tokens, columns] and ready for a back end."""
+"""One call's logits, flattened to [tokens, columns] and ready for the kernels."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_xent._call.checks import ValueChecks
-from megatron_xent._call.logits import (
-    DEFAULT_BUDGET,
-    DenseLogits,
-    LinearLogits,
-    Logits,
-    shard_width,
-    token_shape,
-)
+from megatron_xent._call.logits import DenseLogits, LinearLogits, Logits, budget_of, shard_of
 from megatron_xent._call.main_grad import MainGrad
+from megatron_xent._call.precision import Precision, precision_of
+from megatron_xent._call.read_back import ReadBack
 from megatron_xent._call.shard import Pending, Shard
-from megatron_xent.kernels import backend_for
-from megatron_xent.kernels.blocks import Block, Product, Rows, Values, accumulator_dtype, as_rows
+from megatron_xent._call.tokens import Tokens, take_census, weight_to_sample
+from megatron_xent.kernels import kernels_for
+from megatron_xent.kernels.blocks import Block, Product, Rows, Values, as_rows
+from megatron_xent.kernels.interface import Kernels
+from megatron_xent.kernels.tables import Census, accumulator_dtype
 
 
-@dataclass(frozen=True)
-class Head:
+class Head(NamedTuple):
     source: Tensor  # hidden [tokens on this rank, H], or values [..., V]
     weight: Tensor | None  # None for dense logits
     bias: Tensor | None
     scale: Tensor  # 1 / temperature for each token; NaN where that is invalid
     softcap: float | None
     shard: Shard
-    shape: tuple[int, ...]  # of per-token results
+    kernels: Kernels
+    precision: Precision
+    needed: tuple[bool, bool, bool]  # which of source, weight and bias get a gradient
+    budget: int
     sequence_parallel: bool = False
     reduce_hidden_grad: bool = True
     main_grad: MainGrad | None = None
-    budget: int = DEFAULT_BUDGET
+    census: ReadBack | None = None  # for LARGE_OFFSET
     are_probabilities: bool = False
-    has_large_offset: Callable[[], int] = lambda: 0
 
     @property
     def tokens(self) -> int:
         return self.scale.shape[0]
 
     @property
-    def backend(self) -> ModuleType:
-        return backend_for(self.source)
-
-    @property
-    def inputs(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        return self.source, self.weight, self.bias
-
-    @property
-    def needed(self) -> tuple[bool, ...]:
-        """Which inputs will get a gradient. Read it before autograd turns grad mode off."""
-        enabled = torch.is_grad_enabled()
-        return tuple(enabled and x is not None and x.requires_grad for x in self.inputs)
-
-    @property
-    def slab_dtype(self) -> torch.dtype:
-        return self.backend.slab_dtype(self.source.dtype)
-
-    @property
     def slab_itemsize(self) -> int:
         """0 where backward needs no slab: there is none, or it writes a dense gradient."""
-        return self.slab_dtype.itemsize if self.weight is not None and any(self.needed) else 0
+        return self.precision.slab.itemsize if self.weight is not None and any(self.needed) else 0
 
-    @property
-    def defers_scale(self) -> bool:
-        """Whether a row's factor can wait for the [N, H] data. fp16 lacks the range."""
-        return self.weight is not None and self.slab_dtype != torch.float16
+    def has_large_offset(self) -> bool:
+        return self.census is not None and bool(self.census.own(Census.LARGE_OFFSET))
 
     def pick(self, rows: Rows) -> "Head":
         """The head that goes with these rows of `block`."""
-        return replace(self, scale=self.scale[rows])
+        return self._replace(scale=self.scale[rows])
 
-    def start_gather(self) -> Pending:
-        if self.sequence_parallel:
-            return self.shard.start_gather(self.source)
-        return lambda: self.source
+    def start_gather(self) -> Pending | None:
+        return self.shard.start_gather(self.source) if self.sequence_parallel else None
 
     def block(self, gather: Pending | None = None) -> Block:
         """All tokens by this rank's real columns."""
@@ -88,62 +62,70 @@ class Head:
             values, order = as_rows(self.source.detach())
             whole = Values(values, *shared, self.are_probabilities, order)
         else:
+            gather = gather or self.start_gather()
             bias = None if self.bias is None else self.bias.to(self.scale.dtype).contiguous()
-            whole = Product((gather or self.start_gather())(), self.weight, bias, *shared)
-        return whole.columns(slice(0, self.shard.columns))
+            whole = Product(gather() if gather else self.source, self.weight, bias, *shared)
+        columns = self.shard.columns
+        return whole if columns == self.shard.width else whole.columns(slice(0, columns))
 
 
-def shard_of(logits: Logits) -> Shard:
-    return Shard.of(logits.group, shard_width(logits), logits.vocab_size)
-
-
-def make_head(logits: Logits, checks: ValueChecks) -> Head:
-    shard, shape = shard_of(logits), token_shape(logits)
-    softcap = None if logits.softcap is None else float(logits.softcap)
-    if isinstance(logits, DenseLogits):
-        values = logits.values
-        return Head(values, None, None, _scale(logits, values, checks), softcap, shard, shape)
-
-    hidden, weight = _operands(logits)
-    accumulates = logits.accumulate_into_main_grad and logits.weight.requires_grad
+def make_head(logits: Logits, tokens: Tokens) -> Head:
+    """`tokens` may have been counted for other logits, such as a student's."""
+    is_linear, enabled = isinstance(logits, LinearLogits), torch.is_grad_enabled()
+    source, weight, bias = _inputs(logits)
+    kernels, shard = kernels_for(source), shard_of(logits)
+    needed = [enabled and x is not None and x.requires_grad for x in (source, weight, bias)]
+    shared = (
+        source, weight, bias, _scale(logits, source, tokens),
+        None if logits.softcap is None else float(logits.softcap),
+        shard, kernels, precision_of(kernels, source.dtype, is_linear),
+        (needed[0], needed[1], needed[2]), budget_of(logits),
+    )  # fmt: skip
+    if not isinstance(logits, LinearLogits):
+        return Head(*shared)
     return Head(
-        hidden.reshape(-1, hidden.shape[-1]),
-        weight,
-        logits.bias,
-        _scale(logits, hidden, checks),
-        softcap,
-        shard,
-        shape,
-        sequence_parallel=logits.sequence_parallel and shard.ranks > 1,
-        reduce_hidden_grad=logits.reduce_hidden_grad,
-        main_grad=MainGrad(logits.weight) if accumulates and torch.is_grad_enabled() else None,
-        budget=int(logits.memory_budget),
+        *shared,
+        logits.sequence_parallel and shard.ranks > 1,
+        logits.reduce_hidden_grad,
+        MainGrad(logits.weight) if logits.accumulate_into_main_grad and needed[1] else None,
+        tokens.read_back if tokens.has_sampled_weight else _sample_weight(logits, shard, tokens),
     )
 
 
-def _operands(logits: LinearLogits) -> tuple[Tensor, Tensor]:
+def _inputs(logits: Logits) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Cast as `linear` does under autocast, where autograd sees it."""
+    if isinstance(logits, DenseLogits):
+        return logits.values, None, None
     hidden, weight = logits.hidden, logits.weight
     device = hidden.device.type
     if torch.is_autocast_enabled(device) and torch.float64 not in (hidden.dtype, weight.dtype):
         dtype = torch.get_autocast_dtype(device)
-        return hidden.to(dtype), weight.to(dtype)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
     if hidden.dtype != weight.dtype:
         raise TypeError(
             f"hidden has dtype {hidden.dtype}, but weight has {weight.dtype}: "
             "cast one of them, or use torch.autocast"
         )
-    return hidden, weight
+    flat = hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1])
+    return flat, weight, logits.bias
 
 
-def _scale(logits: Logits, like: Tensor, checks: ValueChecks) -> Tensor:
-    shape, dtype = token_shape(logits), accumulator_dtype(like.dtype)
-    temperature = logits.temperature
+def _scale(logits: Logits, like: Tensor, tokens: Tokens) -> Tensor:
+    dtype, temperature = accumulator_dtype(like.dtype), logits.temperature
     if not isinstance(temperature, Tensor):
-        return like.new_full((math.prod(shape),), 1 / float(temperature), dtype=dtype)
+        if temperature == 1 and tokens.ones.dtype == dtype:
+            return tokens.ones
+        return torch.full_like(tokens.ones, 1 / float(temperature), dtype=dtype)
     # In fp64, so that a tensor and a number give the same scale.
-    temperature = temperature.to(like.device, torch.float64).expand(shape)
+    temperature = temperature.to(like.device, torch.float64).expand(tokens.shape)
     scale = temperature.reciprocal().to(dtype)
     bad = ~((scale > 0) & scale.isfinite())
-    checks.add("temperature", "must be finite and greater than 0", temperature, bad)
+    tokens.checks.add("temperature", "must be finite and greater than 0", temperature, bad)
     return scale.masked_fill(bad, math.nan).contiguous().view(-1)
+
+
+def _sample_weight(logits: LinearLogits, shard: Shard, tokens: Tokens) -> ReadBack | None:
+    """For tokens that were counted before the weight was ready: a census of no labels."""
+    if (weight := weight_to_sample(logits, shard)) is None:
+        return None
+    return take_census(weight, shard, 0, tokens.labels[:0], 0, None, weight).read_back

@@ -15,13 +15,14 @@ from megatron_xent._call.arguments import (
     check_number,
     check_tensor,
 )
+from megatron_xent._call.shard import Shard
 
 DEFAULT_BUDGET = 4 << 30
 
 
 @dataclass(frozen=True, eq=False)
 class LinearLogits:
-    """softcap * tanh((hidden @ weight.T + bias) / softcap) / temperature, never materialised.
+    """softcap * tanh((hidden @ weight.T + bias) / softcap) / temperature, as a description.
 
     Attributes:
         hidden: [..., H]. With `sequence_parallel`, this rank's slice of dimension 0.
@@ -113,7 +114,15 @@ def per_token_input(logits: Logits) -> Tensor:
 
 
 def shard_width(logits: Logits) -> int:
-    return len(logits.weight) if isinstance(logits, LinearLogits) else logits.values.shape[-1]
+    return logits.weight.shape[0] if isinstance(logits, LinearLogits) else logits.values.shape[-1]
+
+
+def shard_of(logits: Logits) -> Shard:
+    return Shard.of(logits.group, shard_width(logits), logits.vocab_size)
+
+
+def budget_of(logits: object) -> int:
+    return int(logits.memory_budget) if isinstance(logits, LinearLogits) else DEFAULT_BUDGET
 
 
 def token_shape(logits: Logits) -> tuple[int, ...]:

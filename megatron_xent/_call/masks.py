@@ -1,47 +1,36 @@
 """Restrictions of a softmax to some columns. Kernels read them as bits, one block at a time."""
 
-from dataclasses import dataclass, replace
-from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import (
-    SLAB_STEP,
-    Block,
-    Rows,
-    as_rows,
-    round_up,
-    take_rows,
-    within,
-)
+from megatron_xent.kernels.blocks import Block, Rows, as_rows, take_rows, within
+from megatron_xent.kernels.interface import Kernels
+from megatron_xent.kernels.sizes import SLAB_STEP, round_up
+
+# A row of bits covers whole tiles, so that a kernel needs no bounds check.
+MASK_BYTES = SLAB_STEP // 8, SLAB_STEP
 
 
-def mask_words(columns: int) -> int:
-    """The int32 words in a row of bits: whole tiles, so that a kernel needs no bounds check."""
-    return round_up(columns, SLAB_STEP) // 32
-
-
-@dataclass(frozen=True)
-class BoolMask:
+class BoolMask(NamedTuple):
     allowed: Tensor  # [..., this rank's columns], as the caller gave it
     unrestricted: Tensor  # [N]: rows that allow everything
     first_id: int
     rows: Rows | None = None  # which of those N tokens the blocks hold, if not all
 
     def pick(self, rows: Rows) -> "BoolMask":
-        return replace(self, rows=within(self.rows, rows))
+        return self._replace(rows=within(self.rows, rows))
 
-    def bits(self, backend: ModuleType, rows: slice, block: Block) -> Tensor:
+    def bits(self, kernels: Kernels, rows: slice, block: Block) -> Tensor:
         start, own, bits = block.first_id - self.first_id, within(self.rows, rows), _new_bits(block)
         allowed, order = take_rows(*as_rows(self.allowed), own)
         columns = slice(start, start + block.shape[1])
-        backend.pack_bits(allowed[:, columns], order, self.unrestricted[own], bits)
+        kernels.pack_bits(allowed[:, columns], order, self.unrestricted[own], bits)
         return bits
 
 
-@dataclass(frozen=True)
-class ListMask:
+class ListMask(NamedTuple):
     """Row i allows `ids[starts[i]:stops[i]]`, or everything else if `inverted`."""
 
     ids: Tensor
@@ -50,12 +39,12 @@ class ListMask:
     inverted: bool = False
 
     def pick(self, rows: Rows) -> "ListMask":
-        return replace(self, starts=self.starts[rows], stops=self.stops[rows])
+        return self._replace(starts=self.starts[rows], stops=self.stops[rows])
 
-    def bits(self, backend: ModuleType, rows: slice, block: Block) -> Tensor:
+    def bits(self, kernels: Kernels, rows: slice, block: Block) -> Tensor:
         bits = _new_bits(block).fill_(-1 if self.inverted else 0)
         lists = self.ids, self.starts[rows], self.stops[rows]
-        backend.mark_bits(*lists, block.first_id, block.shape[1], not self.inverted, bits)
+        kernels.mark_bits(*lists, block.first_id, block.shape[1], not self.inverted, bits)
         return bits
 
 
@@ -64,4 +53,4 @@ Mask = BoolMask | ListMask
 
 def _new_bits(block: Block) -> Tensor:
     rows, columns = block.shape
-    return block.scale.new_empty(rows, mask_words(columns), dtype=torch.int32)
+    return block.scale.new_empty(rows, round_up(columns, SLAB_STEP) // 32, dtype=torch.int32)

@@ -1,32 +1,36 @@
 """Shape and budget in, schedule out. Pure, so that every rank gets the same answer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from megatron_xent.kernels.blocks import SLAB_STEP, ceil_div, round_up, spans
+from megatron_xent.kernels.sizes import MIB, SLAB_STEP, ceil_div, round_up, spans
 
-MIB = 1 << 20
 ROW_STEP = 128  # the height of a GEMM tile
 ROW_ALIGNMENT = 64  # columns; keeps every row of a slab on a 128-byte boundary
 LARGEST_RECOMPUTED_SLAB = 1024 * MIB  # wider slabs are no faster
+_USEFUL_ROWS, _USEFUL_COLUMNS = 1024, 8192  # chunks and slabs this large fill the GPU
 
 # What each streamed chunk costs beyond its GEMMs, as so many tokens through one more GEMM.
 _SUMMING_COST = 400  # dW is read and written in fp32
 _REREADING_COST = 100  # only W is read again
+# In GEMMs. Backward waits to check a guess, and then has no GEMMs to hide the host's time behind.
+_GUESSING_COST = 0.1
 _ROUND_CHUNK = 1024  # cuBLAS fills the GPU best with multiples of this
 
 
-@dataclass(frozen=True)
-class Scratch:
+class Scratch(NamedTuple):
     """Working memory that lives for one chunk of tokens."""
 
-    row_bytes: Callable[[int], int]  # for one token and so many columns
+    parts: tuple[tuple[int, int], ...]  # each takes so many bytes a token, for so many columns
     most: int = 96 * MIB  # larger chunks are no faster
-    share: int = 8  # gets one part in so many of a budget that can't hold everything
+    share: int = 8  # when the budget is short, scratch gets 1 / share of it
+
+    def row_bytes(self, columns: int) -> int:
+        return sum([size * ceil_div(columns, width) for size, width in self.parts])
 
 
-@dataclass(frozen=True)
-class Demand:
+class Demand(NamedTuple):
     rows: int
     columns: int
     budget: int
@@ -66,7 +70,7 @@ class Plan:
         return spans(rows, _even_chunks(rows, most, ROW_STEP if most >= ROW_STEP else 1))
 
     def for_rows(self, rows: int) -> "Plan":
-        return make_plan(replace(self.demand, rows=rows))
+        return make_plan(self.demand._replace(rows=rows))
 
     def __str__(self) -> str:
         if self.kept_columns == self.demand.columns:
@@ -80,6 +84,7 @@ def slab_stride(columns: int) -> int:
     return round_up(columns, ROW_ALIGNMENT)
 
 
+@functools.lru_cache(maxsize=1024)
 def make_plan(demand: Demand) -> Plan:
     """Keep as many columns as fit."""
     rows, columns, scratch = demand.rows, demand.columns, demand.scratch
@@ -89,9 +94,13 @@ def make_plan(demand: Demand) -> Plan:
     narrowest = min(whole, column_bytes * SLAB_STEP)
     one_row = scratch.row_bytes(columns)
     if budget < narrowest + one_row:
+        # The least budget would take one token a launch, so name one that is worth having.
+        useful = column_bytes * slab_stride(min(columns, _USEFUL_COLUMNS))
+        useful += scratch.share * max(min(rows, _USEFUL_ROWS), 1) * one_row
         raise ValueError(
-            f"memory_budget={demand.budget} bytes is too small for one slab: {rows} tokens and "
-            f"{columns} columns need at least {(narrowest + one_row) * demand.passes} bytes"
+            f"memory_budget={demand.budget} bytes is too small for one slab "
+            f"({(narrowest + one_row) * demand.passes}): for a useful speed, {rows} tokens and "
+            f"{columns} columns need at least {useful * demand.passes} bytes"
         )
 
     scratch_bytes = min(rows * one_row, scratch.most, max(budget - whole, budget // scratch.share))
@@ -115,7 +124,7 @@ class StreamPlan:
         return f"stream schedule ({self.chunk_rows} tokens at a time), {ceil_div(held, MIB)} MiB"
 
 
-def faster_stream(plan: Plan, sum_bytes: int) -> StreamPlan | None:
+def faster_stream(plan: Plan, sum_bytes: int, is_guess: bool = False) -> StreamPlan | None:
     """The stream schedule, if it fits and beats recomputing what `plan` doesn't keep."""
     demand = plan.demand
     if not plan.recomputes:
@@ -127,9 +136,9 @@ def faster_stream(plan: Plan, sum_bytes: int) -> StreamPlan | None:
         return None
     rows = _even_chunks(demand.rows, most, _ROUND_CHUNK if most >= 2 * _ROUND_CHUNK else ROW_STEP)
     overhead = (_SUMMING_COST if sum_bytes else _REREADING_COST) / rows
-    if overhead >= 1 - plan.kept_columns / demand.columns:
+    if overhead + is_guess * _GUESSING_COST >= 1 - plan.kept_columns / demand.columns:
         return None
-    return StreamPlan(rows, make_plan(replace(demand, rows=rows, budget=budget)), sum_bytes)
+    return StreamPlan(rows, make_plan(demand._replace(rows=rows, budget=budget)), sum_bytes)
 
 
 def _even_chunks(rows: int, most: int, step: int) -> int:

@@ -1,7 +1,7 @@
 """This rank's part of the vocabulary, and the collectives that join the parts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -9,36 +9,26 @@ from torch import Tensor
 Pending = Callable[[], Tensor]  # waits for a collective and returns its result
 
 
-@dataclass(frozen=True)
-class Shard:
+class Shard(NamedTuple):
     group: dist.ProcessGroup | None
     rank: int
     ranks: int
     width: int  # columns on every rank, padding included
     vocab_size: int
+    first_id: int
+    columns: int  # this rank's real ones; there may be none
+    most_columns: int  # rank 0's real ones; plans use this, so that all ranks make the same
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None, width: int, vocab_size: int | None) -> "Shard":
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-        return cls(group, rank, ranks, width, int(vocab_size or ranks * width))
-
-    @property
-    def first_id(self) -> int:
-        return self.rank * self.width
-
-    @property
-    def columns(self) -> int:
-        """This rank's real columns. There may be none."""
-        return min(max(self.vocab_size - self.first_id, 0), self.width)
-
-    @property
-    def most_columns(self) -> int:
-        """Rank 0's real columns. Plans use this, so that all ranks make the same one."""
-        return min(self.vocab_size, self.width)
+        size, first_id = int(vocab_size or ranks * width), rank * width
+        columns = min(max(size - first_id, 0), width)
+        return cls(group, rank, ranks, width, size, first_id, columns, min(size, width))
 
     def stack(self, part: Tensor) -> Tensor:
         """[ranks, ...]. Merging this in rank order, unlike an all-reduce, has a fixed result."""
-        return self.start_gather(part[None])()
+        return self.start_gather(part.unsqueeze(0))()
 
     def sum_in_order(self, part: Tensor) -> Tensor:
         first, *others = self.stack(part)

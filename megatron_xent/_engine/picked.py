@@ -1,37 +1,31 @@
 """Runs a term on some of the tokens, so that the others cost no GEMM."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, FinishedGradient, LogitGradient
 from megatron_xent._call.head import Head
-from megatron_xent._terms import Outputs, Term
+from megatron_xent._terms import Term
 from megatron_xent.kernels.blocks import Block
+from megatron_xent.kernels.tables import Results
 
 
-@dataclass(frozen=True)
-class Picked:
+class Picked(NamedTuple):
     """Tokens that are left out give 0, or -1 where the result is an id."""
 
     inner: Term  # of the picked tokens alone
     rows: Tensor
 
-    def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, Any]:
-        *results, state = self.inner.forward(head.pick(self.rows), block.rows(self.rows))
-        differentiable, others = (
-            tuple(self._spread(result, head.tokens) for result in group) for group in results
-        )
-        return differentiable, others, state
+    def forward(self, head: Head, block: Block) -> tuple[Results, Any]:
+        results, state = self.inner.forward(head.pick(self.rows), block.rows(self.rows))
+        return Results(*(self._spread(result, head.tokens) for result in results)), state
 
     def backward(
-        self, state: Any, upstream: Outputs, into: Collector, *, fresh: bool, last: bool
+        self, state: Any, upstream: Results, into: Collector, fresh: bool, last: bool
     ) -> None:
-        picked = tuple(None if gradient is None else gradient[self.rows] for gradient in upstream)
-        self.inner.backward(
-            state, picked, _PickedCollector(into, self.rows), fresh=fresh, last=last
-        )
+        picked = Results(*(None if x is None else x[self.rows] for x in upstream))
+        self.inner.backward(state, picked, _PickedCollector(into, self.rows), fresh, last)
 
     def _spread(self, result: Tensor | None, tokens: int) -> Tensor | None:
         if result is None:
@@ -53,11 +47,11 @@ class _PickedCollector:
             self._block = self._whole.block().rows(self._rows)
         return self._block
 
-    def add(self, gradient: LogitGradient, *, last: bool) -> None:
-        self._whole.add(replace(gradient, rows=self._rows), last=last)
+    def add(self, gradient: LogitGradient, last: bool) -> None:
+        self._whole.add(gradient._replace(rows=self._rows), last)
 
-    def add_listed(self, ids: Tensor, values: Tensor, *, last: bool) -> None:
+    def add_listed(self, ids: Tensor, values: Tensor, last: bool) -> None:
         raise NotImplementedError("an empty list already costs nothing, so lists are never picked")
 
     def add_finished(self, gradient: FinishedGradient) -> None:
-        self._whole.add_finished(replace(gradient, rows=self._rows))
+        self._whole.add_finished(gradient._replace(rows=self._rows))

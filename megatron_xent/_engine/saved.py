@@ -1,42 +1,28 @@
-"""Saves nested tuples and dataclasses for backward.
+"""What autograd and activation checkpointing see of a call."""
 
-Every tensor in them goes to autograd, which frees it, offloads it, and notices writes to it.
-"""
-
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _python_dispatch
 
-from megatron_xent._call.plan import Plan
-from megatron_xent._call.shard import Shard
-
-_WITHOUT_TENSORS = (Plan, Shard)  # not worth walking
+_OUTSIDE = nullcontext()
 
 
 class _Place(int):
     """An index into `ctx.saved_tensors`."""
 
 
-def save(ctx: Any, state: tuple[object, ...]) -> None:
-    tensors: list[Tensor] = []
-
-    def put(tensor: Tensor) -> object:
-        if tensor.is_inference():  # autograd refuses these, but takes another view of their memory
-            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-            blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-            tensor = blank.set_(tensor.untyped_storage(), *layout)
-        tensors.append(tensor)
-        return _Place(len(tensors) - 1)
-
-    ctx.state = _replace_leaves(state, Tensor, put)
-    ctx.save_for_backward(*tensors)
+def save(ctx: Any, state: tuple) -> None:
+    """Hand every tensor in nested tuples to autograd, which frees, offloads and guards it."""
+    places: dict[Tensor, _Place] = {}
+    ctx.state = _with_places(state, places)
+    ctx.save_for_backward(*[_savable(x) if x.is_inference() else x for x in places])
 
 
 def restore(ctx: Any) -> Any:
-    return _replace_leaves(ctx.state, _Place, ctx.saved_tensors.__getitem__)
+    return _with_tensors(ctx.state, ctx.saved_tensors)
 
 
 def private_graph() -> AbstractContextManager[None]:
@@ -44,15 +30,41 @@ def private_graph() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-def _replace_leaves(tree: Any, kind: type, function: Callable[[Any], object]) -> Any:
-    if isinstance(tree, kind):
-        return function(tree)
-    if type(tree) is tuple:
-        return tuple([_replace_leaves(item, kind, function) for item in tree])
-    if isinstance(tree, _WITHOUT_TENSORS) or not hasattr(tree, "__dataclass_fields__"):
-        return tree
-    twin = object.__new__(type(tree))
-    for name, item in vars(tree).items():
-        is_plain = item is None or type(item) in (int, bool)
-        vars(twin)[name] = item if is_plain else _replace_leaves(item, kind, function)
-    return twin
+def without_selective_checkpointing() -> AbstractContextManager[object]:
+    """Makes selective checkpointing recompute a call as a whole.
+
+    Otherwise it replays the outputs of single operations, which kernels have since overwritten.
+    """
+    for mode in _python_dispatch._get_current_dispatch_mode_stack():
+        if type(mode).__module__ == "torch.utils.checkpoint":
+            return _python_dispatch._disable_current_modes()
+    return _OUTSIDE
+
+
+def _with_places(tree: tuple, places: dict[Tensor, _Place]) -> tuple:
+    items = list(tree)
+    for index, item in enumerate(items):
+        if item is None:
+            continue
+        if isinstance(item, tuple):
+            items[index] = _with_places(item, places)
+        elif issubclass(type(item), Tensor):
+            items[index] = places.setdefault(item, _Place(len(places)))
+    return tuple.__new__(type(tree), items)
+
+
+def _with_tensors(tree: tuple, tensors: tuple[Tensor, ...]) -> tuple:
+    items = list(tree)
+    for index, item in enumerate(items):
+        if type(item) is _Place:
+            items[index] = tensors[item]
+        elif isinstance(item, tuple):
+            items[index] = _with_tensors(item, tensors)
+    return tuple.__new__(type(tree), items)
+
+
+def _savable(tensor: Tensor) -> Tensor:
+    """Autograd refuses inference tensors, but takes another view of their memory."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return blank.set_(tensor.untyped_storage(), *layout)

@@ -4,7 +4,6 @@
 """
 
 import dataclasses
-import importlib
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
@@ -16,6 +15,7 @@ from megatron_xent._call.logits import LOGITS
 from megatron_xent._targets import Probabilities, Support, TopK
 
 _RECORDS = (*LOGITS, Probabilities, Support, TopK)
+_RECORDS_BY_NAME = {record.__name__: record for record in _RECORDS}
 _CONSTANTS = {"None": None, "True": True, "False": False}
 
 
@@ -33,7 +33,7 @@ def encode(value: object, tensors: list[Tensor], numbers: list[Any]) -> list[str
             words += [name, *encode(item, tensors, numbers)]
         return words
     if isinstance(value, ProcessGroup):
-        return ["group", value.group_name]
+        return ["None"] if value.size() == 1 else ["group", value.group_name]
     if isinstance(value, str):
         return ["text", value]
     if value is None or isinstance(value, bool):
@@ -57,7 +57,7 @@ def decode(
                 leaves.append(next(tensor_stream).detach().requires_grad_(kind == "leaf"))
                 return leaves[-1]
             case "record":
-                return public(next(stream))(**read(stream))
+                return _RECORDS_BY_NAME[next(stream)](**read(stream))
             case "keywords":
                 return {next(stream): read(stream) for _ in range(int(next(stream)))}
             case "group":
@@ -70,7 +70,3 @@ def decode(
                 return _CONSTANTS[constant]
 
     return read(word_stream), leaves
-
-
-def public(name: str) -> Any:
-    return getattr(importlib.import_module("megatron_xent"), name)

@@ -1,23 +1,35 @@
 """Distillation from a teacher, with or without the label loss."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_xent._call.arguments import FLOATS, check_choice, check_number, check_tensor
-from megatron_xent._call.checks import ValueChecks
-from megatron_xent._call.head import Head, make_head, shard_of
-from megatron_xent._call.logits import LOGITS, DenseLogits, Logits, check_logits
-from megatron_xent._call.tokens import REDUCTIONS, make_tokens, make_unlabelled_tokens
-from megatron_xent._engine.run import evaluate
-from megatron_xent._engine.stream import Forecast, first_result
-from megatron_xent._losses.operator import ABSENT, DETACHED, DIFFERENTIABLE, call_traced
+from megatron_xent._call.head import Head, make_head
+from megatron_xent._call.logits import (
+    LOGITS,
+    DenseLogits,
+    LinearLogits,
+    Logits,
+    budget_of,
+    check_logits,
+    per_token_input,
+    shard_of,
+    token_shape,
+)
+from megatron_xent._call.shard import Shard
+from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
+from megatron_xent._engine.run import run
+from megatron_xent._engine.stream import Forecast
+from megatron_xent._losses.operator import ABSENT, DETACHED, DIFFERENTIABLE, compilable
 from megatron_xent._losses.top_k import top_k_losses
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
-from megatron_xent.kernels.blocks import Kind
-from megatron_xent.kernels.divergences import Objective
+from megatron_xent.kernels import kernels_for
+from megatron_xent.kernels.divergences import Kind, Objective
+from megatron_xent.kernels.tables import NO_LABEL
 
 _KINDS = {kind.name.lower(): kind for kind in Kind}
 
@@ -31,6 +43,11 @@ class DistillationLoss:
     label_loss: Tensor | None
 
 
+def _kinds(arguments: dict[str, Any]) -> str:
+    return DIFFERENTIABLE + DETACHED + (ABSENT if arguments["labels"] is None else DETACHED)
+
+
+@compilable(_kinds, DistillationLoss)
 def distillation_loss(
     student: Logits,
     teacher: Logits | Probabilities | TopK,
@@ -54,20 +71,6 @@ def distillation_loss(
         labels: A token whose label is `ignore_index` is left out of both parts.
         loss_mask, reduction: As in `cross_entropy`.
     """
-    if torch.compiler.is_dynamo_compiling():
-        arguments = dict(
-            student=student,
-            teacher=teacher,
-            kind=kind,
-            beta=beta,
-            labels=labels,
-            label_weight=label_weight,
-            ignore_index=ignore_index,
-            loss_mask=loss_mask,
-            reduction=reduction,
-        )
-        kinds = DIFFERENTIABLE + DETACHED + (ABSENT if labels is None else DETACHED)
-        return DistillationLoss(*call_traced("distillation_loss", kinds, arguments))
     check_logits("student", student)
     check_choice("kind", kind, _KINDS)
     check_choice("reduction", reduction, REDUCTIONS)
@@ -75,23 +78,26 @@ def distillation_loss(
     check_number("label_weight", label_weight, 0, 1)
     if label_weight and labels is None:
         raise ValueError(f"label_weight={label_weight} needs labels, got labels=None")
-    checks = ValueChecks(shard_of(student))
-    head = make_head(student, checks)
+    budget = budget_of(student if isinstance(student, LinearLogits) else teacher)
     if labels is None:
-        tokens = make_unlabelled_tokens(head, loss_mask)
+        zeros = per_token_input(student).new_zeros(token_shape(student), dtype=torch.int64)
+        tokens = count_tokens(student, zeros, -1, loss_mask, budget)
+        tokens = tokens._replace(labels=tokens.labels.clamp(max=NO_LABEL))
     else:
-        tokens = make_tokens(head, checks, labels, ignore_index, loss_mask)
+        tokens = count_tokens(student, labels, ignore_index, loss_mask, budget)
+    head = make_head(student, tokens)
 
     objective = Objective(_KINDS[kind], float(beta), float(label_weight))
     upstream = tokens.upstream(reduction)
     if isinstance(teacher, TopK):
-        results = top_k_losses(head, teacher, tokens, checks, objective, upstream)
+        loss, divergence, label_loss = top_k_losses(head, teacher, tokens, objective, upstream)
     else:
-        theirs = _teacher_head(head, teacher, checks)
+        theirs = _teacher_head(head, _as_logits(teacher, tokens), tokens)
+        theirs = theirs._replace(are_probabilities=isinstance(teacher, Probabilities))
         term = DivergenceTerm(plan_divergence(head, theirs), theirs, tokens.labels, objective)
-        forecast = Forecast(first_result, upstream)
-        results = evaluate(head, tokens, checks, [term], forecast)[0]  # type: ignore[assignment]
-    loss, divergence, label_loss = results
+        (out,) = run(head, tokens, [term], Forecast(lambda results, rows: results.loss, upstream))
+        assert out.loss is not None and out.divergence is not None and out.label_loss is not None
+        loss, divergence, label_loss = out.loss, out.divergence, out.label_loss
     return DistillationLoss(
         tokens.reduce(loss, reduction),
         tokens.reduce(divergence.detach(), reduction),
@@ -99,37 +105,39 @@ def distillation_loss(
     )
 
 
-@torch.no_grad()
-def _teacher_head(student: Head, teacher: object, checks: ValueChecks) -> Head:
-    ours = student.shard
-    if isinstance(teacher, Probabilities):
-        values = teacher.values
-        # Without sharding, padding is each model's own affair.
-        fits = ours.ranks == 1 and values.shape[-1] >= ours.vocab_size
-        shape = (*student.shape, values.shape[-1] if fits else ours.width)
-        check_tensor("teacher.values", values, FLOATS, shape=shape)
-        dense = DenseLogits(values, vocab_size=ours.vocab_size, group=ours.group)
-        head = replace(make_head(dense, checks), are_probabilities=True)
-    elif isinstance(teacher, LOGITS):
-        head = make_head(teacher, checks)
-    else:
+def _as_logits(teacher: object, tokens: Tokens) -> Logits:
+    if isinstance(teacher, LOGITS):
+        return teacher
+    if not isinstance(teacher, Probabilities):
         raise TypeError(
             "teacher must be LinearLogits, DenseLogits, Probabilities or TopK, "
             f"got {type(teacher).__name__}"
         )
-    _check_matches(student, head)
-    source, weight, bias = (None if x is None else x.detach() for x in head.inputs)
-    assert source is not None
-    head = replace(head, source=source, weight=weight, bias=bias)
+    values, ours = teacher.values, tokens.shard
+    # Without sharding, the two models may be padded differently.
+    fits = ours.ranks == 1 and values.shape[-1] >= ours.vocab_size
+    shape = (*tokens.shape, values.shape[-1] if fits else ours.width)
+    check_tensor("teacher.values", values, FLOATS, shape=shape)
+    return DenseLogits(values, vocab_size=ours.vocab_size, group=ours.group)
+
+
+@torch.no_grad()
+def _teacher_head(student: Head, teacher: Logits, tokens: Tokens) -> Head:
+    _check_matches(student, teacher, tokens)
+    head = make_head(teacher, tokens)
+    tokens.require_agreement()
     # Gathered once, since every streamed chunk takes its rows from the whole.
-    return replace(head, source=head.start_gather()(), sequence_parallel=False)
+    gather = head.start_gather()
+    weight, bias = (None if x is None else x.detach() for x in (head.weight, head.bias))
+    source = gather() if gather else head.source.detach()
+    return head._replace(source=source, weight=weight, bias=bias, sequence_parallel=False)
 
 
-def _check_matches(student: Head, teacher: Head) -> None:
-    ours, theirs = student.shard, teacher.shard
-    if (members := _members(teacher)) != _members(student):
+def _check_matches(student: Head, teacher: Logits, tokens: Tokens) -> None:
+    ours, theirs, source = student.shard, shard_of(teacher), per_token_input(teacher)
+    if theirs.group is not ours.group and (members := _members(theirs)) != _members(ours):
         raise ValueError(
-            f"the teacher's group has ranks {members}, but the student's group {_members(student)}"
+            f"the teacher's group has ranks {members}, but the student's group {_members(ours)}"
         )
     if theirs.vocab_size != ours.vocab_size:
         raise ValueError(
@@ -141,20 +149,19 @@ def _check_matches(student: Head, teacher: Head) -> None:
             f"the teacher has {theirs.width} vocabulary rows a rank, but the student has "
             f"{ours.width}: under tensor parallelism both must be padded alike"
         )
-    if teacher.shape != student.shape:
+    if (shape := token_shape(teacher)) != tokens.shape:
         raise ValueError(
-            f"the teacher's tokens have shape {teacher.shape}, but the student's {student.shape}"
+            f"the teacher's tokens have shape {shape}, but the student's {tokens.shape}"
         )
-    check_tensor("teacher", teacher.source, FLOATS, device=student.source.device)
-    if teacher.backend is not student.backend:
+    check_tensor("teacher", source, FLOATS, device=student.source.device)
+    if kernels_for(source) is not student.kernels:
         raise TypeError(
-            f"the teacher has dtype {teacher.source.dtype} and the student {student.source.dtype}: "
+            f"the teacher has dtype {source.dtype} and the student {student.source.dtype}: "
             "on a GPU, both or neither must be float64"
         )
 
 
-def _members(head: Head) -> list[int] | None:
-    group = head.shard.group
-    if group is None or head.shard.ranks == 1:
+def _members(shard: Shard) -> list[int] | None:
+    if shard.group is None or shard.ranks == 1:
         return None
-    return torch.distributed.get_process_group_ranks(group)
+    return torch.distributed.get_process_group_ranks(shard.group)

@@ -6,18 +6,19 @@ forward's own graph lives as long as a ticket, a tensor that the compiled graph 
 """
 
 import dataclasses
+import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.types import Number
 
 from megatron_xent._call.logits import LinearLogits, check_logits, per_token_input, token_shape
-from megatron_xent._engine.saved import private_graph
-from megatron_xent._losses.call_encoding import decode, encode, public
-from megatron_xent.kernels.blocks import accumulator_dtype
+from megatron_xent._engine.saved import private_graph, without_selective_checkpointing
+from megatron_xent._losses.call_encoding import decode, encode
+from megatron_xent.kernels.tables import accumulator_dtype
 
 # The kinds of result, a letter each.
 DIFFERENTIABLE, DETACHED, IDS, ABSENT = "g", "d", "i", "-"
@@ -26,7 +27,37 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)  # a call reads counts on the host
 _SEPARATOR = "\t"  # Inductor quotes a call in a comment of its code, which a line end would break
 
 
-def call_traced(function: str, kinds: str, arguments: dict[str, Any]) -> Sequence[Any]:
+F = TypeVar("F", bound=Callable[..., Any])
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def compilable(
+    kinds: Callable[[dict[str, Any]], str], result: Callable[..., Any]
+) -> Callable[[F], F]:
+    """Makes a public loss. `kinds` gives its result's fields for some arguments, by name."""
+
+    def decorate(function: F) -> F:
+        name, defaults = function.__name__, function.__kwdefaults__ or {}
+        positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+
+        @functools.wraps(function)
+        def loss(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling():
+                with without_selective_checkpointing():
+                    return function(*args, **kwargs)
+            if len(args) > len(positional):
+                raise TypeError(f"{name} takes {len(positional)} positional arguments")
+            given = dict(zip(positional[: len(args)], args, strict=True))
+            arguments = {**dict.fromkeys(positional), **defaults, **given, **kwargs}
+            return result(*_call_traced(name, kinds(arguments), arguments))
+
+        _FUNCTIONS[name] = loss
+        return cast(F, loss)
+
+    return decorate
+
+
+def _call_traced(function: str, kinds: str, arguments: dict[str, Any]) -> Sequence[Any]:
     """The fields of a public function's result. The first argument is the logits it trains."""
     name, logits = next(iter(arguments.items()))
     check_logits(name, logits)
@@ -34,7 +65,7 @@ def call_traced(function: str, kinds: str, arguments: dict[str, Any]) -> Sequenc
         torch._dynamo.graph_break(
             "accumulate_into_main_grad=True writes to weight.main_grad, which a graph can't see"
         )
-        return _fields(torch.compiler.disable(public(function))(**arguments))
+        return _fields(torch.compiler.disable(_FUNCTIONS[function])(**arguments))
 
     own: list[Tensor] = []
     encode(logits, own, [])
@@ -80,7 +111,7 @@ def _run(
     # Leaving inference mode is what turns autograd back on inside an operator.
     with torch.inference_mode(False), private_graph(), torch.set_grad_enabled(trains), casts:
         arguments, leaves = decode(words, tensors, numbers)
-        results = _fields(public(function)(**arguments))
+        results = _fields(_FUNCTIONS[function](**arguments))
     return _Graph(leaves, [result for result in results if result is not None])
 
 

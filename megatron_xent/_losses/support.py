@@ -4,33 +4,37 @@ A short list costs just its own logits. A long one takes the masked GEMM, and an
 plain GEMM. The choice depends on the row alone, so a token's result doesn't depend on its batch.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from megatron_xent._call.arguments import INTEGERS, check_tensor
-from megatron_xent._call.checks import ValueChecks, is_capturing
+from megatron_xent._call.checks import Checks
 from megatron_xent._call.head import Head
+from megatron_xent._call.logits import DEFAULT_BUDGET
 from megatron_xent._call.masks import ListMask
+from megatron_xent._call.precision import precision_of
+from megatron_xent._call.read_back import is_capturing
 from megatron_xent._call.shard import Shard
 from megatron_xent._call.tokens import Tokens
+from megatron_xent._engine.autograd import differentiate
 from megatron_xent._engine.picked import Picked
-from megatron_xent._engine.run import evaluate
+from megatron_xent._engine.run import run
 from megatron_xent._targets import Support
-from megatron_xent._terms import Outputs, Term
+from megatron_xent._terms import Term
 from megatron_xent._terms.listed import ListedTerm
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
-from megatron_xent.kernels.blocks import BAD, IGNORED, NO_LABEL, Wanted, round_up
+from megatron_xent.kernels.sizes import round_up
+from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Results, Wanted
 
 LONGEST_SHORT_LIST = 768  # about where gathering rows of the weight costs as much as the GEMM
 _WIDTH_STEP = 16  # padded widths then all get one compiled kernel, with one order of summation
 
 
 def restricted_to_lists(
-    head: Head, tokens: Tokens, support: Support, wanted: Wanted, checks: ValueChecks
-) -> tuple[Tensor, Outputs | None]:
+    head: Head, tokens: Tokens, support: Support, wanted: Wanted
+) -> tuple[Tensor, Results]:
     """The log-probabilities, and the results over the whole vocabulary if any are wanted."""
+    tokens.require_agreement()
     labels, (ids, offsets) = tokens.labels, _checked_lists(head, support)
     starts, stops = offsets[:-1], offsets[1:]
     lengths = stops - starts
@@ -58,18 +62,17 @@ def restricted_to_lists(
     if wants_whole:
         whole.append(SoftmaxTerm(plan_softmax(head, wanted, passes=passes), labels, wanted))
 
-    (logits,), *others = evaluate(head, tokens, checks, whole, as_they_are=terms)
-    assert logits is not None
-    short = replace(tokens, labels=labels.masked_fill(~is_short, IGNORED))
-    log_prob = _log_prob_among(head, logits, listed, short)
-    for route, (part, *_) in zip(routes, others, strict=False):
-        assert part is not None
-        log_prob = part.where(route, log_prob)
-    return log_prob, others[-1] if wants_whole else None
+    short, *others = run(head, tokens, whole, unscheduled=terms)
+    assert short.listed is not None
+    log_prob = _log_prob_among(short.listed, listed, labels.masked_fill(~is_short, IGNORED), head)
+    for route, part in zip(routes, others, strict=False):
+        assert part.log_prob is not None
+        log_prob = part.log_prob.where(route, log_prob)
+    return log_prob, others[-1] if wants_whole else Results()
 
 
 def _checked_lists(head: Head, support: Support) -> tuple[Tensor, Tensor]:
-    checks = ValueChecks(head.shard)
+    checks = Checks(head.shard)
     device, vocab_size = head.source.device, head.shard.vocab_size
     check_tensor("support.ids", support.ids, INTEGERS, device=device)
     shape = (head.tokens + 1,)
@@ -88,7 +91,7 @@ def _checked_lists(head: Head, support: Support) -> tuple[Tensor, Tensor]:
     misfit[1:] |= offsets[1:] < offsets[:-1]
     checks.add("support.offsets", f"must rise from 0 to len(ids) = {len(ids)}", offsets, misfit)
     # The lengths are about to be read anyway, and bad offsets must reach no kernel.
-    checks.send(head.source)
+    checks.send()
     checks.raise_if_flagged()
     return ids, offsets
 
@@ -115,15 +118,18 @@ def _term_for(
     return Picked(SoftmaxTerm(plan, labels, mask=mask).pick(rows, plan), rows)
 
 
-def _log_prob_among(head: Head, logits: Tensor, listed: Tensor, tokens: Tokens) -> Tensor:
+def _log_prob_among(logits: Tensor, listed: Tensor, labels: Tensor, head: Head) -> Tensor:
     """The listed logits are dense logits of their own, on every rank."""
-    labels = tokens.labels
     is_listed, place = (listed == labels[:, None]).max(1)
     has_no_label = (labels == IGNORED) | (labels == BAD)
     places = labels.where(has_no_label, place.masked_fill(~is_listed, NO_LABEL))
     shard = Shard.of(None, logits.shape[1], None)
-    among = Head(logits, None, None, torch.ones_like(head.scale), None, shard, (head.tokens,))
+    precision = precision_of(head.kernels, logits.dtype, False)
+    among = Head(
+        logits, None, None, torch.ones_like(head.scale), None, shard, head.kernels, precision,
+        (logits.requires_grad, False, False), DEFAULT_BUDGET,
+    )  # fmt: skip
     term = SoftmaxTerm(plan_softmax(among, Wanted()), places)
-    ((log_prob, *_),) = evaluate(among, tokens, ValueChecks(shard), [term])
-    assert log_prob is not None
-    return log_prob
+    (results,) = differentiate(among, (term,), Checks(shard))
+    assert results.log_prob is not None
+    return results.log_prob

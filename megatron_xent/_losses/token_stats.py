@@ -1,24 +1,23 @@
 """Per-token statistics for RL and evaluation."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_xent._call.arguments import check_tensor
-from megatron_xent._call.checks import ValueChecks
-from megatron_xent._call.head import Head, make_head, shard_of
+from megatron_xent._call.head import Head, make_head
 from megatron_xent._call.logits import Logits, check_logits
 from megatron_xent._call.masks import BoolMask
-from megatron_xent._call.tokens import Tokens, make_tokens
-from megatron_xent._engine.run import evaluate
-from megatron_xent._engine.stream import Forecast, first_result
-from megatron_xent._losses.operator import ABSENT, DIFFERENTIABLE, IDS, call_traced
+from megatron_xent._call.tokens import Tokens, count_tokens
+from megatron_xent._engine.run import run
+from megatron_xent._engine.stream import Forecast
+from megatron_xent._losses.operator import ABSENT, DIFFERENTIABLE, IDS, compilable
 from megatron_xent._losses.support import restricted_to_lists
 from megatron_xent._targets import Support
-from megatron_xent._terms import Outputs
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
-from megatron_xent.kernels.blocks import Wanted
+from megatron_xent.kernels.tables import Results, Wanted
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +33,14 @@ class TokenStats:
     argmax: Tensor | None
 
 
+def _kinds(arguments: dict[str, Any]) -> str:
+    entropy, argmax = arguments["entropy"], arguments["argmax"]
+    is_dense = entropy or argmax or not isinstance(arguments["support"], Support)
+    kinds = DIFFERENTIABLE + (DIFFERENTIABLE if is_dense else ABSENT)
+    return kinds + (DIFFERENTIABLE if entropy else ABSENT) + (IDS if argmax else ABSENT)
+
+
+@compilable(_kinds, TokenStats)
 def token_stats(
     logits: Logits,
     labels: Tensor,
@@ -53,56 +60,42 @@ def token_stats(
             means no restriction. A label outside its support gives -inf and no gradient. With
             lists and neither `entropy` nor `argmax`, `logsumexp` is None.
     """
-    if torch.compiler.is_dynamo_compiling():
-        arguments = dict(
-            logits=logits,
-            labels=labels,
-            ignore_index=ignore_index,
-            entropy=entropy,
-            argmax=argmax,
-            support=support,
-        )
-        is_dense = entropy or argmax or not isinstance(support, Support)
-        kinds = DIFFERENTIABLE + (DIFFERENTIABLE if is_dense else ABSENT)
-        kinds += (DIFFERENTIABLE if entropy else ABSENT) + (IDS if argmax else ABSENT)
-        return TokenStats(*call_traced("token_stats", kinds, arguments))
     check_logits("logits", logits)
-    checks = ValueChecks(shard_of(logits))
-    head = make_head(logits, checks)
-    tokens = make_tokens(head, checks, labels, ignore_index)
+    tokens = count_tokens(logits, labels, ignore_index)
+    head = make_head(logits, tokens)
     wanted = Wanted(entropy=bool(entropy), argmax=bool(argmax))
 
-    whole: Outputs | None
     if support is None:
         term = SoftmaxTerm(plan_softmax(head, wanted), tokens.labels, wanted)
-        forecast = None if entropy else Forecast(first_result)
-        (whole,) = evaluate(head, tokens, checks, [term], forecast)
-        log_prob = whole[0]
+        forecast = None if entropy else Forecast(lambda results, rows: results.log_prob)
+        (whole,) = run(head, tokens, [term], forecast)
+        log_prob = whole.log_prob
     elif isinstance(support, Support):
-        log_prob, whole = restricted_to_lists(head, tokens, support, wanted, checks)
+        log_prob, whole = restricted_to_lists(head, tokens, support, wanted)
     else:
-        log_prob, whole = _restricted_to_mask(head, tokens, support, wanted, checks)
+        log_prob, whole = _restricted_to_mask(head, tokens, support, wanted)
 
     assert log_prob is not None
     if support is not None:
         # A label outside its support is -inf whatever the logits are, so it has no gradient.
         log_prob = log_prob.masked_fill(log_prob == -torch.inf, -torch.inf)
-    _, logsumexp, entropies, _, predictions = whole or (None,) * 5
     others = (
-        None if x is None else x.view(head.shape) for x in (logsumexp, entropies, predictions)
+        None if x is None else x.view(tokens.shape)
+        for x in (whole.logsumexp, whole.entropy, whole.argmax)
     )
-    return TokenStats(log_prob.view(head.shape), *others)
+    return TokenStats(log_prob.view(tokens.shape), *others)
 
 
 def _restricted_to_mask(
-    head: Head, tokens: Tokens, support: Tensor, wanted: Wanted, checks: ValueChecks
-) -> tuple[Tensor | None, Outputs]:
+    head: Head, tokens: Tokens, support: Tensor, wanted: Wanted
+) -> tuple[Tensor | None, Results]:
     shard = head.shard
-    shape, device = (*head.shape, shard.width), head.source.device
+    shape, device = (*tokens.shape, shard.width), head.source.device
     check_tensor("support", support, (torch.bool,), shape=shape, device=device)
+    tokens.require_agreement()
     unrestricted = ~shard.stack(support[..., : shard.columns].any(-1).reshape(-1)).any(0)
     mask = BoolMask(support, unrestricted, shard.first_id)
     restricted = SoftmaxTerm(plan_softmax(head, Wanted(), mask, passes=2), tokens.labels, mask=mask)
     plain = SoftmaxTerm(plan_softmax(head, wanted, passes=2), tokens.labels, wanted)
-    (log_prob, *_), whole = evaluate(head, tokens, checks, [restricted, plain])
-    return log_prob, whole
+    among, whole = run(head, tokens, [restricted, plain])
+    return among.log_prob, whole

@@ -4,18 +4,17 @@ import torch
 from torch import Tensor
 
 from megatron_xent._call.arguments import FLOATS, INTEGERS, check_tensor
-from megatron_xent._call.checks import ValueChecks
 from megatron_xent._call.head import Head
 from megatron_xent._call.masks import ListMask
 from megatron_xent._call.tokens import Tokens
-from megatron_xent._engine.run import evaluate
+from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
 from megatron_xent._targets import TopK
-from megatron_xent._terms import Outputs
 from megatron_xent._terms.listed import ListedAndRestTerm, ListedTerm
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
-from megatron_xent.kernels.blocks import NO_LABEL, Rows, Wanted
+from megatron_xent.kernels.blocks import Rows
 from megatron_xent.kernels.divergences import Objective, divergence_terms
+from megatron_xent.kernels.tables import NO_LABEL, Results, Wanted
 
 _LEAST_REST = 1e-6  # rounded log-probabilities often sum to 1 or more
 _LARGEST_LOG_PROB = 1e-3  # rounding may lift a certain token's above 0; logits are far above
@@ -26,20 +25,19 @@ def top_k_losses(
     head: Head,
     teacher: TopK,
     tokens: Tokens,
-    checks: ValueChecks,
     objective: Objective,
     upstream: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's mixed loss, divergence and label loss."""
-    ids, log_probs, tokens = _checked(head, teacher, tokens, checks)
+    ids, log_probs, tokens = _checked(head, teacher, tokens)
     labels, counted, dtype = tokens.labels, tokens.counted, head.scale.dtype
     is_label = ids == labels[:, None].clamp(min=0)
-    # A label outside the top K gets a column of its own, and rejoins the rest's bucket below.
+    # A label outside the top K needs its own logit. For the divergence, that joins the last bucket.
     extra = labels.masked_fill(is_label.any(1) | (labels < 0), -1)
     targets = _teacher_buckets(ids, log_probs, head.shard.vocab_size)
 
-    def losses_of(results: Outputs, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        logits, rest = results
+    def losses_of(results: Results, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        logits, rest = results.listed, results.logsumexp
         assert logits is not None and rest is not None
         student = torch.cat([logits, rest[:, None]], 1).double().clamp(min=_NO_MASS)
         student = student.where(counted[rows, None], 0).log_softmax(1)
@@ -55,17 +53,15 @@ def top_k_losses(
 
     term = _listed_and_rest(head, torch.cat([ids, extra[:, None]], 1), labels.clamp(max=NO_LABEL))
     forecast = Forecast(lambda results, rows: losses_of(results, rows)[0], upstream)
-    return losses_of(evaluate(head, tokens, checks, [term], forecast)[0], slice(0, head.tokens))
+    return losses_of(run(head, tokens, [term], forecast)[0], slice(0, head.tokens))
 
 
-def _checked(
-    head: Head, teacher: TopK, tokens: Tokens, checks: ValueChecks
-) -> tuple[Tensor, Tensor, Tokens]:
-    vocab_size, device = head.shard.vocab_size, head.source.device
-    shape = (*head.shape, teacher.ids.shape[-1])
+def _checked(head: Head, teacher: TopK, tokens: Tokens) -> tuple[Tensor, Tensor, Tokens]:
+    vocab_size, device, checks = head.shard.vocab_size, head.source.device, tokens.checks
+    shape = (*tokens.shape, teacher.ids.shape[-1])
     check_tensor("teacher.ids", teacher.ids, INTEGERS, shape=shape, device=device)
     check_tensor("teacher.log_probs", teacher.log_probs, FLOATS, device=device)
-    ids = teacher.ids.long().masked_fill(~tokens.counted.view(*head.shape, 1), -1)
+    ids = teacher.ids.long().masked_fill(~tokens.counted.view(*tokens.shape, 1), -1)
     log_probs = teacher.log_probs.detach().double().masked_fill(ids == -1, -torch.inf)
 
     out_of_range = (ids < -1) | (ids >= vocab_size)

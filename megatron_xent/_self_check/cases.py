@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_xent import LinearLogits, cross_entropy, distillation_loss, token_stats
-from megatron_xent._call.plan import MIB
-from megatron_xent.kernels.blocks import round_up
+from megatron_xent.kernels.sizes import MIB, round_up
 
 VALUE_LIMIT, GRADIENT_LIMIT = 1e-3, 5e-3
 

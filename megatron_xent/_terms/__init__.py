@@ -1,25 +1,22 @@
-"""The schedules of each kind of result, written once for both back ends."""
+"""Terms: each computes some per-token results of the logits, and their gradient."""
 
 from typing import Any, Protocol
-
-from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan
 from megatron_xent.kernels.blocks import Block, Rows
-
-Outputs = tuple[Tensor | None, ...]  # tokens first
+from megatron_xent.kernels.tables import Results
 
 
 class Term(Protocol):
-    """A frozen dataclass that computes some per-token results of the logits."""
+    """A named tuple, so that autograd can save the tensors in it."""
 
-    def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, Any]:
-        """Differentiable results, other results, and the state for backward."""
+    def forward(self, head: Head, block: Block) -> tuple[Results, Any]:
+        """The results, and the state for backward."""
 
     def backward(
-        self, state: Any, upstream: Outputs, into: Collector, *, fresh: bool, last: bool
+        self, state: Any, upstream: Results, into: Collector, fresh: bool, last: bool
     ) -> None:
         """`fresh` is False once an earlier backward has overwritten what forward kept."""
 

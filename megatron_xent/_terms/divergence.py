@@ -4,59 +4,44 @@ The difference of two close distributions does not survive rounding either of th
 models' logits stay in fp32 for a chunk of tokens, and only the finished gradient is rounded.
 """
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, LogitGradient, new_slab
 from megatron_xent._call.head import Head
-from megatron_xent._call.plan import MIB, Demand, Plan, Scratch, make_plan, slab_stride
-from megatron_xent._terms import Outputs
+from megatron_xent._call.plan import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan, slab_stride
 from megatron_xent._terms.softmax import new_summary
-from megatron_xent.kernels.blocks import (
-    BAD,
-    IGNORED,
-    NO_LABEL,
-    Block,
-    Kind,
-    Match,
-    Product,
-    Rows,
-    Softmax,
-    Values,
-    Wanted,
-    within,
-)
-from megatron_xent.kernels.divergences import Objective
+from megatron_xent.kernels.blocks import Block, Product, Rows, Values, within
+from megatron_xent.kernels.divergences import Kind, Objective
+from megatron_xent.kernels.sizes import MIB
+from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Match, Results, Softmax, Wanted
 
 _MOST_SCRATCH = 2048 * MIB  # about 2048 tokens of two large vocabularies, which fills the GPU
 
 
 def plan_divergence(student: Head, teacher: Head) -> Plan:
     heads = student, teacher
-    tile_bytes = [head.backend.summary_bytes(head.weight, Wanted()) for head in heads]
+    parts = [head.kernels.summary_bytes(head.weight, Wanted()) for head in heads]
     column_bytes = sum(head.scale.itemsize for head in heads if head.weight is not None)
-
-    def row_bytes(columns: int) -> int:
-        return sum(tiles(columns) for tiles in tile_bytes) + column_bytes * slab_stride(columns)
-
+    parts.append((column_bytes * ROW_ALIGNMENT, ROW_ALIGNMENT))  # the logits themselves
     shape = student.tokens, student.shard.most_columns
     budget = teacher.budget if student.weight is None else student.budget
-    scratch = Scratch(row_bytes, _MOST_SCRATCH, share=2)
-    return make_plan(Demand(*shape, budget, scratch, student.slab_itemsize, student.defers_scale))
+    scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2)
+    return make_plan(
+        Demand(*shape, budget, scratch, student.slab_itemsize, student.precision.defers_scale)
+    )
 
 
-@dataclass(frozen=True)
-class DivergenceState:
+class DivergenceState(NamedTuple):
     match: Tensor  # for an upstream gradient of 1
     kept: Tensor | None
     residual: Tensor
 
 
-@dataclass(frozen=True)
-class DivergenceTerm:
-    """Gives the mixed loss, then its two parts."""
+class DivergenceTerm(NamedTuple):
+    """Gives the mixed loss, and its two parts, which must be detached."""
 
     plan: Plan
     teacher: Head
@@ -66,9 +51,9 @@ class DivergenceTerm:
 
     def pick(self, rows: Rows, plan: Plan) -> "DivergenceTerm":
         teacher_rows = within(self.teacher_rows, rows)
-        return replace(self, plan=plan, labels=self.labels[rows], teacher_rows=teacher_rows)
+        return self._replace(plan=plan, labels=self.labels[rows], teacher_rows=teacher_rows)
 
-    def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, DivergenceState]:
+    def forward(self, head: Head, block: Block) -> tuple[Results, DivergenceState]:
         rows, columns = block.shape
         kept_columns = min(self.plan.kept_columns, columns)
         kept = new_slab(head, rows, kept_columns) if kept_columns else None
@@ -88,16 +73,16 @@ class DivergenceTerm:
                 out,
             )
         loss = self.objective.mix(divergence, label_loss)
-        return (loss,), (divergence, label_loss), state
+        return Results(loss, divergence=divergence, label_loss=label_loss), state
 
     def backward(
-        self, state: DivergenceState, upstream: Outputs, into: Collector, *, fresh: bool, last: bool
+        self, state: DivergenceState, upstream: Results, into: Collector, fresh: bool, last: bool
     ) -> None:
-        head, objective, (given,) = into.head, self.objective, upstream
+        head, given = into.head, upstream.loss
         assert given is not None
         teacher = self._teacher_block()
         scale, match = given.where(self.labels != IGNORED, 0).contiguous(), state.match
-        if not head.defers_scale:
+        if not head.precision.defers_scale:
             match = match.clone()
             weights = match[Match.DIVERGENCE_WEIGHT : Match.LABEL_WEIGHT + 1]
             weights.mul_(scale).masked_fill_(scale == 0, 0)
@@ -112,13 +97,12 @@ class DivergenceTerm:
                     self.labels[chunk],
                     blocks[1].rows(chunk),
                 )
-                head.backend.divergence(
+                head.kernels.divergence(
                     _summarize(head, blocks[0].rows(chunk), labels, needs_summary=False)[0],
                     _summarize(self.teacher, theirs, labels, needs_summary=False)[0],
                     labels,
                     match[:, chunk],
-                    objective.kind,
-                    objective.beta,
+                    self.objective,
                     sums=False,
                     gradient=slab[chunk],
                     residual=residual[chunk],
@@ -126,8 +110,8 @@ class DivergenceTerm:
             return residual
 
         memory = None if state.kept is None else state.kept.data
-        kept = (lambda *_: state.residual) if memory is not None and fresh else None
-        into.add(LogitGradient(self.plan, scale, self.labels, compute, memory, kept), last=last)
+        kept = state.residual if memory is not None and fresh else None
+        into.add(LogitGradient(self.plan, scale, self.labels, compute, memory, kept), last)
 
     def _teacher_block(self) -> Block:
         block = self.teacher.block()
@@ -142,14 +126,14 @@ class DivergenceTerm:
         state: DivergenceState,
         kept: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        backend, shard, objective = head.backend, head.shard, self.objective
+        kernels, shard, objective = head.kernels, head.shard, self.objective
         labels, match = self.labels[chunk], state.match[:, chunk]
         no_labels = torch.full_like(labels, NO_LABEL)
         student, student_summary = _summarize(head, student_block, labels)
         teacher, teacher_summary = _summarize(self.teacher, teacher_block, no_labels)
         summaries = shard.stack(torch.stack([student_summary, teacher_summary]))
-        ours, results = backend.combine(summaries[:, 0], labels, student.scale, Wanted())
-        theirs, _ = backend.combine(summaries[:, 1], no_labels, student.scale, Wanted())
+        ours, results = kernels.combine(summaries[:, 0], labels, student.scale, Wanted(loss=True))
+        theirs, _ = kernels.combine(summaries[:, 1], no_labels, student.scale, Wanted())
 
         teacher_logsumexp, counted = theirs[Softmax.LOGSUMEXP], labels != IGNORED
         weight = counted.to(match.dtype)
@@ -167,26 +151,24 @@ class DivergenceTerm:
             match[Match.LABEL_WEIGHT] = scale * objective.label_weight
             match[Match.LABEL_MISS] = (ours[Softmax.REST] - ours[Softmax.LOGSUMEXP]).exp()
 
-        def run(*, sums: bool, gradient: Tensor | None) -> Tensor:
-            if not student.shape[1]:
-                return match.new_zeros(2, len(labels), dtype=torch.float64)
-            # A pass for the gradient alone needs only the kept columns.
-            columns = slice(0, student.shape[1] if sums or kept is None else kept.shape[1])
-            blocks = student.columns(columns), teacher.columns(columns)
-            outputs = {"sums": sums, "gradient": gradient, "residual": state.residual[chunk]}
-            return backend.divergence(
-                *blocks, labels, match, objective.kind, objective.beta, **outputs
-            )
-
-        divergence, centre = shard.sum_in_order(
-            run(sums=True, gradient=None if objective.kind.is_centred else kept)
-        )
+        sums = match.new_zeros(2, len(labels))
+        # A centred gradient needs a sum over the whole row, and so a second pass.
+        first_pass = None if objective.kind.is_centred else kept
+        rows, residual = (labels, match, objective), state.residual[chunk]
+        if student.shape[1]:
+            own = kernels.divergence(student, teacher, *rows, True, first_pass, residual)
+            assert own is not None
+            sums = own
+        divergence, centre = shard.sum_in_order(sums)
         if objective.kind.is_centred:
             match[Match.CENTRE] = centre
             if kept is not None:
-                run(sums=False, gradient=kept)
+                columns = slice(0, kept.shape[1])
+                student, teacher = student.columns(columns), teacher.columns(columns)
+                kernels.divergence(student, teacher, *rows, False, kept, residual)
         divergence = (divergence.clamp(min=0) * weight).where(weight != 0, 0)
-        return divergence.masked_fill(labels == BAD, torch.nan), 0 - results.log_prob
+        assert results.loss is not None
+        return divergence.masked_fill(labels == BAD, torch.nan), results.loss
 
 
 def _summarize(
@@ -198,7 +180,7 @@ def _summarize(
     if isinstance(block, Product):
         values = block.scale.new_empty(rows, slab_stride(columns))[:, :columns]
     if columns and (needs_summary or values is not None):
-        head.backend.summarize(block, labels, None, Wanted(), summary, values=values)
+        head.kernels.summarize(block, labels, None, Wanted(), summary, values=values)
     if isinstance(block, Product):
         assert values is not None
         return block.stored_as(values), summary

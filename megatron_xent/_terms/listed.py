@@ -1,6 +1,6 @@
 """The logits of a few listed ids a token, without a GEMM over the vocabulary."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,20 +8,20 @@ from torch import Tensor
 from megatron_xent._backward.gradient import Collector
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan
-from megatron_xent._terms import Outputs
-from megatron_xent._terms.softmax import Slots, SoftmaxState, SoftmaxTerm
+from megatron_xent._terms.softmax import Slots, SoftmaxTerm
 from megatron_xent.kernels.blocks import Block, Rows
+from megatron_xent.kernels.interface import SoftmaxRows
+from megatron_xent.kernels.tables import Results
 
 
-@dataclass(frozen=True)
-class ListedTerm:
+class ListedTerm(NamedTuple):
     """Gives [N, K] logits for `ids`, which don't repeat within a row. An id of -1 gives -inf."""
 
     ids: Tensor
 
-    def forward(self, head: Head, block: Block) -> tuple[Outputs, Outputs, Tensor | None]:
+    def forward(self, head: Head, block: Block) -> tuple[Results, Tensor | None]:
         if block.shape[1] and self.ids.numel():
-            raw = head.backend.listed_logits(block, self.ids)
+            raw = head.kernels.listed_logits(block, self.ids)
         else:
             raw = head.scale.new_zeros(self.ids.shape)
         raw = head.shard.start_sum(raw)()  # exact in any order: all but one rank add 0
@@ -30,12 +30,12 @@ class ListedTerm:
             tanh = torch.tanh(raw / head.softcap)
             raw, slope = tanh * head.softcap, 1 - tanh.square()
         logits = (raw * head.scale[:, None]).masked_fill_(self.ids < 0, -torch.inf)
-        return (logits,), (), slope
+        return Results(listed=logits), slope
 
     def backward(
-        self, state: Tensor | None, upstream: Outputs, into: Collector, *, fresh: bool, last: bool
+        self, state: Tensor | None, upstream: Results, into: Collector, fresh: bool, last: bool
     ) -> None:
-        into.add_listed(self.ids, self.raw_gradient(into.head, state, upstream[0]), last=last)
+        into.add_listed(self.ids, self.raw_gradient(into.head, state, upstream.listed), last)
 
     def raw_gradient(self, head: Head, slope: Tensor | None, upstream: Tensor | None) -> Tensor:
         assert upstream is not None
@@ -43,8 +43,7 @@ class ListedTerm:
         return (upstream * factor).where((self.ids >= 0) & (upstream != 0), 0).contiguous()
 
 
-@dataclass(frozen=True)
-class ListedAndRestTerm:
+class ListedAndRestTerm(NamedTuple):
     """Gives listed logits and the logsumexp of all others, with one pair of backward GEMMs."""
 
     listed: ListedTerm
@@ -59,20 +58,19 @@ class ListedAndRestTerm:
 
     def forward(
         self, head: Head, block: Block
-    ) -> tuple[Outputs, Outputs, tuple[Tensor | None, SoftmaxState]]:
-        (_, logsumexp, *_), _, state = self.rest.forward(head, block)
-        (logits,), _, slope = self.listed.forward(head, block)
-        return (logits, logsumexp), (), (slope, state)
+    ) -> tuple[Results, tuple[Tensor | None, SoftmaxRows]]:
+        rest, state = self.rest.forward(head, block)
+        listed, slope = self.listed.forward(head, block)
+        return listed._replace(logsumexp=rest.logsumexp), (slope, state)
 
     def backward(
         self,
-        state: tuple[Tensor | None, SoftmaxState],
-        upstream: Outputs,
+        state: tuple[Tensor | None, SoftmaxRows],
+        upstream: Results,
         into: Collector,
-        *,
         fresh: bool,
         last: bool,
     ) -> None:
         slope, rest = state
-        slots = Slots(self.listed.ids, self.listed.raw_gradient(into.head, slope, upstream[0]))
-        self.rest.backward(rest, (None, upstream[1]), into, fresh=fresh, last=last, slots=slots)
+        slots = Slots(self.listed.ids, self.listed.raw_gradient(into.head, slope, upstream.listed))
+        self.rest.backward(rest, upstream, into, fresh, last, slots)

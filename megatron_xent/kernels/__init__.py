@@ -1,21 +1,24 @@
-"""Chooses who runs the primitives: Triton on CUDA, plain torch for CPU and fp64."""
+"""The primitives that a call is made of. `interface` has their contracts. All are private."""
 
-from types import ModuleType
+import functools
 
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels import reference as _eager
+from megatron_xent.kernels import reference
+from megatron_xent.kernels.interface import Kernels
 
 
 def uses_triton(tensor: Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype != torch.float64
 
 
-def backend_for(tensor: Tensor) -> ModuleType:
-    """Both modules have the same functions. `_eager` documents them."""
-    if not uses_triton(tensor):
-        return _eager
+def kernels_for(tensor: Tensor) -> Kernels:
+    return _triton_kernels() if uses_triton(tensor) else reference
+
+
+@functools.cache
+def _triton_kernels() -> Kernels:
     from megatron_xent.kernels import gpu  # CPU builds of torch come without Triton
 
     return gpu

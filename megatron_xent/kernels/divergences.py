@@ -2,11 +2,25 @@
 
 import math
 from dataclasses import dataclass
+from enum import IntEnum
 
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import LOG_OF_ZERO, Kind
+# Stands for the log of a teacher's probability of 0 where the divergence would be infinite.
+LOG_OF_ZERO = -104.0
+
+
+class Kind(IntEnum):
+    CROSS_ENTROPY = 0
+    FORWARD_KL = 1
+    REVERSE_KL = 2
+    JSD = 3
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether the gradient needs a sum over the whole row first."""
+        return self in (Kind.REVERSE_KL, Kind.JSD)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""The backward GEMMs, which round nothing before their result."""
+"""The backward GEMMs, in cuBLAS. They accumulate in fp32 and round once."""
 
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import accumulator_dtype, spans
+from megatron_xent.kernels.sizes import spans
+from megatron_xent.kernels.tables import accumulator_dtype
 
 _UPCAST_SPAN = 4096  # bounds the copies that upcasting makes
 

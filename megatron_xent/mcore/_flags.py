@@ -10,7 +10,7 @@ from unittest import mock
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.tensor_parallel import ColumnParallelLinear
 
-from megatron_xent._call.plan import MIB
+from megatron_xent.kernels.sizes import MIB
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._patch import Models, head_of, language_models, patch_model
 from megatron_xent.mcore._patched_head import PatchedHead

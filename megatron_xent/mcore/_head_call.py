@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 from megatron_xent.mcore._culprit import calling_method, method_name
 from megatron_xent.mcore._deferred import NO_POINTER, DeferredLogits, Projection
+from megatron_xent.mcore._labels import EarlyCount
 from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._product import Product, intercepting_products
 from megatron_xent.mcore._second_cap import SecondCapGuard
@@ -34,17 +35,18 @@ class HeadCall:
     cause: str | None = None
     labels: Tensor | None = None  # the main head's; MTP's heads get rolled copies of these two
     loss_mask: Tensor | None = None
+    early: EarlyCount | None = None
     applied_terms: bool = False
     replaces_linear_fusion: bool = False
     schedule: str | None = None  # of the first fused loss, if that is to be announced
     _projections: list[Projection] = dataclasses.field(default_factory=list)
-    _outer_checkpoint: Any = dataclasses.field(default_factory=lambda: _checkpoint_hook())
+    _outer_checkpoint: Any = dataclasses.field(default_factory=lambda: checkpoint_hook())
 
     def run_layer(self, layer: Any, forward: Callable[[], Any]) -> Any:
         """Run the output layer's forward, with a stand-in for the result of its product."""
         self.meet()
         self.guard.start()
-        if self.defers and _checkpoint_hook() not in (None, self._outer_checkpoint):
+        if self.defers and checkpoint_hook() not in (None, self._outer_checkpoint):
             # Backward would run the layer again outside this call, and must save the same tensors.
             self.fall_back(f"{calling_method()} checkpoints the output layer")
         if not self.defers:
@@ -143,7 +145,7 @@ class HeadCall:
         self._projections.clear()  # they refer back to this call
 
 
-def _checkpoint_hook() -> Callable | None:
+def checkpoint_hook() -> Callable | None:
     """What saves tensors for the innermost non-reentrant checkpoint, if one is under way."""
     pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
     return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None

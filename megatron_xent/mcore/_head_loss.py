@@ -1,27 +1,41 @@
 """A patched model's loss: fused for a stand-in, and with the same options for real logits."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.transformer import multi_token_prediction
+from megatron.core.utils import get_pg_size
 from torch import Tensor
 
 from megatron_xent import LinearLogits
-from megatron_xent._losses.cross_entropy import MaskHint, TokenLosses, describe_schedule
+from megatron_xent._call.arguments import INTEGERS
+from megatron_xent._call.logits import Logits
+from megatron_xent._call.read_back import is_capturing
+from megatron_xent._call.shard import Shard
+from megatron_xent._call.tokens import Tokens
+from megatron_xent._engine.stream import Guess
 from megatron_xent.mcore._deferred import DeferredLogits
-from megatron_xent.mcore._head_call import HeadCall
-from megatron_xent.mcore._layer import captures_iterations, megatron_losses
+from megatron_xent.mcore._head_call import HeadCall, checkpoint_hook
+from megatron_xent.mcore._labels import (
+    EarlyCount,
+    captures_iterations,
+    count_labels,
+    count_labels_of,
+    drop_masked_outliers,
+    versions_of,
+)
 from megatron_xent.mcore._obstacles import loss_obstacle, runs_foreign_code
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._reporter import replica_group
 from megatron_xent.mcore._seam import LOSS_METHOD
 from megatron_xent.mcore._stats import STEP_STATS
 from megatron_xent.mcore._stock_path import dense_logits, mask_padding, sharding_group
+from megatron_xent.mcore._token_losses import TokenLosses, token_losses
 
 # From 0.19 on, MTP logs how often each head's argmax is right.
 _MTP_READS_ARGMAX = hasattr(multi_token_prediction, "_compute_mtp_acceptance_counts")
-_HOW_TO_STOP_SKIPPING = "pass --fused-lm-head-no-skip, or skip_masked_tokens=False"
 
 
 class HeadLoss:
@@ -36,6 +50,21 @@ class HeadLoss:
     def terms(self) -> dict[str, Any]:
         return self.options.loss_terms(self.model.training)
 
+    def count_early(self, labels: Any, loss_mask: Any, is_wrapped: bool) -> EarlyCount | None:
+        """None for arguments that the model itself must refuse, or change first."""
+        group, weight = self.model.pg_collection.tp, next(self.model.parameters())
+        if type(labels) is not Tensor or not isinstance(loss_mask, Tensor | None):
+            return None
+        if labels.dtype not in INTEGERS or labels.dim() != 2 or labels.device != weight.device:
+            return None
+        cleaned = drop_masked_outliers(labels, loss_mask, self.vocab_size)
+        skip_mask = None if is_wrapped else self._skip_mask(_matching(loss_mask, labels))
+        shard = Shard.of(group, self.vocabulary // get_pg_size(group), self.options.vocab_size)
+        budget, config = self.options.memory_budget, self.model.config
+        tokens = count_labels(weight, shard, int(budget), cleaned, skip_mask, config)
+        versions = versions_of(labels, loss_mask, cleaned)
+        return EarlyCount(labels, loss_mask, versions, cleaned, skip_mask is not None, tokens)
+
     def __call__(
         self,
         call: HeadCall,
@@ -49,9 +78,7 @@ class HeadLoss:
         call.guard.stop()
         call.require_stand_in(logits, self.model.output_layer)
         is_main = labels is call.labels
-        mask = call.loss_mask if is_main else None  # MTP's masks never reach here
-        if mask is not None and (mask.shape, mask.device) != (labels.shape, labels.device):
-            mask = None
+        mask = _matching(call.loss_mask, labels) if is_main else None  # MTP's never reach here
         terms = {} if is_wrapped else self.terms
         logs = self.logs_stats and self.model.training and torch.is_grad_enabled()
         logs = logs and (is_main or not self.model.config.mtp_num_layers)
@@ -59,18 +86,17 @@ class HeadLoss:
 
         if _can_be_fused(logits) and not obstacle:
             assert isinstance(logits, DeferredLogits)
-            hint = None if mask is None or is_wrapped else self._hint(mask)
             for_mtp = _MTP_READS_ARGMAX and self.model.training and not is_main
             wanted = {"argmax": return_argmax or logs, "shard_max": for_mtp or return_argmax}
-            losses = self._fused(call, labels, logits, hint, **wanted, **terms)
+            losses = self._fused(call, labels, logits, mask, is_wrapped, **wanted, **terms)
         else:
             logits = self._real(call, logits, obstacle)
             is_ours = (terms or call.replaces_linear_fusion) and not obstacle
             if is_ours or logs:
                 values = logits if is_ours else logits.detach()
                 dense = dense_logits(values, self.options, self.group_of(logits))
-                argmax = return_argmax or logs
-                losses = megatron_losses(dense, labels, self.model.config, argmax=argmax, **terms)
+                tokens = self._tokens(call, dense, labels, None)
+                losses = token_losses(dense, tokens, argmax=return_argmax or logs, **terms)
             if not is_ours:
                 if logs:
                     STEP_STATS.add(losses, labels, mask, 0.0, replica_group(self.model))
@@ -88,22 +114,37 @@ class HeadLoss:
         call: HeadCall,
         labels: Tensor,
         logits: DeferredLogits,
-        hint: MaskHint | None,
+        mask: Tensor | None,
+        is_wrapped: bool,
         **options: Any,
     ) -> TokenLosses:
         projection = logits.shared.projection
         with projection.product.as_when_called():
             described = self.describe(logits)
-            if self.announces:
-                call.schedule = describe_schedule(
-                    described,
-                    label_smoothing=options.get("label_smoothing", 0.0),
-                    knows_weights=hint is not None and hint.on_miss is not None,
-                )
-            losses = megatron_losses(described, labels, self.model.config, hint=hint, **options)
+            tokens = self._tokens(call, described, labels, None if is_wrapped else mask)
+            guess = self._guess(tokens, mask) if labels is call.labels and not is_wrapped else None
+            announce = partial(setattr, call, "schedule") if self.announces else None
+            losses = token_losses(described, tokens, guess, announce, **options)
         projection.signal_backward_of(losses.loss)
         logits.shared.shard_max = losses.shard_max
         return losses
+
+    def _tokens(
+        self, call: HeadCall, logits: Logits, labels: Tensor, mask: Tensor | None
+    ) -> Tokens:
+        early, skip_mask, config = call.early, self._skip_mask(mask), self.model.config
+        if labels is not call.labels and config.mtp_num_layers:
+            # MTP rolls the labels after the decoder. The main head will report a bad one.
+            return count_labels_of(logits, labels, config)._replace(may_wait=False)
+        call.early = None  # its checks serve one loss
+        is_of_these = early is not None and early.is_of(labels, call.loss_mask)
+        if early and is_of_these and early.skips == (skip_mask is not None) and early.fits(logits):
+            tokens = early.tokens
+        else:
+            tokens = count_labels_of(logits, labels, config, skip_mask)
+        # Now, since Megatron checks the loss before backward, and blames a NaN on the hardware.
+        tokens.checks.raise_if_flagged()
+        return tokens
 
     def describe(self, logits: DeferredLogits, temperature: float | Tensor = 1.0) -> LinearLogits:
         """Sequence first, whichever way the stand-in is turned."""
@@ -144,22 +185,41 @@ class HeadLoss:
     def vocabulary(self) -> int:
         return getattr(self.model.output_layer, "output_size", self.model.vocab_size)
 
-    def _hint(self, mask: Tensor) -> MaskHint | None:
-        if captures_iterations(self.model.config):
-            return None
-        # The gradient of a mask is each token's loss, also where the mask is 0.
-        skips = self.options.skip_masked_tokens and not mask.requires_grad
-        on_miss = self._stop_streaming if self._guesses else None
-        return MaskHint(mask.detach().t(), on_miss, _HOW_TO_STOP_SKIPPING if skips else None)
-
     @property
-    def _guesses(self) -> bool:
-        """A miss changes the last bits of later gradients, and no checkpoint remembers it."""
-        is_deterministic = torch.are_deterministic_algorithms_enabled()
-        return not (self._has_missed or is_deterministic or self.model.config.deterministic_mode)
+    def vocab_size(self) -> int:
+        return self.options.vocab_size or self.vocabulary
+
+    def _skip_mask(self, mask: Tensor | None) -> Tensor | None:
+        # The gradient of a mask is each token's loss, also where the mask is 0.
+        if mask is None or mask.requires_grad or not self.options.skip_masked_tokens:
+            return None
+        return None if self._is_graphed(mask) else mask
+
+    def _guess(self, tokens: Tokens, mask: Tensor | None) -> Guess | None:
+        """That the loss is the masked sum; without a mask, that of all labels but negative ones."""
+        # A miss changes the last bits of later gradients, and a resumed run would not repeat it.
+        if torch.are_deterministic_algorithms_enabled() or self.model.config.deterministic_mode:
+            return None
+        # Activation checkpointing repeats forward, which must not depend on a miss in between.
+        if self._has_missed or checkpoint_hook() is not None or self._is_graphed(tokens.ones):
+            return None
+        if mask is None:
+            return Guess(tokens.ones, self._stop_streaming)
+        # A copy, since the caller may change the mask before backward.
+        weights = tokens.ones.new_empty(tokens.shape).copy_(mask.detach().t())
+        return Guess(weights.view(-1), self._stop_streaming)
+
+    def _is_graphed(self, like: Tensor) -> bool:
+        """Skipping and guessing are both checked on the host, which a replay leaves out."""
+        return captures_iterations(self.model.config) or is_capturing(like)
 
     def _stop_streaming(self) -> None:
         self._has_missed = True
+
+
+def _matching(mask: Tensor | None, labels: Tensor) -> Tensor | None:
+    fits = mask is not None and (mask.shape, mask.device) == (labels.shape, labels.device)
+    return mask if fits else None
 
 
 def _can_be_fused(logits: Tensor) -> bool:

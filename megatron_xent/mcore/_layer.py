@@ -1,4 +1,4 @@
-"""Megatron's output layer, able to go from hidden states to losses without forming the logits."""
+"""Megatron's output layer, able to go from hidden states straight to losses."""
 
 import dataclasses
 from typing import Any
@@ -9,17 +9,14 @@ from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
 from megatron_xent import DenseLogits, LinearLogits
-from megatron_xent._call.arguments import INTEGERS, check_tensor
-from megatron_xent._call.logits import token_shape
-from megatron_xent._losses.cross_entropy import TokenLosses, token_losses
+from megatron_xent.mcore._labels import count_labels_of
 from megatron_xent.mcore._obstacles import is_megatrons, name_of, projection_obstacle
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._reporter import Reporter
 from megatron_xent.mcore._seam import check_layer_seam
 from megatron_xent.mcore._stock_path import cap_and_mask, dense_logits, sharding_group
+from megatron_xent.mcore._token_losses import token_losses
 from megatron_xent.mcore._weight_gradient import claim_main_grad, construct_without_apex
-
-IGNORE_INDEX = -1
 
 
 class FusedOutputLayer(layers.ColumnParallelLinear):
@@ -110,40 +107,8 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
             logits = dense_logits(self._cap_and_mask(values), self._options, self.tp_group)
         else:
             logits = self._linear_logits(hidden, weight)
-        terms = self._options.loss_terms(self.training)
-        losses = megatron_losses(logits, labels, self.config, **terms)
+        tokens = count_labels_of(logits, labels, self.config)
+        # Now, since Megatron checks the loss before backward, and blames a NaN on the hardware.
+        tokens.checks.raise_if_flagged()
+        losses = token_losses(logits, tokens, **self._options.loss_terms(self.training))
         return losses.loss.t().contiguous()
-
-
-def megatron_losses(
-    logits: LinearLogits | DenseLogits, labels: Tensor, config: Any, **terms: Any
-) -> TokenLosses:
-    """[s, b] losses for Megatron's [b, s] labels, of which every negative one is ignored."""
-    check_tensor("labels", labels, INTEGERS)
-    expected = token_shape(logits)[::-1]
-    if labels.shape != expected:
-        raise ValueError(
-            f"labels must be [batch, sequence], here {expected}, got {tuple(labels.shape)}"
-        )
-    if labels.is_signed():
-        labels = labels.clamp(min=IGNORE_INDEX)
-    return token_losses(
-        logits,
-        labels.t(),
-        ignore_index=IGNORE_INDEX,
-        # Megatron checks the loss before backward, and blames a bad label's NaN on the hardware.
-        raises_early=True,
-        may_skip=not captures_iterations(config),
-        **terms,
-    )
-
-
-def captures_iterations(config: Any) -> bool:
-    """Whether full-iteration CUDA graphs are on.
-
-    A capture neither skips tokens nor streams on a guess. Then warm-up must not either, so that it
-    loads the same kernels: the driver may refuse to load one during a capture.
-    """
-    scopes = getattr(config, "cuda_graph_scope", None) or ()  # how early releases spell it
-    names = [getattr(config, "cuda_graph_impl", None), *(getattr(it, "name", it) for it in scopes)]
-    return "full_iteration" in names

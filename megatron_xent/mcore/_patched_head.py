@@ -17,7 +17,8 @@ from megatron_xent.mcore._culprit import method_name
 from megatron_xent.mcore._deferred import DeferredLogits
 from megatron_xent.mcore._head_call import HeadCall, formed_only
 from megatron_xent.mcore._head_loss import HeadLoss
-from megatron_xent.mcore._layer import IGNORE_INDEX, FusedOutputLayer
+from megatron_xent.mcore._labels import EarlyCount, drop_masked_outliers
+from megatron_xent.mcore._layer import FusedOutputLayer
 from megatron_xent.mcore._obstacles import (
     is_megatrons,
     layer_obstacle,
@@ -44,6 +45,7 @@ class PatchedHead:
         self.capture: Capture | None = None
         self._reporter = reporter_of(model)
         self._call: HeadCall | None = None
+        self._early: EarlyCount | None = None  # of the call under way
         self._obstacle: str | None = None  # of the call under way
         self._layer: Any = None
         self._hook: Any = None
@@ -125,10 +127,23 @@ class PatchedHead:
         return _with_first(output, logits)
 
     def _run_call(self, *args: Any, **kwargs: Any) -> Any:
-        """The flag patches a model as it is built, and a mixin may come later."""
-        if not torch.compiler.is_compiling():
-            self._follow_forward()
-        return self._call_method.original(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return self._call_method.original(*args, **kwargs)
+        self._follow_forward()  # the flag patches a model as it is built; a mixin may come later
+        with assigned(self, "_early", self._count_early(args, kwargs)):
+            return self._call_method.original(*args, **kwargs)
+
+    def _count_early(self, args: tuple, kwargs: dict[str, Any]) -> EarlyCount | None:
+        if self._layer is None or self.capture is not None:
+            return None
+        model, names = self.model, []
+        if args and "labels" not in kwargs:
+            names = positional_names(model.forward, type(model), "forward")
+        arguments = Arguments(names, args, kwargs)
+        is_wrapped = not self._loss_method.wraps(getattr(LanguageModule, LOSS_METHOD))
+        return self.loss.count_early(
+            arguments.get("labels"), arguments.get("loss_mask"), is_wrapped
+        )
 
     def _run_forward(self, *args: Any, **kwargs: Any) -> Any:
         assert self._forward_method is not None
@@ -172,6 +187,7 @@ class PatchedHead:
         ranks, vocabulary = get_pg_size(model.pg_collection.tp), self.loss.vocabulary
         widths = () if self.options.softcap is None else (vocabulary, vocabulary // ranks)
         call = HeadCall(self.report, SecondCapGuard(widths), vocabulary, model.pg_collection.tp)
+        call.early, self._early = self._early, None
         kind = type(model), type(layer), model.training, self.capture is None
         # Under strict, a rank that needs logits ends the run, so there is nothing to agree on.
         call.is_trial = (
@@ -201,7 +217,7 @@ class PatchedHead:
         if (processor := arguments.get("output_processor")) is not None:
             arguments["output_processor"] = self._with_real_logits(processor, call)
         elif labels is not None and (call.defers or self.loss.terms):
-            call.labels = arguments["labels"] = self._drop_masked_outliers(labels, call.loss_mask)
+            call.labels = arguments["labels"] = self._drop_masked_outliers(call, labels)
         with self._without_linear_fusion(call):
             return method.original(*arguments.args, **arguments.kwargs)
 
@@ -251,12 +267,10 @@ class PatchedHead:
 
         return process
 
-    def _drop_masked_outliers(self, labels: Tensor, loss_mask: Tensor | None) -> Tensor:
-        """Stock takes any label where the mask is 0, so these must not count as errors."""
-        if loss_mask is None or loss_mask.shape != labels.shape:
-            return labels
-        size = self.options.vocab_size or self.loss.vocabulary
-        return labels.masked_fill((labels >= size) & (loss_mask == 0), IGNORE_INDEX)
+    def _drop_masked_outliers(self, call: HeadCall, labels: Tensor) -> Tensor:
+        if call.early is not None and call.early.is_of(labels, call.loss_mask):
+            return call.early.labels
+        return drop_masked_outliers(labels, call.loss_mask, self.loss.vocab_size)
 
     def _run_loss(self, labels: Tensor, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         call, original = self._call, self._loss_method.original

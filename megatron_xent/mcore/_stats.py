@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_xent._losses.cross_entropy import TokenLosses
+from megatron_xent.mcore._token_losses import TokenLosses
 
 
 class _StepStats:

@@ -25,6 +25,7 @@ class Contender:
     is_peer: bool = False
     errors: Callable[[], dict[str, float]] | None = None
     graphed: bool = False  # timed as a CUDA graph's replay
+    counts_launches: bool = False
 
 
 def _logits(inputs: Inputs, budget: int = DEFAULT) -> mx.LinearLogits:
@@ -75,6 +76,17 @@ def graph(shape: Shape) -> list[Contender]:
     return [
         replace(it, graphed=True, errors=None) for it in cross_entropy(shape) if it.name in names
     ]
+
+
+def host(shape: Shape) -> list[Contender]:
+    """The host's time and the launches of one call, at a shape too small to busy the GPU."""
+    inputs = Inputs.random(shape)
+    heads = {
+        "PyTorch unfused": peers.pytorch_unfused,
+        "default budget": partial(_fused, DEFAULT),
+        "TE": peers.transformer_engine,
+    }
+    return [replace(_head(*head, inputs), counts_launches=True) for head in heads.items()]
 
 
 def long(shape: Shape) -> list[Contender]:
@@ -201,7 +213,5 @@ def distillation(shape: Shape) -> list[Contender]:
     ]
 
 
-CASES = {
-    case.__name__: case
-    for case in (cross_entropy, graph, long, masked, frozen, rl, rl_forward, dense, distillation)
-}
+_CASES = cross_entropy, graph, host, long, masked, frozen, rl, rl_forward, dense, distillation
+CASES = {case.__name__: case for case in _CASES}

@@ -49,6 +49,8 @@ def measure(
             continue
         timing = timings[contender.name]
         result.update(asdict(timing), block_ms=round(timing.calls * timing.milliseconds))
+        if contender.counts_launches:
+            result["launches"] = launches(steps[contender.name])
         if with_errors and contender.errors:
             try:
                 result.update(contender.errors())
@@ -66,6 +68,15 @@ def peak_bytes(step: Step) -> int:
     del gradients
     torch.cuda.synchronize()  # so that a fault is blamed on this step
     return peak
+
+
+def launches(step: Step) -> int:
+    """The kernels that a step runs. Copies to the host are not counted."""
+    with torch.profiler.profile(activities=torch.profiler.supported_activities()) as profile:
+        step()
+        torch.cuda.synchronize()
+    on_gpu = (it.name for it in profile.events() if it.device_type.name == "CUDA")
+    return sum(not name.startswith("Memcpy DtoH") for name in on_gpu)
 
 
 def reason(error: BaseException | None) -> str:

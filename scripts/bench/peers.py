@@ -68,6 +68,10 @@ def pytorch(inputs: Inputs, reduction: str) -> Tensor:
         options = torch.nn.LinearCrossEntropyOptions()
         operands = inputs.hidden, inputs.weight, inputs.labels
         return F.linear_cross_entropy(*operands, reduction=reduction, options=options)
+    return pytorch_unfused(inputs, reduction)
+
+
+def pytorch_unfused(inputs: Inputs, reduction: str) -> Tensor:
     logits = F.linear(inputs.hidden, inputs.weight).float()
     return F.cross_entropy(logits, inputs.labels, reduction=reduction)
 

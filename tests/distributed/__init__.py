@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.distributed.megatron_training")
+pytest.register_assert_rewrite("tests.support.megatron_training")

@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 import megatron_xent as mx
-from megatron_xent._engine import skip as _skipping
 from megatron_xent._engine.stream import Stream
-from tests.reference import make_problem
+from tests.support.reference import make_problem
 
 
 @pytest.fixture
@@ -19,11 +18,6 @@ def group(device):
     if dist.get_world_size() == 1:
         pytest.skip("needs two ranks")
     return dist.group.WORLD
-
-
-@pytest.fixture(autouse=True)
-def first_call(monkeypatch):
-    monkeypatch.setattr(_skipping, "_wary_calls", {})
 
 
 def test_budgets_that_differ_are_refused(device, group):

@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
-from tests.full_size import own_part
-from tests.reference import make_problem, uneven
+from tests.support.full_size import own_part
+from tests.support.reference import make_problem, uneven
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])

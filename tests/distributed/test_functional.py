@@ -7,13 +7,20 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
-from megatron_xent._backward import linear as _linear_gradients
+from megatron_xent._backward import products
 from megatron_xent.compat import miles, verl
-from tests import full_size, reference
-from tests.full_size import from_every_rank, own_part
-from tests.invariance import assert_invariant
-from tests.reference import ROOMY, assert_values, make_lists, make_problem, relative_error, uneven
-from tests.test_compat import FAST_LLM_CALLS, check_fast_llm
+from tests.compat.test_compat import FAST_LLM_CALLS, check_fast_llm
+from tests.support import full_size, reference
+from tests.support.full_size import from_every_rank, own_part
+from tests.support.invariance import assert_invariant
+from tests.support.reference import (
+    ROOMY,
+    assert_values,
+    make_lists,
+    make_problem,
+    relative_error,
+    uneven,
+)
 
 WIDTH = 600
 BF16 = torch.bfloat16
@@ -114,7 +121,7 @@ def test_streaming_and_skipping(device, group, monkeypatch, sequence_parallel, r
     )
     case.labels[100:130] = -100
     loss = mx.cross_entropy(case.logits(memory_budget=WIDTH * 900), case.labels)
-    monkeypatch.setattr(_linear_gradients, "matmul_into", None)  # backward has no GEMM left
+    monkeypatch.setattr(products, "matmul_into", None)  # backward has no GEMM left
     losses = reference.cross_entropy(case.exact_logits(), case.labels)
     case.compare(loss[None], losses[case.labels >= 0].mean()[None])
 
@@ -280,7 +287,7 @@ def test_the_reduction_of_dx_starts_before_the_dw_gemm(
     loss = mx.linear_cross_entropy(*case.leaves[:2], case.labels, group=group, **case.options)
     collective = "reduce_scatter_tensor" if sequence_parallel else "all_reduce"
     record(dist, collective)
-    record(_linear_gradients, "matmul_into")
+    record(products, "matmul_into")
     loss.backward()
     assert events == [("matmul_into", None), (collective, True), ("matmul_into", None)]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests import full_size
+from tests.support import full_size
 
 pytestmark = [
     pytest.mark.gpu,

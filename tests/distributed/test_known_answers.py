@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
-from tests.full_size import from_every_rank, own_part
-from tests.test_known_answers import (
+from tests.losses.test_known_answers import (
     BASE,
     BASE_DX,
     BASE_LOSS,
@@ -18,6 +17,7 @@ from tests.test_known_answers import (
     assert_gradient,
     assert_value,
 )
+from tests.support.full_size import from_every_rank, own_part
 
 
 class ShardedRows(Rows):

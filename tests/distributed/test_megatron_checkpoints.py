@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.distributed.megatron_models import (
+from tests.support.megatron_models import (
     RANKS,
     RELEASE,
     Setup,

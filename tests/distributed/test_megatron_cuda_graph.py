@@ -6,8 +6,8 @@ import pytest
 import torch
 import triton
 
-from tests.distributed import megatron_training
-from tests.distributed.megatron_models import (
+from tests.support import megatron_training
+from tests.support.megatron_models import (
     LENGTH,
     SEQUENCE_PARALLEL,
     VOCABULARY,
@@ -15,7 +15,7 @@ from tests.distributed.megatron_models import (
     needs_release,
     needs_te,
 )
-from tests.distributed.megatron_training import Trainer, assert_fused, assert_same_training
+from tests.support.megatron_training import Trainer, assert_fused, assert_same_training
 
 # isort: split
 from megatron.core import full_cuda_graph

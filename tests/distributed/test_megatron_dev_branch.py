@@ -3,7 +3,11 @@
 import pytest
 import torch
 
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_flags import announcements
+from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
+from tests.distributed.test_megatron_parity import MTP
+from tests.distributed.test_megatron_subclasses import in_layer
+from tests.support.megatron_models import (
     IS_DEV_BRANCH,
     SEQUENCE_PARALLEL,
     build_model,
@@ -11,17 +15,13 @@ from tests.distributed.megatron_models import (
     needs,
     without,
 )
-from tests.distributed.megatron_training import (
+from tests.support.megatron_training import (
     Trainer,
     assert_fused,
     assert_same_training,
     check_parity,
     watch,
 )
-from tests.distributed.test_megatron_flags import announcements
-from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
-from tests.distributed.test_megatron_parity import MTP
-from tests.distributed.test_megatron_subclasses import in_layer
 
 # isort: split
 from megatron.core.models.gpt import GPTModel

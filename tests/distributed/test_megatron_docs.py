@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.distributed.megatron_models import (
+from tests.support.doc_samples import run_sample, samples
+from tests.support.megatron_models import (
     BATCH,
     LENGTH,
     VOCABULARY,
@@ -11,7 +12,6 @@ from tests.distributed.megatron_models import (
     make_batch,
     token_weights,
 )
-from tests.doc_samples import run_sample, samples
 
 pytestmark = pytest.mark.usefixtures("megatron")
 

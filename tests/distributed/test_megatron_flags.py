@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_stock_path import hook_layer, wrap_layer
+from tests.support.megatron_models import (
     LENGTH,
     PIPELINED,
     RANKS,
@@ -20,8 +21,7 @@ from tests.distributed.megatron_models import (
     needs_ranks,
     without,
 )
-from tests.distributed.megatron_training import Trainer, is_fused, watch
-from tests.distributed.test_megatron_stock_path import hook_layer, wrap_layer
+from tests.support.megatron_training import Trainer, is_fused, watch
 
 # isort: split
 from megatron.core import parallel_state

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from tests.distributed.megatron_models import (
+from tests.support.megatron_models import (
     RANKS,
     SHARDED,
     VOCABULARY,
@@ -15,7 +15,7 @@ from tests.distributed.megatron_models import (
     token_weights,
     use_layout,
 )
-from tests.distributed.megatron_training import assert_close_in_norm
+from tests.support.megatron_training import assert_close_in_norm
 
 # isort: split
 from megatron.core import ModelParallelConfig

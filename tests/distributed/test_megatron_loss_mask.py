@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.distributed.megatron_models import (
+from tests.support.megatron_models import (
     LENGTH,
     SEQUENCE_PARALLEL,
     SHARDED,
@@ -16,11 +16,11 @@ from tests.distributed.megatron_models import (
     make_batch,
     token_weights,
 )
-from tests.distributed.megatron_training import TOLERANCES, assert_close_in_norm
+from tests.support.megatron_training import TOLERANCES, assert_close_in_norm
 
 # isort: split
-from megatron_xent._call import head as _head
 from megatron_xent._engine.stream import Stream
+from megatron_xent.kernels import kernels_for
 from megatron_xent.mcore import patch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")
@@ -45,7 +45,7 @@ def test_masked_tokens_are_skipped_unless_told_not_to(device, setup):
     mask = batch["loss_mask"]
     stock_losses, stock = step(model, batch, mask)
     patch_model(model)
-    backend = _head.backend_for(stock_losses)
+    backend = kernels_for(stock_losses)
     with mock.patch.object(backend, "summarize", wraps=backend.summarize) as summarize:
         losses, fused = step(model, batch, mask)
     assert summarize.call_args.args[0].shape[0] == mask.sum() < mask.numel()
@@ -108,7 +108,7 @@ def test_the_warm_up_of_a_cuda_graph_neither_streams_nor_skips(device, fields):
     batch["labels"][batch["loss_mask"] == 0] = -100
     mask = batch["loss_mask"]
     patch_model(model, memory_budget=4 * VOCABULARY * (model.config.hidden_size + 540))
-    backend, gradients, seen = _head.backend_for(mask), [], []
+    backend, gradients, seen = kernels_for(mask), [], []
     for changes in ({}, fields):
         vars(model.config).update(changes)
         with (

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_parity import MTP, MUP, OVERLAPPED, add_bias, case
+from tests.distributed.test_megatron_stock_path import wrap_layer
+from tests.support.megatron_models import (
     PIPELINED,
     SEQUENCE_PARALLEL,
     SHARDED,
@@ -18,15 +20,13 @@ from tests.distributed.megatron_models import (
     needs_release,
     without,
 )
-from tests.distributed.megatron_training import (
+from tests.support.megatron_training import (
     Trainer,
     assert_fused,
     assert_same_training,
     assert_stock_because,
     watch,
 )
-from tests.distributed.test_megatron_parity import MTP, MUP, OVERLAPPED, add_bias, case
-from tests.distributed.test_megatron_stock_path import wrap_layer
 
 # isort: split
 from megatron.core.models.gpt import GPTModel

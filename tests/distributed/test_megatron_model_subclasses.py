@@ -6,21 +6,6 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.distributed.megatron_models import (
-    SHARDED,
-    VOCABULARY,
-    build_model,
-    make_batch,
-    needs_release,
-    without,
-)
-from tests.distributed.megatron_training import (
-    Trainer,
-    assert_fused,
-    assert_same_training,
-    assert_stock_because,
-    watch,
-)
 from tests.distributed.test_megatron_own_loss import loss_in_forward
 from tests.distributed.test_megatron_parity import MTP
 from tests.distributed.test_megatron_stock_path import hook_layer
@@ -31,6 +16,21 @@ from tests.distributed.test_megatron_subclasses import (
     in_layer,
     in_loss_method,
     take_address,
+)
+from tests.support.megatron_models import (
+    SHARDED,
+    VOCABULARY,
+    build_model,
+    make_batch,
+    needs_release,
+    without,
+)
+from tests.support.megatron_training import (
+    Trainer,
+    assert_fused,
+    assert_same_training,
+    assert_stock_because,
+    watch,
 )
 
 # isort: split

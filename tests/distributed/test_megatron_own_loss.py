@@ -6,23 +6,23 @@ from unittest import mock
 
 import pytest
 
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
+from tests.distributed.test_megatron_parity import MTP
+from tests.distributed.test_megatron_subclasses import extend, in_loss_method
+from tests.support.megatron_models import (
     RELEASE,
     SHARDED,
     build_model,
     make_batch,
     needs_release,
 )
-from tests.distributed.megatron_training import (
+from tests.support.megatron_training import (
     Trainer,
     assert_fused,
     assert_same_training,
     assert_stock_because,
     watch,
 )
-from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
-from tests.distributed.test_megatron_parity import MTP
-from tests.distributed.test_megatron_subclasses import extend, in_loss_method
 
 # isort: split
 from megatron.core import tensor_parallel

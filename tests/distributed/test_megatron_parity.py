@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.distributed.megatron_models import (
+from tests.support.megatron_models import (
     PIPELINED,
     RANKS,
     SEQUENCE_PARALLEL,
@@ -18,7 +18,7 @@ from tests.distributed.megatron_models import (
     needs_release,
     without,
 )
-from tests.distributed.megatron_training import (
+from tests.support.megatron_training import (
     Trainer,
     assert_fused,
     assert_same_training,

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed.megatron_models import (
+from tests.support.megatron_models import (
     BATCH,
     LENGTH,
     SHARDED,
@@ -24,7 +24,7 @@ from tests.distributed.megatron_models import (
     use_layout,
     without,
 )
-from tests.distributed.megatron_training import assert_close_in_norm, is_fused, watch
+from tests.support.megatron_training import assert_close_in_norm, is_fused, watch
 
 # isort: split
 from megatron.core.models.common.language_module.language_module import LanguageModule

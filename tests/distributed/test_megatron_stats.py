@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_parity import MTP
+from tests.distributed.test_megatron_stock_path import wrap_layer
+from tests.support.megatron_models import (
     SEQUENCE_PARALLEL,
     SHARDED,
     Setup,
@@ -16,9 +18,7 @@ from tests.distributed.megatron_models import (
     token_weights,
     without,
 )
-from tests.distributed.megatron_training import watch
-from tests.distributed.test_megatron_parity import MTP
-from tests.distributed.test_megatron_stock_path import wrap_layer
+from tests.support.megatron_training import watch
 
 # isort: split
 from megatron.core import parallel_state

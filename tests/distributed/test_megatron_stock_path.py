@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_layer import ALL_OPTIONS, unsharded_losses
+from tests.support.megatron_models import (
     PIPELINED,
     RANKS,
     SEQUENCE_PARALLEL,
@@ -20,14 +21,13 @@ from tests.distributed.megatron_models import (
     needs_release,
     without,
 )
-from tests.distributed.megatron_training import (
+from tests.support.megatron_training import (
     Trainer,
     assert_same_training,
     assert_stock_because,
     call_model,
     watch,
 )
-from tests.distributed.test_megatron_layer import ALL_OPTIONS, unsharded_losses
 
 # isort: split
 from megatron.core.tensor_parallel import (

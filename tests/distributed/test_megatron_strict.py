@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_layer import make_layer, random_inputs
+from tests.distributed.test_megatron_stock_path import (
+    call_with_processor,
+    hook_layer,
+    replace_loss,
+    set_on_config,
+    subclass_layer,
+    wrap_layer,
+)
+from tests.support.megatron_models import (
     PIPELINED,
     SEQUENCE_PARALLEL,
     SHARDED,
@@ -15,16 +24,7 @@ from tests.distributed.megatron_models import (
     use_layout,
     without,
 )
-from tests.distributed.megatron_training import Trainer, assert_fused, assert_same_training, watch
-from tests.distributed.test_megatron_layer import make_layer, random_inputs
-from tests.distributed.test_megatron_stock_path import (
-    call_with_processor,
-    hook_layer,
-    replace_loss,
-    set_on_config,
-    subclass_layer,
-    wrap_layer,
-)
+from tests.support.megatron_training import Trainer, assert_fused, assert_same_training, watch
 
 # isort: split
 from megatron.core.models.common.language_module.language_module import LanguageModule

@@ -9,7 +9,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import megatron_xent as mx
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_layer import unsharded_losses
+from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
+from tests.distributed.test_megatron_parity import MTP
+from tests.distributed.test_megatron_stock_path import Halve, hook_layer
+from tests.support.megatron_models import (
     RANKS,
     SEQUENCE_PARALLEL,
     SHARDED,
@@ -20,7 +24,7 @@ from tests.distributed.megatron_models import (
     token_weights,
     without,
 )
-from tests.distributed.megatron_training import (
+from tests.support.megatron_training import (
     Trainer,
     assert_close_in_norm,
     assert_fused,
@@ -29,10 +33,6 @@ from tests.distributed.megatron_training import (
     check_parity,
     watch,
 )
-from tests.distributed.test_megatron_layer import unsharded_losses
-from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
-from tests.distributed.test_megatron_parity import MTP
-from tests.distributed.test_megatron_stock_path import Halve, hook_layer
 
 # isort: split
 from megatron.core.tensor_parallel import (

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
+from tests.distributed.test_megatron_parity import FINE_GRAINED
+from tests.support.megatron_models import (
     RANKS,
     SHARDED,
     WITH_TE,
@@ -13,7 +15,7 @@ from tests.distributed.megatron_models import (
     needs_release,
     needs_te,
 )
-from tests.distributed.megatron_training import (
+from tests.support.megatron_training import (
     TOLERANCES,
     Trainer,
     assert_fused,
@@ -21,8 +23,6 @@ from tests.distributed.megatron_training import (
     assert_stock_because,
     check_parity,
 )
-from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
-from tests.distributed.test_megatron_parity import FINE_GRAINED
 
 # isort: split
 from megatron.core.distributed import TorchFullyShardedDataParallel

@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.distributed.megatron_models import (
+from tests.distributed.test_megatron_loss_mask import step
+from tests.support.megatron_models import (
     SEQUENCE_PARALLEL,
     WITH_TE,
     build_model,
@@ -17,8 +18,7 @@ from tests.distributed.megatron_models import (
     needs,
     without,
 )
-from tests.distributed.megatron_training import TOLERANCES, assert_close_in_norm, watch
-from tests.distributed.test_megatron_loss_mask import step
+from tests.support.megatron_training import TOLERANCES, assert_close_in_norm, watch
 
 # isort: split
 from megatron.core import parallel_state

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.random_cases.draw import draw_case, seeds
-from tests.random_cases.exact import check_case
+from tests.support.random_cases.draw import draw_case, seeds
+from tests.support.random_cases.exact import check_case
 
 pytestmark = pytest.mark.usefixtures("cheap_streaming")
 

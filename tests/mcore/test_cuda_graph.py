@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.mcore.jobs import python
+from tests.support.jobs import python
 
 pytest.importorskip("megatron")
 pytest.importorskip("transformer_engine")

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.mcore.jobs import REPOSITORY, torchrun
+from tests.support.jobs import REPOSITORY, torchrun
 
 TESTS = """
 import torch.distributed as dist

@@ -3,7 +3,7 @@
 import pytest
 
 from megatron_xent.__main__ import main
-from tests.mcore.jobs import python
+from tests.support.jobs import python
 
 
 def launch(folder, source, *arguments):

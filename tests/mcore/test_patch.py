@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.mcore.jobs import PATCH, patched_tree, python
+from tests.support.jobs import PATCH, patched_tree, python
 
 pytest.importorskip("megatron")
 
@@ -21,8 +21,8 @@ dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
 from megatron.core import ModelParallelConfig
 from megatron_xent.mcore import add_arguments
-from tests.distributed.megatron_models import Setup
-from tests.distributed.megatron_training import Trainer, assert_same_training
+from tests.support.megatron_models import Setup
+from tests.support.megatron_training import Trainer, assert_same_training
 
 assert sys.modules["megatron.core"].__file__.startswith(sys.argv[1])
 fields = dataclasses.fields(ModelParallelConfig)

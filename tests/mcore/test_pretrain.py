@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.mcore.jobs import patched_tree, pretrain, python
+from tests.support.jobs import patched_tree, pretrain, python
 
 pytest.importorskip("megatron")
 

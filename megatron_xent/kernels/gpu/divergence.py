@@ -5,27 +5,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Kind, Values, ceil_div
-from megatron_xent.kernels.gpu import tile_table as _tile_table
-from megatron_xent.kernels.gpu.constants import (
-    CROSS_ENTROPY,
-    FLOOR,
-    FORWARD_KL,
-    JSD,
-    LN2,
-    LOG2_OF_ZERO,
-    LOG2E,
-    MATCH_CENTRE,
-    MATCH_DIVERGENCE_WEIGHT,
-    MATCH_LABEL_MISS,
-    MATCH_LABEL_WEIGHT,
-    MATCH_STUDENT_LOGSUMEXP,
-    MATCH_TEACHER_LOGSUMEXP,
-    REVERSE_KL,
-)
+from megatron_xent.kernels.blocks import Values
+from megatron_xent.kernels.divergences import Objective
+from megatron_xent.kernels.gpu import tile_table
+from megatron_xent.kernels.gpu.constants import FLOOR, KINDS, LN2, LOG2_OF_ZERO, LOG2E, MATCH
 from megatron_xent.kernels.gpu.instructions import fast_log2, round_to
-from megatron_xent.kernels.gpu.jit import kernel
-from megatron_xent.kernels.gpu.logit_tiles import capped, load_values, row_and_start, times_slope
+from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
+from megatron_xent.kernels.gpu.logit_tiles import (
+    Stored,
+    capped,
+    load_values,
+    row_and_start,
+    stored_arguments,
+    times_slope,
+)
+from megatron_xent.kernels.sizes import ceil_div
 
 
 @triton.jit
@@ -40,20 +34,14 @@ def _log_probs(
     return z, tl.fma(z, scale * LOG2E, -high) - (shift - high.to(tl.float64)).to(tl.float32)
 
 
-@kernel(
-    "student", "student_strides", "teacher", "teacher_strides", "out", "out_stride", "V", "kept"
-)
+@kernel("student", "teacher", "out", "out_stride", "V", "kept", **SAME_BITS)
 def _divergence(
-    student: tl.tensor,
-    student_strides: tl.tuple,
+    student: Stored,
     student_order: tl.tensor,
     student_scales: tl.tensor,
-    student_softcap: tl.tensor,
-    teacher: tl.tensor,
-    teacher_strides: tl.tuple,
+    teacher: Stored,
     teacher_order: tl.tensor,
     teacher_scales: tl.tensor,
-    teacher_softcap: tl.tensor,
     labels: tl.tensor,
     first_id: tl.tensor,
     match: tl.tensor,
@@ -74,27 +62,27 @@ def _divergence(
     columns, stride = start + tl.arange(0, BN), match_stride.to(tl.int64)
     match += row
     z, log_p = _log_probs(
-        load_values(student, student_strides, student_order, row, columns, V, False),
-        student_softcap,
+        load_values(student, student_order, row, columns, V, False),
+        student.softcap,
         columns < V,
         tl.load(student_scales + row),
-        tl.load(match + MATCH_STUDENT_LOGSUMEXP * stride),
+        tl.load(match + MATCH.STUDENT_LOGSUMEXP * stride),
     )
     teacher_z, log_t = _log_probs(
-        load_values(teacher, teacher_strides, teacher_order, row, columns, V, PROBABILITIES),
-        teacher_softcap,
+        load_values(teacher, teacher_order, row, columns, V, PROBABILITIES),
+        teacher.softcap,
         columns < V,
         tl.load(teacher_scales + row),
-        tl.load(match + MATCH_TEACHER_LOGSUMEXP * stride),
+        tl.load(match + MATCH.TEACHER_LOGSUMEXP * stride),
     )
     p, t = tl.exp2(log_p), tl.exp2(log_t)
 
     # A KL's terms include q - p, which sums to 0 and cancels either logsumexp's error.
-    if KIND == CROSS_ENTROPY:
+    if KIND == KINDS.CROSS_ENTROPY:
         terms = t * log_p * -LN2
-    elif KIND == FORWARD_KL:
+    elif KIND == KINDS.FORWARD_KL:
         terms = t * (log_t - log_p) * LN2 + (p - t)
-    elif KIND == REVERSE_KL:
+    elif KIND == KINDS.REVERSE_KL:
         ratio = (log_p - tl.where(teacher_z == FLOOR, LOG2_OF_ZERO, log_t)) * LN2
         terms = p * ratio + (t - p)
     else:
@@ -110,21 +98,23 @@ def _divergence(
         tl.store(sums + 2 * tile, tl.sum(terms))
         tl.store(sums + 2 * tile + 1, tl.sum(p * ratio) if CENTRED else 0.0)
     if out is not None:
-        weight = tl.load(match + MATCH_DIVERGENCE_WEIGHT * stride).to(tl.float32)
-        label_weight = tl.load(match + MATCH_LABEL_WEIGHT * stride).to(tl.float32)
+        weight = tl.load(match + MATCH.DIVERGENCE_WEIGHT * stride).to(tl.float32)
+        label_weight = tl.load(match + MATCH.LABEL_WEIGHT * stride).to(tl.float32)
         gradient = tl.zeros((BN,), tl.float32)
         # Branches, so that a part of weight 0 is left out even where it is NaN.
         if weight != 0:
             if CENTRED:
-                centre = tl.load(match + MATCH_CENTRE * stride).to(tl.float32)
-                gradient = p * (ratio - centre) * (weight * (1.0 - beta) if KIND == JSD else weight)
+                centre = tl.load(match + MATCH.CENTRE * stride).to(tl.float32)
+                gradient = (
+                    p * (ratio - centre) * (weight * (1.0 - beta) if KIND == KINDS.JSD else weight)
+                )
             else:
                 gradient = (p - t) * weight
         if label_weight != 0:
             at_label = columns == (tl.load(labels + row) - first_id).to(tl.int32)
-            miss = tl.load(match + MATCH_LABEL_MISS * stride).to(tl.float32)
+            miss = tl.load(match + MATCH.LABEL_MISS * stride).to(tl.float32)
             gradient += tl.where(at_label, -miss, p) * label_weight
-        gradient = tl.where(columns < kept, times_slope(gradient, z, student_softcap), 0.0)
+        gradient = tl.where(columns < kept, times_slope(gradient, z, student.softcap), 0.0)
         rounded, widened = round_to(gradient, out.dtype.element_ty)
         tl.store(out + row * out_stride + columns, rounded, columns < kept)
         tl.store(residuals + tile, tl.sum(widened - gradient))
@@ -135,47 +125,23 @@ def divergence(
     teacher: Values,
     labels: Tensor,
     match: Tensor,
-    kind: Kind,
-    beta: float,
-    *,
+    objective: Objective,
     sums: bool,
     gradient: Tensor | None,
     residual: Tensor,
 ) -> Tensor | None:
-    (rows, columns), tile = student.shape, _tile_table.DIVERGENCE_TILE
+    (rows, columns), tile = student.shape, tile_table.DIVERGENCE_TILE
     tiles = ceil_div(columns, tile.columns)
     tile_sums = residual.new_empty(rows, tiles, 2) if sums else None
     residuals = None if gradient is None else residual.new_empty(rows, tiles)
-    _divergence[(rows * tiles,)](
-        student.values,
-        student.values.stride(),
-        student.order,
-        student.scale,
-        student.softcap,
-        teacher.values,
-        teacher.values.stride(),
-        teacher.order,
-        teacher.scale,
-        teacher.softcap,
-        labels,
-        student.first_id,
-        match,
-        match.stride(0),
-        beta,
-        tile_sums,
-        gradient,
-        0 if gradient is None else gradient.stride(0),
-        residuals,
-        columns,
-        0 if gradient is None else gradient.shape[1],
-        int(kind),
-        kind.is_centred,
-        teacher.are_probabilities,
-        tile.columns,
-        num_warps=tile.warps,
-        enable_fp_fusion=False,
-    )
+    stride, kept = (0, 0) if gradient is None else (gradient.stride(0), gradient.shape[1])
+    _divergence(
+        rows * tiles, *stored_arguments(student), *stored_arguments(teacher), labels,
+        student.first_id, match, match.stride(0), objective.beta, tile_sums, gradient, stride,
+        residuals, columns, kept, int(objective.kind), objective.kind.is_centred,
+        teacher.are_probabilities, tile.columns, num_warps=tile.warps,
+    )  # fmt: skip
     if residuals is not None:
         torch.sum(residuals, 1, out=residual)
-    # In fp64, where the order that torch picks for this many rows is far below fp32's last bit.
+    # Torch's order of summation depends on the number of rows. In fp64, that can't reach fp32.
     return None if tile_sums is None else tile_sums.sum(1, dtype=torch.float64).T

@@ -5,34 +5,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import TOP_TOLERANCE, Block, Product, Values, ceil_div
-from megatron_xent.kernels.gpu import tile_table as _tile_table
-from megatron_xent.kernels.gpu.constants import (
-    COEFFICIENT_BASE,
-    COEFFICIENT_CONSTANT,
-    COEFFICIENT_LINEAR,
-    COEFFICIENT_LOG,
-    COEFFICIENT_SCALE,
-    COEFFICIENT_TOP,
-    LOG2E,
-)
+from megatron_xent.kernels.blocks import Block, Product, Values
+from megatron_xent.kernels.gpu import tile_table
+from megatron_xent.kernels.gpu.constants import COEFFICIENT, LOG2E
 from megatron_xent.kernels.gpu.gemm import (
+    Linear,
     destination,
-    gemm_launch,
+    launch_gemm,
     product_tile,
     store_tile,
     tile_position,
 )
 from megatron_xent.kernels.gpu.instructions import fast_log2, round_to
-from megatron_xent.kernels.gpu.jit import kernel
+from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import (
+    Stored,
     allowed_columns,
     capped,
     label_columns,
     load_values,
     row_and_start,
+    stored_arguments,
     times_slope,
+    with_words,
 )
+from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.tables import TOP_TOLERANCE
 
 _UNDERFLOW = tl.constexpr(-1024.0)  # any exponent whose power is 0
 
@@ -55,15 +53,15 @@ def _from_powers(
     TOLERANCE: tl.constexpr,
 ) -> tl.tensor:
     """`TOLERANCE` is None where the coefficients LOG and CONSTANT are 0."""
-    linear = _field(table, stride, COEFFICIENT_LINEAR, rows, N)[:, None]
+    linear = _field(table, stride, COEFFICIENT.LINEAR, rows, N)[:, None]
     if TOLERANCE is None:
         gradient = powers * linear
     else:
-        below = exponents - _field(table, stride, COEFFICIENT_TOP, rows, N)[:, None]
+        below = exponents - _field(table, stride, COEFFICIENT.TOP, rows, N)[:, None]
         # A confident row's gradient is smaller than the rounding error of its top exponent.
         below = tl.where(below > -TOLERANCE, 0.0, tl.maximum(below, _UNDERFLOW))
-        factor = tl.fma(below, _field(table, stride, COEFFICIENT_LOG, rows, N)[:, None], linear)
-        constant = _field(table, stride, COEFFICIENT_CONSTANT, rows, N)[:, None]
+        factor = tl.fma(below, _field(table, stride, COEFFICIENT.LOG, rows, N)[:, None], linear)
+        constant = _field(table, stride, COEFFICIENT.CONSTANT, rows, N)[:, None]
         gradient = tl.fma(powers, factor, constant)
     return gradient
 
@@ -80,7 +78,7 @@ def _from_logits(
     TOLERANCE: tl.constexpr,
 ) -> tl.tensor:
     z, to_log2 = capped(raw, softcap), tl.load(scales + rows, rows < N, other=1.0) * LOG2E
-    base = _field(table, stride, COEFFICIENT_BASE, rows, N)
+    base = _field(table, stride, COEFFICIENT.BASE, rows, N)
     exponents = tl.fma(z, to_log2[:, None], -base[:, None])
     gradient = _from_powers(tl.exp2(exponents), exponents, table, stride, rows, N, TOLERANCE)
     return times_slope(gradient, z, softcap)
@@ -109,48 +107,24 @@ def _without_skipped(
     return gradient
 
 
-@kernel("x", "x_strides", "w", "w_strides", "out", "bounds", "H")
+@kernel("x", "w", "linear", "out", "bounds", **SAME_BITS)
 def _product_gradient(
-    x: tl.tensor,
-    x_strides: tl.tuple,
-    w: tl.tensor,
-    w_strides: tl.tuple,
-    bias: tl.tensor,
-    scales: tl.tensor,
-    softcap: tl.tensor,
-    labels: tl.tensor,
-    first_id: tl.tensor,
-    bits: tl.tensor,
-    words: tl.tensor,
-    table: tl.tensor,
-    stride: tl.tensor,
-    out: tl.tensor,
-    bounds: tl.tuple,
-    residuals: tl.tensor,
-    N: tl.tensor,
-    V: tl.tensor,
-    H: tl.tensor,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    GROUP: tl.constexpr,
-    FLATTEN: tl.constexpr,
-    DTYPE: tl.constexpr,
-    PRECISION: tl.constexpr,
-    TOLERANCE: tl.constexpr,
-    WHOLE_SUMS: tl.constexpr,
-) -> None:
+    x: tl.tensor, w: tl.tensor, linear: Linear, scales: tl.tensor, first_id: tl.tensor,
+    N: tl.tensor, V: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    GROUP: tl.constexpr, FLATTEN: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+    labels: tl.tensor, bits: tl.tensor, words: tl.tensor, table: tl.tensor, stride: tl.tensor,
+    out: tl.tensor, bounds: tl.tuple, residuals: tl.tensor,
+    TOLERANCE: tl.constexpr, WHOLE_SUMS: tl.constexpr,
+) -> None:  # fmt: skip
     tiles_m, tiles_n = tl.cdiv(N, BM), tl.cdiv(V, BN)
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN):
         m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
         row, start = m * BM, n * BN
         rows = row + tl.arange(0, BM)
         label = label_columns(labels, rows, N, first_id, V)
-        is_dead = _field(table, stride, COEFFICIENT_SCALE, rows, N) == 0
-        raw = product_tile(
-            x, x_strides, w, w_strides, bias, row, start, N, V, H, BM, BN, BK, PRECISION
-        )
-        gradient = _from_logits(raw, scales, softcap, table, stride, rows, N, TOLERANCE)
+        is_dead = _field(table, stride, COEFFICIENT.SCALE, rows, N) == 0
+        raw = product_tile(x, w, linear, row, start, N, V, BM, BN, BK, PRECISION)
+        gradient = _from_logits(raw, scales, linear.softcap, table, stride, rows, N, TOLERANCE)
         gradient = _without_skipped(gradient, rows, start, label, is_dead, bits, words, N, V)
         rounded, widened = round_to(gradient, DTYPE)
         residual = tl.sum(widened if WHOLE_SUMS else widened - gradient, 1)
@@ -158,13 +132,11 @@ def _product_gradient(
         store_tile(out, bounds, row, start, N, rounded)
 
 
-@kernel("values", "strides", "out", "out_stride", "V")
+@kernel("stored", "out", "out_stride", "V")
 def _values_gradient(
-    values: tl.tensor,
-    strides: tl.tuple,
+    stored: Stored,
     order: tl.tensor,
     scales: tl.tensor,
-    softcap: tl.tensor,
     labels: tl.tensor,
     first_id: tl.tensor,
     bits: tl.tensor,
@@ -181,18 +153,18 @@ def _values_gradient(
     ADD: tl.constexpr,
     WHOLE_SUMS: tl.constexpr,
 ) -> None:
-    """`values` are raw logits, or exponentials if `scales` is None."""
+    """`stored` holds raw logits, or E if `scales` is None."""
     row, start = row_and_start(V, BN)
     rows, columns = row + tl.arange(0, 1), start + tl.arange(0, BN)[None, :]
-    loaded = load_values(values, strides, order, row, columns, V, False)
+    loaded = load_values(stored, order, row, columns, V, False)
     if scales is not None:
-        gradient = _from_logits(loaded, scales, softcap, table, stride, rows, N, TOLERANCE)
+        gradient = _from_logits(loaded, scales, stored.softcap, table, stride, rows, N, TOLERANCE)
     else:
-        is_wide: tl.constexpr = values.dtype.element_ty == tl.float32
+        is_wide: tl.constexpr = stored.raw.dtype.element_ty == tl.float32
         exponents = tl.log2(loaded) if is_wide else fast_log2(loaded)
         gradient = _from_powers(loaded, exponents, table, stride, rows, N, TOLERANCE)
     label = label_columns(labels, rows, N, first_id, V)
-    is_dead = _field(table, stride, COEFFICIENT_SCALE, rows, N) == 0
+    is_dead = _field(table, stride, COEFFICIENT.SCALE, rows, N) == 0
     gradient = _without_skipped(gradient, rows, start, label, is_dead, bits, words, N, V)
     at = out + row * out_stride + columns
     if ADD:
@@ -218,23 +190,12 @@ def softmax_gradient(
     tolerance = None if is_plain else TOP_TOLERANCE[torch.float32]
     if isinstance(block, Product):
         assert residual is not None and not add
-        tile = _tile_table.gemm_tile(block.weight)
+        tile = tile_table.gemm_tile(block.weight)
         residuals = residual.new_empty(ceil_div(out.shape[1], tile.columns), len(out))
-        grid, arguments = gemm_launch(block, tile)
-        stored, bounds = destination(out, tile)
-        _product_gradient[grid](
-            labels=labels,
-            bits=bits,
-            words=0 if bits is None else bits.shape[1],
-            table=coefficients,
-            stride=coefficients.stride(0),
-            out=stored,
-            bounds=bounds,
-            residuals=residuals,
-            TOLERANCE=tolerance,
-            WHOLE_SUMS=whole_sums,
-            **arguments,
-        )
+        launch_gemm(
+            _product_gradient, block, tile, labels, *with_words(bits), coefficients,
+            coefficients.stride(0), *destination(out, tile), residuals, tolerance, whole_sums,
+        )  # fmt: skip
         torch.sum(residuals, 0, out=residual)
     else:
         row_data = block.scale, labels, bits, coefficients
@@ -267,31 +228,14 @@ def _from_memory(
     residual: Tensor | None,
     whole_sums: bool,
 ) -> None:
-    (rows, columns), tile = block.shape, _tile_table.GRADIENT_TILE
+    (rows, columns), tile = block.shape, tile_table.GRADIENT_TILE
     tiles = ceil_div(columns, tile.columns)
     residuals = None if residual is None else residual.new_empty(tiles, rows)
-    _values_gradient[(rows * tiles,)](
-        block.values,
-        block.values.stride(),
-        block.order,
-        scales,
-        block.softcap,
-        labels,
-        block.first_id,
-        bits,
-        0 if bits is None else bits.shape[1],
-        coefficients,
-        coefficients.stride(0),
-        out,
-        out.stride(0),
-        residuals,
-        rows,
-        columns,
-        tile.columns,
-        tolerance,
-        add,
-        whole_sums,
-        num_warps=tile.warps,
-    )
+    stored, order, _ = stored_arguments(block)
+    _values_gradient(
+        rows * tiles, stored, order, scales, labels, block.first_id, *with_words(bits),
+        coefficients, coefficients.stride(0), out, out.stride(0), residuals, rows, columns,
+        tile.columns, tolerance, add, whole_sums, num_warps=tile.warps,
+    )  # fmt: skip
     if residuals is not None:
         torch.sum(residuals, 0, out=residual)

@@ -15,7 +15,7 @@ def fast_log2(x: tl.tensor) -> tl.tensor:
 def round_to(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """fp32 `x` rounded to `dtype`, and the same values as fp32 again."""
     if dtype == tl.bfloat16:
-        # Written as two casts, this converts one value at a time, on the unit that exp2 needs.
+        # Two casts would compile to scalar conversions, which compete with exp2 for the SFU.
         rounded, widened = tl.inline_asm_elementwise(
             asm="cvt.rn.bf16x2.f32 $0, $4, $3; shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;",
             constraints="=r,=r,=r,r,r",

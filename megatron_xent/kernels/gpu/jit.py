@@ -1,4 +1,4 @@
-"""Compiles a kernel once, whatever the number of tokens."""
+"""Compiles a kernel once, whatever the number of tokens, and launches it with little Python."""
 
 import inspect
 from collections.abc import Callable
@@ -7,25 +7,54 @@ from typing import Any
 import triton
 import triton.language as tl
 
+# The compiler contracts to FMAs differently in each variant of a kernel, which changes the bits.
+SAME_BITS: dict[str, Any] = {"enable_fp_fusion": False}
+
+_DRIVER, _KNOBS = triton.runtime.driver, triton.knobs.runtime
+
+
+class Kernel:
+    """Called with the grid, then the kernel's arguments in order."""
+
+    def __init__(self, function: Any, options: dict[str, Any]) -> None:
+        self.function, self._options = function, options
+        self._compiled: dict[tuple, Any] = {}
+        self._is_interpreted = not isinstance(function, triton.JITFunction)
+
+    def __call__(self, grid: int | tuple[int, int], *args: Any, **options: int) -> None:
+        x, y = (grid, 1) if isinstance(grid, int) else grid
+        # Profilers add launch hooks, which only Triton's own launch path calls.
+        hooks = _KNOBS.launch_enter_hook
+        if self._is_interpreted or getattr(hooks, "calls", hooks):
+            self.function[x, y](*args, **self._options, **options)
+            return
+        driver = _DRIVER.active
+        device = driver.get_current_device()
+        # Triton's binder says which variant these arguments need, so the cache can't disagree.
+        _, specialization, _ = self.function.device_caches[device][-1](*args)
+        key = (device, *specialization, *options.values())
+        if (compiled := self._compiled.get(key)) is None:
+            self._compiled[key] = self.function[x, y](*args, **self._options, **options)
+            return
+        stream, metadata = driver.get_current_stream(device), compiled.packed_metadata
+        compiled.run(x, y, 1, stream, compiled.function, metadata, None, None, None, *args)
+
 
 def kernel(
-    *specialized: str, jit: Callable[..., Any] = triton.jit
-) -> Callable[[Callable[..., None]], Any]:
+    *specialized: str, jit: Callable[..., Any] = triton.jit, **options: Any
+) -> Callable[[Callable[..., None]], Kernel]:
     """`triton.jit`, except that only the named arguments may cause another compilation.
 
     Triton otherwise compiles anew for each size that is 1 or a multiple of 16, and for each
-    pointer's alignment. That pays only where it makes wide loads possible.
+    pointer's alignment. That pays only where it makes wide loads possible. It always does so within
+    a tuple, so nothing that changes with the number of tokens may go into one.
     """
 
-    def decorate(function: Callable[..., None]) -> Any:
+    def decorate(function: Callable[..., None]) -> Kernel:
         parameters = inspect.signature(function).parameters
         assert set(specialized) <= set(parameters)
         values = (name for name, it in parameters.items() if it.annotation is not tl.constexpr)
         loose = [name for name in values if name not in specialized]
-        compiled = jit(function, do_not_specialize=loose)
-        if isinstance(compiled, triton.JITFunction) and compiled.cache_key:
-            # The key now covers every constant. Checking them again costs a third of each launch.
-            compiled.used_global_vals = {}
-        return compiled
+        return Kernel(jit(function, do_not_specialize=loose), options)
 
     return decorate

@@ -4,9 +4,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Block, Values, ceil_div
+from megatron_xent.kernels.blocks import Block, Values
 from megatron_xent.kernels.gpu.gemm import aligned_rows
 from megatron_xent.kernels.gpu.jit import kernel
+from megatron_xent.kernels.sizes import ceil_div
 
 _IDS, _DEPTH = 8, 512
 _TOKENS, _WEIGHT_DEPTH = 4, 1024
@@ -53,7 +54,8 @@ def listed_logits(block: Block, ids: Tensor) -> Tensor:
         return block.values[rows[:, None], nearest].float().masked_fill_(nearest != columns, 0)
     hidden, weight = aligned_rows(block.hidden), block.weight
     out = block.scale.new_empty(ids.shape)
-    _listed_logits[(len(ids) * ceil_div(ids.shape[1], _IDS),)](
+    _listed_logits(
+        len(ids) * ceil_div(ids.shape[1], _IDS),
         hidden,
         hidden.stride(0),
         weight,
@@ -99,7 +101,8 @@ def _hidden_gradient(
 
 def listed_hidden_gradient(weight: Tensor, first_id: int, ids: Tensor, values: Tensor) -> Tensor:
     out = values.new_empty(len(ids), weight.shape[1])
-    _hidden_gradient[len(ids), ceil_div(weight.shape[1], _DEPTH)](
+    _hidden_gradient(
+        (len(ids), ceil_div(weight.shape[1], _DEPTH)),
         weight,
         weight.stride(),
         first_id,
@@ -171,7 +174,8 @@ def listed_weight_gradient(
     edges = torch.arange(first_id, first_id + len(target) + 1, device=ids.device, dtype=torch.int32)
     bias_part = None if bias_grad is None else torch.empty_like(bias_grad)
     pieces = 1 if weight_grad is None else ceil_div(hidden.shape[1], _WEIGHT_DEPTH)
-    _weight_gradient[len(target), pieces](
+    _weight_gradient(
+        (len(target), pieces),
         hidden,
         hidden.stride(0),
         values,

@@ -1,9 +1,31 @@
 """What kernels do to a tile of raw logits before any loss: load it, cap it, mask it."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.gpu.constants import LOG2E
+
+
+class Stored(NamedTuple):
+    """Raw logits in memory, as a kernel takes them."""
+
+    raw: Any
+    strides: Any
+    softcap: Any
+
+
+def stored_arguments(block: Values) -> tuple[Stored, Tensor | None, Tensor]:
+    """A kernel's `stored`, `order` and `scales`."""
+    return Stored(block.values, block.values.stride(), block.softcap), block.order, block.scale
+
+
+def with_words(bits: Tensor | None) -> tuple[Tensor | None, int]:
+    """A kernel's `bits` and `words`."""
+    return bits, 0 if bits is None else bits.shape[1]
 
 
 @triton.jit
@@ -15,8 +37,7 @@ def row_and_start(V: tl.tensor, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def load_values(
-    values: tl.tensor,
-    strides: tl.tuple,
+    stored: Stored,
     order: tl.tensor,
     row: tl.tensor,
     columns: tl.tensor,
@@ -26,7 +47,7 @@ def load_values(
     """Raw logits in fp32, 0 past the last column."""
     if order is not None:
         row = tl.load(order + row)
-    at = values + row * strides[0] + columns.to(tl.int64) * strides[1]
+    at = stored.raw + row * stored.strides[0] + columns.to(tl.int64) * stored.strides[1]
     raw = tl.load(at, columns < V, other=1.0 if PROBABILITIES else 0.0).to(tl.float32)
     if PROBABILITIES:
         raw = tl.log(raw)

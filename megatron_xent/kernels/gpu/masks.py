@@ -3,9 +3,9 @@
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import ceil_div
 from megatron_xent.kernels.gpu.jit import kernel
 from megatron_xent.kernels.gpu.logit_tiles import row_and_start
+from megatron_xent.kernels.sizes import ceil_div
 
 _PACKED_COLUMNS, _MARKED_IDS = 4096, 256
 
@@ -33,8 +33,16 @@ def _pack_bits(
 
 def pack_bits(allowed: Tensor, order: Tensor | None, unrestricted: Tensor, out: Tensor) -> None:
     rows, columns = len(out), allowed.shape[1]
-    _pack_bits[(rows * ceil_div(columns, _PACKED_COLUMNS),)](
-        allowed, allowed.stride(), order, unrestricted, out, out.shape[1], columns, _PACKED_COLUMNS
+    _pack_bits(
+        rows * ceil_div(columns, _PACKED_COLUMNS),
+        allowed,
+        allowed.stride(),
+        order,
+        unrestricted,
+        out,
+        out.shape[1],
+        columns,
+        _PACKED_COLUMNS,
     )
 
 
@@ -73,6 +81,6 @@ def mark_bits(
     value: bool,
     out: Tensor,
 ) -> None:
-    _mark_bits[(len(out),)](
-        ids, starts, stops, first_id, out, out.shape[1], columns, value, _MARKED_IDS
+    _mark_bits(
+        len(out), ids, starts, stops, first_id, out, out.shape[1], columns, value, _MARKED_IDS
     )

@@ -1,85 +1,56 @@
 """Merges a row's tiles into its summary, and brings its kept exponentials to one base."""
 
-from typing import NamedTuple
-
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Block, Wanted, ceil_div
-from megatron_xent.kernels.gpu.constants import (
-    EMPTY,
-    INF,
-    LN2,
-    LOG2E,
-    SUMMARY_ARGMAX,
-    SUMMARY_BASE,
-    SUMMARY_GAP,
-    SUMMARY_LABEL,
-    SUMMARY_RESIDUAL,
-    SUMMARY_REST,
-    SUMMARY_TOP,
-    SUMMARY_TOTAL,
-)
-from megatron_xent.kernels.gpu.forward.anchors import base_of
-from megatron_xent.kernels.gpu.jit import kernel
+from megatron_xent.kernels.blocks import Block, Product
+from megatron_xent.kernels.gpu.constants import EMPTY, INF, LN2, LOG2E, SUMMARY
+from megatron_xent.kernels.gpu.forward.tile_statistics import TILE, base_of, plane, rows_to_compute
+from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import label_columns
+from megatron_xent.kernels.sizes import ceil_div
 
-_MERGE_ROWS, _MERGE_TILES = 16, 64
-_RESCALED_COLUMNS = 8192
-
-
-def tile_fields(wanted: Wanted, keeps: bool) -> tuple[bool, ...]:
-    """Which of `TileTable`'s per-tile fields exist."""
-    return True, True, keeps, wanted.entropy, wanted.argmax, wanted.total
+_ROWS, _TILES = 16, 64
+_RESCALED_COLUMNS = tl.constexpr(8192)
 
 
-class TileTable(NamedTuple):
-    """Statistics of capped, unscaled logits. All but the first are [tiles, rows]."""
+@triton.jit
+def _rescale_row(
+    exponentials: tl.tensor, tops: tl.tensor, to_log2: tl.tensor, anchor: tl.tensor,
+    base: tl.tensor, is_finite: tl.tensor, N: tl.tensor, kept_columns: tl.tensor, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Bring a row's E from its tiles' bases to its own. The pointers are to this row."""
+    BT: tl.constexpr = _RESCALED_COLUMNS // BN
+    columns_end = tl.cdiv(kept_columns, 8) * 8  # for 16-byte accesses; a slab's rows are padded
+    for start in range(0, tl.cdiv(kept_columns, BN), BT):
+        tiles = start + tl.arange(0, BT)
+        top = tl.load(tops + tiles.to(tl.int64) * N, tiles * BN < kept_columns, other=0.0)
+        factor = tl.exp2(tl.minimum(base_of(top * to_log2, anchor) - base, 0.0))
+        columns = tiles[:, None] * BN + tl.arange(0, BN)[None, :]
+        stale = (columns < columns_end) & (((factor != 1) & (top > -INF)) | ~is_finite)[:, None]
+        powers = tl.load(exponentials + columns, stale, other=0.0).to(tl.float32) * factor[:, None]
+        # Zeros keep an inf or NaN row out of dW if its gradient is 0. If not, its scale is NaN.
+        tl.store(exponentials + columns, tl.where(is_finite, powers, 0.0), stale)
 
-    label_logits: Tensor  # written only where the label is in the block
-    tops: Tensor
-    sums: Tensor  # of E, against the tile's own base
-    residuals: Tensor | None
-    gaps: Tensor | None  # the sum of E * (top - z)
-    argmaxes: Tensor | None
-    totals: Tensor | None
 
-    @classmethod
-    def new(cls, block: Block, width: int, wanted: Wanted, keeps: bool) -> "TileTable":
-        (rows, columns), exists = block.shape, tile_fields(wanted, keeps)
-        planes = iter(block.scale.new_empty(sum(exists), ceil_div(columns, width), rows))
-        fields = [next(planes) if it_exists else None for it_exists in exists]
-        return cls(block.scale.new_empty(rows), *fields)  # type: ignore[arg-type]
-
-
-@kernel()
+@kernel("exponentials", "row_stride", **SAME_BITS)
 def _merge(
-    label_logits: tl.tensor,
-    tops: tl.tensor,
-    sums: tl.tensor,
-    residuals: tl.tensor,
-    gaps: tl.tensor,
-    argmaxes: tl.tensor,
-    totals: tl.tensor,
-    scales: tl.tensor,
-    anchors: tl.tensor,
-    labels: tl.tensor,
-    first_id: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    N: tl.tensor,
-    V: tl.tensor,
-    kept_tiles: tl.tensor,
-    BN: tl.constexpr,
-    BM: tl.constexpr,
+    table: tl.tensor, scales: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor, exponentials: tl.tensor, row_stride: tl.tensor,
+    kept_columns: tl.tensor, census: tl.tensor, obeys: tl.tensor, N: tl.tensor, V: tl.tensor,
+    FIELDS: tl.constexpr, ANCHORED: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr,
     BT: tl.constexpr,
-) -> None:
-    rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
+) -> None:  # fmt: skip
+    N = rows_to_compute(N, census, obeys)
+    first_row = tl.program_id(0).to(tl.int64) * BM
+    rows = first_row + tl.arange(0, BM)
     inside, count = rows < N, tl.cdiv(V, BN)
+    tops, sums = plane(table, FIELDS, TILE.TOP, count, N), plane(table, FIELDS, TILE.SUM, count, N)
     to_log2 = tl.load(scales + rows, inside, other=1.0) * LOG2E
     anchor = tl.full((BM,), -INF, tl.float32)
-    if anchors is not None:
-        anchor = tl.load(anchors + rows, inside, other=0.0)
+    if ANCHORED:
+        anchor = tl.load(table + rows, inside, other=0.0)
 
     highest = tl.full((BT, BM), -INF, tl.float32)
     for start in range(0, count, BT):
@@ -100,107 +71,61 @@ def _merge(
         factor = tl.exp2(tl.minimum(tile_base - base[None, :], 0.0))
         tile_mass = tl.load(sums + at, present, other=0.0) * factor
         mass += tile_mass
-        if residuals is not None:
-            residual += tl.load(residuals + at, present & (tiles < kept_tiles), other=0.0) * factor
-        if gaps is not None:
+        if FIELDS & TILE.RESIDUAL:
+            residuals = plane(table, FIELDS, TILE.RESIDUAL, count, N)
+            is_kept = present & (tiles * BN < kept_columns)
+            residual += tl.load(residuals + at, is_kept, other=0.0) * factor
+        if FIELDS & TILE.GAP:
+            gaps = plane(table, FIELDS, TILE.GAP, count, N)
             gap += tl.load(gaps + at, present, other=0.0) * factor
             gap += tl.where(tile_mass > 0, tile_mass * (top[None, :] - tile_top), 0.0)
-        if argmaxes is not None:
+        if FIELDS & TILE.ARGMAX:
+            argmaxes = plane(table, FIELDS, TILE.ARGMAX, count, N)
             column = tiles * BN + tl.load(argmaxes + at, present, other=0.0).to(tl.int32)
             argmax = tl.minimum(argmax, tl.where(present & (tile_top == top[None, :]), column, V))
-        if totals is not None:
+        if FIELDS & TILE.TOTAL:
+            totals = plane(table, FIELDS, TILE.TOTAL, count, N)
             total += tl.load(totals + at, present, other=0.0)
 
     # The label's logit gets exactly the factor that the exponentials got.
     scale, rest = to_log2.to(tl.float64) * LN2, tl.sum(mass, 0).to(tl.float64)
     has_label = label_columns(labels, rows, N, first_id, V) >= 0
-    label = tl.load(label_logits + rows, has_label, other=-INF).to(tl.float64) * scale
+    label = tl.load(table + N + rows, has_label, other=-INF).to(tl.float64) * scale
     out += rows
     stride = out_stride.to(tl.int64)
-    tl.store(out + SUMMARY_REST * stride, base.to(tl.float64) * LN2 + tl.log(rest), inside)
-    tl.store(out + SUMMARY_LABEL * stride, tl.where(label * LOG2E <= EMPTY, -INF, label), inside)
-    tl.store(out + SUMMARY_TOP * stride, top.to(tl.float64) * scale, inside)
+    log_rest = base.to(tl.float64) * LN2 + tl.log(rest)
+    tl.store(out + SUMMARY.REST * stride, log_rest, inside)
+    tl.store(out + SUMMARY.LABEL * stride, tl.where(label * LOG2E <= EMPTY, -INF, label), inside)
+    tl.store(out + SUMMARY.TOP * stride, top.to(tl.float64) * scale, inside)
     mean_gap = tl.where(rest > 0, tl.sum(gap, 0).to(tl.float64) * scale / rest, 0.0)
-    tl.store(out + SUMMARY_GAP * stride, mean_gap, inside)
-    tl.store(out + SUMMARY_ARGMAX * stride, (tl.min(argmax, 0) + first_id).to(tl.float64), inside)
-    tl.store(out + SUMMARY_TOTAL * stride, tl.sum(total, 0).to(tl.float64) * scale, inside)
-    tl.store(out + SUMMARY_BASE * stride, base.to(tl.float64), inside)
-    tl.store(out + SUMMARY_RESIDUAL * stride, tl.sum(residual, 0).to(tl.float64), inside)
+    tl.store(out + SUMMARY.GAP * stride, mean_gap, inside)
+    tl.store(out + SUMMARY.ARGMAX * stride, (tl.min(argmax, 0) + first_id).to(tl.float64), inside)
+    tl.store(out + SUMMARY.TOTAL * stride, tl.sum(total, 0).to(tl.float64) * scale, inside)
+    tl.store(out + SUMMARY.BASE * stride, base.to(tl.float64), inside)
+    tl.store(out + SUMMARY.RESIDUAL * stride, tl.sum(residual, 0).to(tl.float64), inside)
 
-
-@kernel("exponentials", "row_stride")
-def _rescale(
-    exponentials: tl.tensor,
-    row_stride: tl.tensor,
-    tops: tl.tensor,
-    scales: tl.tensor,
-    anchors: tl.tensor,
-    summary: tl.tensor,
-    summary_stride: tl.tensor,
-    N: tl.tensor,
-    kept_columns: tl.tensor,
-    BN: tl.constexpr,
-    BT: tl.constexpr,
-) -> None:
-    """Touches only the rare rows that left their anchor, or are not finite."""
-    row, stride = tl.program_id(0).to(tl.int64), summary_stride.to(tl.int64)
-    anchor = tl.load(anchors + row)
-    base = tl.load(summary + SUMMARY_BASE * stride + row).to(tl.float32)
-    is_finite = tl.load(summary + SUMMARY_REST * stride + row) < INF
-    if (base != anchor) | ~is_finite:
-        to_log2 = tl.load(scales + row) * LOG2E
-        # Whole 16-byte pieces: the row's stride leaves room for them.
-        columns_end = tl.cdiv(kept_columns, 8) * 8
-        for start in range(0, tl.cdiv(kept_columns, BN), BT):
-            tiles = start + tl.arange(0, BT)
-            top = tl.load(tops + tiles.to(tl.int64) * N + row, tiles * BN < kept_columns, other=0.0)
-            factor = tl.exp2(tl.minimum(base_of(top * to_log2, anchor) - base, 0.0))
-            columns = tiles[:, None] * BN + tl.arange(0, BN)[None, :]
-            at = exponentials + row * row_stride + columns
-            stale = (columns < columns_end) & (((factor != 1) & (top > -INF)) | ~is_finite)[:, None]
-            powers = tl.load(at, stale, other=0.0).to(tl.float32) * factor[:, None]
-            # Zeros keep such a row out of dW when its gradient is 0. Otherwise its scale is NaN.
-            tl.store(at, tl.where(is_finite, powers, 0.0), stale)
+    if exponentials is not None:
+        # Only the rare rows that left their anchor, or are not finite.
+        is_stale = inside & ((base != anchor) | ~(log_rest < INF))
+        for place in range(BM * tl.max(is_stale.to(tl.int32))):
+            is_it = tl.arange(0, BM) == place
+            if tl.max((is_it & is_stale).to(tl.int32)) > 0:
+                row = first_row + place
+                _rescale_row(
+                    exponentials + row * row_stride, tops + row, tl.load(scales + row) * LOG2E,
+                    tl.load(table + row), tl.sum(tl.where(is_it, base, 0.0)),
+                    tl.max((is_it & (log_rest < INF)).to(tl.int32)) > 0, N, kept_columns, BN,
+                )  # fmt: skip
 
 
 def merge_tiles(
-    block: Block,
-    labels: Tensor,
-    anchors: Tensor | None,
-    table: TileTable,
-    width: int,
-    out: Tensor,
-    exponentials: Tensor | None,
-) -> None:
+    block: Block, labels: Tensor, table: Tensor, fields: int, width: int, out: Tensor,
+    exponentials: Tensor | None, gate: tuple[Tensor, int],
+) -> None:  # fmt: skip
     rows, columns = block.shape
-    kept_columns = 0 if exponentials is None else exponentials.shape[1]
-    _merge[(ceil_div(rows, _MERGE_ROWS),)](
-        *table,
-        block.scale,
-        anchors,
-        labels,
-        block.first_id,
-        out,
-        out.stride(0),
-        rows,
-        columns,
-        ceil_div(kept_columns, width),
-        width,
-        _MERGE_ROWS,
-        _MERGE_TILES,
-        enable_fp_fusion=False,
-    )
-    if exponentials is not None:
-        _rescale[(rows,)](
-            exponentials,
-            exponentials.stride(0),
-            table.tops,
-            block.scale,
-            anchors,
-            out,
-            out.stride(0),
-            rows,
-            kept_columns,
-            width,
-            _RESCALED_COLUMNS // width,
-        )
+    kept = (0, 0) if exponentials is None else (exponentials.stride(0), exponentials.shape[1])
+    _merge(
+        ceil_div(rows, _ROWS), table, block.scale, labels, block.first_id, out, out.stride(0),
+        exponentials, *kept, *gate, rows, columns, fields, isinstance(block, Product), width,
+        _ROWS, _TILES,
+    )  # fmt: skip

@@ -1,13 +1,13 @@
-"""What goes into the backward GEMMs, and what comes out of them."""
+"""Finishes the operands and the results of the backward GEMMs."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import ceil_div
-from megatron_xent.kernels.gpu.gemm import aligned_rows
 from megatron_xent.kernels.gpu.jit import kernel
 from megatron_xent.kernels.gpu.logit_tiles import label_columns
+from megatron_xent.kernels.interface import Correction
+from megatron_xent.kernels.sizes import ceil_div
 
 _ROWS, _DEPTH = 4, 1024
 _SLOT_ROWS, _SLOTS = 16, 16
@@ -51,83 +51,54 @@ def _add_slots(
 
 
 def add_slots(
-    slab: Tensor, first_id: int, ids: Tensor, values: Tensor, residual: Tensor | None = None
-) -> Tensor | None:
-    _add_slots[(ceil_div(len(slab), _SLOT_ROWS),)](
-        slab,
-        slab.stride(0),
-        first_id,
-        ids.contiguous(),
-        values.contiguous(),
-        residual,
-        *slab.shape,
-        ids.shape[1],
-        _SLOT_ROWS,
-        _SLOTS,
-    )
-    return residual
-
-
-@kernel("source", "strides", "w", "w_strides", "out", "H")
-def _scale_rows(
-    source: tl.tensor,
-    strides: tl.tuple,
-    scales: tl.tensor,
-    residuals: tl.tensor,
-    w: tl.tensor,
-    w_strides: tl.tuple,
-    labels: tl.tensor,
-    first_id: tl.tensor,
-    out: tl.tensor,
-    N: tl.tensor,
-    V: tl.tensor,
-    H: tl.tensor,
-    BM: tl.constexpr,
-    BH: tl.constexpr,
+    slab: Tensor, first_id: int, ids: Tensor, values: Tensor, residual: Tensor | None
 ) -> None:
+    _add_slots(
+        ceil_div(len(slab), _SLOT_ROWS), slab, slab.stride(0), first_id, ids.contiguous(),
+        values.contiguous(), residual, *slab.shape, ids.shape[1], _SLOT_ROWS, _SLOTS,
+    )  # fmt: skip
+
+
+@kernel("source", "strides", "out", "second", "second_strides", "second_out", "w", "w_strides", "H")
+def _scale_rows(
+    source: tl.tensor, strides: tl.tuple, out: tl.tensor,
+    second: tl.tensor, second_strides: tl.tuple, second_out: tl.tensor,
+    residuals: tl.tensor, w: tl.tensor, w_strides: tl.tuple, labels: tl.tensor, first_id: tl.tensor,
+    V: tl.tensor, scales: tl.tensor, N: tl.tensor, H: tl.tensor, BM: tl.constexpr, BH: tl.constexpr,
+) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     depths = (tl.program_id(1) * BH + tl.arange(0, BH)).to(tl.int64)[None, :]
-    inside = (rows < N)[:, None] & (depths < H)
+    inside, at = (rows < N)[:, None] & (depths < H), rows[:, None] * H + depths
+    scale = tl.load(scales + rows, rows < N)[:, None]
     tile = tl.load(source + rows[:, None] * strides[0] + depths * strides[1], inside).to(tl.float32)
     if residuals is not None:
-        # A rounded row of G doesn't sum to what it should, so whatever all rows of W have in common
-        # leaks into dX. Any row of W holds that part. The label's also undoes its slot's rounding.
         columns = tl.maximum(label_columns(labels, rows, N, first_id, V), 0).to(tl.int64)
         common = tl.load(w + columns[:, None] * w_strides[0] + depths * w_strides[1], inside)
         tile -= tl.load(residuals + rows, rows < N)[:, None] * common.to(tl.float32)
-    scale = tl.load(scales + rows, rows < N)[:, None]
-    tl.store(out + rows[:, None] * H + depths, tl.where(scale == 0, 0.0, tile * scale), inside)
+    tl.store(out + at, tl.where(scale == 0, 0.0, tile * scale), inside)
+    if second is not None:
+        second += rows[:, None] * second_strides[0] + depths * second_strides[1]
+        tile = tl.load(second, inside).to(tl.float32)
+        tl.store(second_out + at, tl.where(scale == 0, 0.0, tile * scale), inside)
 
 
-def scale_rows(hidden: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    out = hidden.new_empty(hidden.shape, dtype=dtype)
-    scale_rows_into(aligned_rows(hidden), scale, None, None, None, 0, out)
-    return out
+def scale_rows(
+    source: Tensor, scale: Tensor, out: Tensor, correction: Correction | None = None,
+    second: tuple[Tensor, Tensor] | None = None,
+) -> None:  # fmt: skip
+    rows, depth = source.shape
+    corrects: tuple = None, None, None, None, 0, 0
+    if correction is not None:
+        residual, weight, labels, first_id = correction
+        corrects = residual, weight, weight.stride(), labels, first_id, weight.shape[0]
+    _scale_rows(
+        (ceil_div(rows, _ROWS), ceil_div(depth, _DEPTH)), *_copy(source, out),
+        *((None, None, None) if second is None else _copy(*second)),
+        *corrects, scale, rows, depth, _ROWS, _DEPTH,
+    )  # fmt: skip
 
 
-def scale_rows_into(
-    product: Tensor,
-    scale: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    labels: Tensor | None,
-    first_id: int,
-    out: Tensor,
-) -> None:
-    rows, depth = product.shape
-    _scale_rows[ceil_div(rows, _ROWS), ceil_div(depth, _DEPTH)](
-        product,
-        product.stride(),
-        scale,
-        residual,
-        weight,
-        None if weight is None else weight.stride(),
-        labels,
-        first_id,
-        out,
-        rows,
-        0 if weight is None else len(weight),
-        depth,
-        _ROWS,
-        _DEPTH,
-    )
+def _copy(source: Tensor, out: Tensor) -> tuple[Tensor, tuple[int, ...], Tensor]:
+    if source.stride(1) != 1:  # that stride may change with N, and must not compile a new kernel
+        source = source.contiguous()
+    return source, source.stride(), out

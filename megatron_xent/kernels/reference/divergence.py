@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Kind, Match, Values
-from megatron_xent.kernels.divergences import divergence_terms, log_ratio, times
+from megatron_xent.kernels.blocks import Values
+from megatron_xent.kernels.divergences import Kind, Objective, divergence_terms, log_ratio, times
 from megatron_xent.kernels.reference.tiles import capped_logits, is_label, raw_logits, tiles
+from megatron_xent.kernels.tables import Match
 
 
 def divergence(
@@ -13,18 +14,12 @@ def divergence(
     teacher: Values,
     labels: Tensor,
     match: Tensor,
-    kind: Kind,
-    beta: float,
-    *,
+    objective: Objective,
     sums: bool,
     gradient: Tensor | None,
     residual: Tensor,
 ) -> Tensor | None:
-    """With `sums`, return [2, N] in fp64: the block's part of the divergence, and of CENTRE.
-
-    `gradient` receives the first columns of the raw logits' gradient, weighted as the `Match`
-    table says, and `residual` then what rounding added to each row's sum.
-    """
+    kind, beta = objective.kind, objective.beta
     totals = match.new_zeros(2, len(labels), dtype=torch.float64)
     for rows, columns in tiles(*student.shape):
         table = match[:, rows, None]

@@ -1,31 +1,25 @@
-"""A first look at the labels and the weight."""
+"""Sorts out the labels, and counts them."""
 
+import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import BAD, IGNORED
+from megatron_xent.kernels.interface import Labels
+from megatron_xent.kernels.tables import BAD, IGNORED, SKIP_ONE_IN, Census
 
 
 def read_labels(
-    labels: Tensor, weights: Tensor | None, ignore_index: int, vocab_size: int, like: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Labels as terms take them, whether any is BAD, how many count, and 1 over their weight."""
+    labels: Tensor, weights: Tensor | None, ignore_index: int, vocab_size: int,
+    dtype: torch.dtype, weight: Tensor | None,
+) -> Labels:  # fmt: skip
     labels = labels.long()
     counted = labels != ignore_index
-    weights = counted.to(like.dtype) if weights is None else weights.where(counted, 0)
+    weights = counted.to(dtype) if weights is None else weights.where(counted, 0)
     ids = labels.masked_fill((labels < 0) | (labels >= vocab_size), BAD)
     ids.masked_fill_(weights == 0, IGNORED)
-    total = weights.sum()
-    return (
-        ids,
-        (ids == BAD).any(),
-        (ids != IGNORED).sum(),
-        total.reciprocal().masked_fill(total == 0, 0),
-    )
-
-
-def has_large_offset(weight: Tensor) -> Tensor | int:
-    """Whether the rows share a part far larger than their differences. 0 where that is harmless.
-
-    It harms only matrix units, which truncate as they sum.
-    """
-    return 0
+    total, ignored = weights.sum(), (ids == IGNORED).sum()
+    # LARGE_OFFSET stays 0: it harms only tensor cores, which truncate as they accumulate.
+    census = ids.new_zeros(len(Census))
+    census[Census.SKIPS] = ignored * SKIP_ONE_IN >= max(len(ids), 1)
+    census[Census.COUNT], census[Census.ANY_BAD] = len(ids) - ignored, (ids == BAD).any()
+    mean_factor = total.reciprocal().masked_fill(total == 0, 0)
+    return Labels(ids, torch.ones_like(weights), mean_factor, census)

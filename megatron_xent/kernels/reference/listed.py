@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Block, Values, spans, within
+from megatron_xent.kernels.blocks import Block, Values, within
+from megatron_xent.kernels.sizes import spans
 
 _ENTRIES = 4096  # bounds the gathered rows
 
 
 def listed_logits(block: Block, ids: Tensor) -> Tensor:
-    """Raw logits, and 0 for skipped ids."""
     out = block.scale.new_zeros(ids.shape)
     for rows, places, columns in _entries(ids, block.first_id, block.shape[1]):
         if isinstance(block, Values):
@@ -38,7 +38,6 @@ def listed_weight_gradient(
     bias_grad: Tensor | None,
     add: bool,
 ) -> None:
-    """Write or add to `weight_grad`, rounding once, and add to `bias_grad`."""
     ids = ids.masked_fill(values == 0, -1)  # such a token's hidden state may be NaN
     if bias_grad is not None:
         for rows, places, columns in _entries(ids, first_id, len(bias_grad)):

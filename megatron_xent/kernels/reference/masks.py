@@ -1,14 +1,14 @@
-"""Masks as bits: column c of a block is bit c % 32 of its row's word c // 32."""
+"""Builds and reads the bits that restrict a softmax."""
 
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import ceil_div, round_up, within
+from megatron_xent.kernels.blocks import within
 from megatron_xent.kernels.reference.tiles import tiles
+from megatron_xent.kernels.sizes import ceil_div, round_up
 
 
 def pack_bits(allowed: Tensor, order: Tensor | None, unrestricted: Tensor, out: Tensor) -> None:
-    """Set the bits of a bool mask, and every bit of the `unrestricted` rows."""
     for rows, columns in tiles(len(out), allowed.shape[1]):
         tile = allowed[within(order, rows), columns] | unrestricted[rows, None]
         tile = torch.nn.functional.pad(tile, (0, round_up(tile.shape[1], 32) - tile.shape[1]))
@@ -25,7 +25,6 @@ def mark_bits(
     value: bool,
     out: Tensor,
 ) -> None:
-    """Give `value` to row i's bits for `ids[starts[i]:stops[i]]`. All hold the opposite so far."""
     lengths = stops - starts
     rows = torch.repeat_interleave(lengths)
     places = torch.arange(len(rows), device=ids.device) + (stops - lengths.cumsum(0))[rows]

@@ -1,30 +1,30 @@
 """Arithmetic on one number a token, in fp64."""
 
-from dataclasses import replace
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import (
+from megatron_xent.kernels.divergences import times
+from megatron_xent.kernels.interface import SoftmaxRows
+from megatron_xent.kernels.reference.operands import add_slots
+from megatron_xent.kernels.tables import (
     BAD,
     IGNORED,
     LN2,
     LOG2E,
     SLOT_RANGE,
     Coefficient,
+    Results,
     Softmax,
-    Statistics,
     Summary,
     Wanted,
 )
-from megatron_xent.kernels.divergences import times
 
 
 def combine(
     summaries: Tensor, labels: Tensor, like: Tensor, wanted: Wanted
-) -> tuple[Tensor, Statistics]:
-    """Merge [ranks, `Summary`, N] in rank order: the `Softmax` table, and results like `like`."""
+) -> tuple[Tensor, Results]:
     rests, tops = summaries[:, Summary.REST], summaries[:, Summary.TOP]
     rest = reduce(torch.logaddexp, rests).masked_fill(labels == BAD, torch.nan)
     label = summaries[:, Summary.LABEL].amax(0)
@@ -45,32 +45,27 @@ def combine(
         best = best.minimum(labels.double().where((label == top) & (labels >= 0), torch.inf))
         argmax = best.where((labels != IGNORED) & logsumexp.isfinite(), -1).long()
 
-    results = (
-        None if result is None else result.masked_fill(labels == IGNORED, 0).to(like.dtype)
-        for result in (log_prob, logsumexp, entropy, total)
-    )
-    return torch.stack([logsumexp, rest, label, top, gap]), replace(
-        Statistics(*results), argmax=argmax
-    )
+    def finished(result: Tensor | None) -> Tensor | None:
+        return None if result is None else result.masked_fill(labels == IGNORED, 0).to(like.dtype)
+
+    loss, own = (finished(0 - log_prob), None) if wanted.loss else (None, finished(log_prob))
+    results = Results(loss, own, finished(logsumexp), finished(entropy), finished(total), argmax)
+    return torch.stack([logsumexp, rest, label, top, gap]), results
+
+
+def weighted_sum(values: Tensor, weights: Tensor | None, factor: Tensor | None) -> Tensor:
+    total = (values if weights is None else values * weights).sum()
+    return total if factor is None else total * factor
 
 
 def coefficients(
-    summary: Tensor,
-    softmax: Tensor,
-    labels: Tensor,
-    scale: Tensor,
-    softcap: float | None,
-    upstream: Statistics,
-    largest_slot: Tensor | None,
-    defers_scale: bool,
-) -> Tensor:
-    """The `Coefficient` table of this rank, for the gradients in `upstream`.
-
-    With `defers_scale`, LINEAR is 1 and G is E itself. Otherwise SCALE is 1. It is 0 in both cases
-    for a row without a gradient. `largest_slot` bounds gradients that the caller will add to G.
-    """
+    rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None, first_id: int,
+    upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
+) -> Tensor:  # fmt: skip
+    summary, softmax, kept = rows
     zero = torch.zeros_like(softmax[0])
-    given = upstream.log_prob, upstream.logsumexp, upstream.entropy, upstream.total
+    first = upstream.log_prob if upstream.loss is None else -upstream.loss
+    given = first, upstream.logsumexp, upstream.entropy, upstream.total
     of_log_prob, of_logsumexp, of_entropy, of_total = (
         zero if gradient is None else gradient.double() for gradient in given
     )
@@ -95,7 +90,7 @@ def coefficients(
     if defers_scale:
         # The factor on p can be 0 while the label's gradient is not, and the slot divides by it.
         mass = (summary[Summary.REST] - base * LN2).exp().nan_to_num(0).clamp(min=2.0**-32)
-        # The least scale overstates the other entries, which must stay below rounding in fp64 too.
+        # A raised scale overstates the other entries. That must stay below fp64's rounding too.
         least = largest / (mass * SLOT_RANGE ** (2 if scale.dtype == torch.float64 else 1))
         row_scale, linear = least.where(linear.abs() < least, linear), row_scale
     row_scale = row_scale.where(is_live & (labels != IGNORED), 0).to(scale.dtype)
@@ -108,4 +103,7 @@ def coefficients(
     table[Coefficient.CONSTANT] = of_total * scale
     table[Coefficient.TOP] = softmax[Softmax.TOP] * LOG2E - base
     table[Coefficient.BASE] = base
+    table[Coefficient.RESIDUAL] = 0
+    if kept is not None:
+        add_slots(kept, first_id, labels[:, None], table[Coefficient.SLOT, :, None], None)
     return table

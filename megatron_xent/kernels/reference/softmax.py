@@ -1,21 +1,9 @@
 """A block's softmax statistics and their gradient."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import (
-    LN2,
-    LOG2E,
-    TOP_TOLERANCE,
-    Block,
-    Coefficient,
-    Summary,
-    Wanted,
-    ceil_div,
-    spans,
-)
+from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.reference.masks import unpack_bits
 from megatron_xent.kernels.reference.tiles import (
@@ -26,11 +14,20 @@ from megatron_xent.kernels.reference.tiles import (
     raw_logits,
     tiles,
 )
+from megatron_xent.kernels.sizes import spans
+from megatron_xent.kernels.tables import (
+    LN2,
+    LOG2E,
+    TOP_TOLERANCE,
+    Census,
+    Coefficient,
+    Summary,
+    Wanted,
+)
 
 
-def summary_bytes(weight: Tensor | None, wanted: Wanted) -> Callable[[int], int]:
-    """The scratch that `summarize` or a gradient needs for a row of so many columns."""
-    return lambda columns: 8 * ceil_div(columns, TILE_COLUMNS)
+def summary_bytes(weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
+    return 8, TILE_COLUMNS
 
 
 def summarize(
@@ -39,15 +36,12 @@ def summarize(
     bits: Tensor | None,
     wanted: Wanted,
     out: Tensor,
-    *,
     exponentials: Tensor | None = None,
     values: Tensor | None = None,
+    census: Tensor | None = None,
 ) -> None:
-    """Fill the `Summary` table `out`, over the columns that `bits` allows.
-
-    `exponentials` receives the first columns of E times the softcap's slope, with 0 at the label
-    and in rows that are not finite. `values` receives a product's raw logits.
-    """
+    if census is not None and census[Census.SKIPS]:
+        return
     for rows in spans(block.shape[0], TILE_ROWS):
         table = out[:, rows].zero_()
         table[[Summary.REST, Summary.LABEL, Summary.TOP]] = -torch.inf
@@ -110,12 +104,6 @@ def softmax_gradient(
     residual: Tensor | None,
     whole_sums: bool,
 ) -> None:
-    """Write or add G (see `Coefficient`) to `out`, with 0 at the label and where `bits` forbids.
-
-    `is_plain` promises that LOG and CONSTANT are 0. `residual` receives what rounding added to
-    each row's sum, which is nothing here: this back end's slabs are as wide as its arithmetic.
-    For 16-bit slabs, `whole_sums` asks for each row's sum as stored, in place of that difference.
-    """
     for rows, columns in tiles(*block.shape):
         logits, slope = capped_logits(block, rows, raw_logits(block, rows, columns))
         table = coefficients[:, rows, None]
@@ -139,7 +127,6 @@ def gradient_from_exponentials(
     residual: Tensor,
     whole_sums: bool,
 ) -> None:
-    """`softmax_gradient` in place, from the E that `summarize` kept without a softcap."""
     for rows, columns in tiles(*slab.shape):
         powers, table = slab[rows, columns], coefficients[:, rows, None]
         skipped = is_label(labels[rows], first_id, columns) | (table[Coefficient.SCALE] == 0)

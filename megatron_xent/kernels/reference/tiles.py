@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Block, Values, spans, within
+from megatron_xent.kernels.blocks import Block, Values, within
+from megatron_xent.kernels.sizes import spans
 
 TILE_ROWS, TILE_COLUMNS = 128, 2048
 

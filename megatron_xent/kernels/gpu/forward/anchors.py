@@ -1,51 +1,29 @@
-"""Each row's anchor: a lower bound of its maximum, known before the GEMM starts.
+"""Gives each row an anchor before the GEMM starts, so that the GEMM needs no running maximum."""
 
-Exponentials are taken against it, so the GEMM needs no running maximum.
-"""
-
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Product, ceil_div
-from megatron_xent.kernels.gpu.constants import EMPTY, HEADROOM, INF, LIFT, LOG2E
-from megatron_xent.kernels.gpu.gemm import aligned_rows
+from megatron_xent.kernels.blocks import Product
+from megatron_xent.kernels.gpu.constants import EMPTY, INF, LOG2E
+from megatron_xent.kernels.gpu.forward.tile_statistics import LIFT, rows_to_compute
 from megatron_xent.kernels.gpu.jit import kernel
-from megatron_xent.kernels.gpu.logit_tiles import allowed_columns, capped, label_columns
+from megatron_xent.kernels.gpu.logit_tiles import allowed_columns, capped, label_columns, with_words
+from megatron_xent.kernels.sizes import ceil_div
 
 _ROWS, _DEPTH = 4, 1024
 
 
-@triton.jit
-def base_of(top: tl.tensor, anchor: tl.tensor) -> tl.tensor:
-    """The base for logits whose maximum is `top`, in log2. Whole, so that rescaling is exact."""
-    base = tl.where(top > anchor + HEADROOM, tl.floor(top), anchor)
-    return tl.where((top > EMPTY) | (anchor > EMPTY), base, 0.0)
-
-
 @kernel("x", "x_stride", "w", "w_strides", "H")
 def _anchors(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    w: tl.tensor,
-    w_strides: tl.tuple,
-    bias: tl.tensor,
-    scales: tl.tensor,
-    softcap: tl.tensor,
-    labels: tl.tensor,
-    first_id: tl.tensor,
-    bits: tl.tensor,
-    words: tl.tensor,
-    out: tl.tensor,
-    N: tl.tensor,
-    V: tl.tensor,
-    H: tl.tensor,
-    BM: tl.constexpr,
-    BH: tl.constexpr,
-) -> None:
+    x: tl.tensor, x_stride: tl.tensor, w: tl.tensor, w_strides: tl.tuple, bias: tl.tensor,
+    scales: tl.tensor, softcap: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
+    bits: tl.tensor, words: tl.tensor, out: tl.tensor, census: tl.tensor, obeys: tl.tensor,
+    N: tl.tensor, V: tl.tensor, H: tl.tensor, BM: tl.constexpr, BH: tl.constexpr,
+) -> None:  # fmt: skip
+    N = rows_to_compute(N, census, obeys)
     rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     columns = label_columns(labels, rows, N, first_id, V)
-    # The label is the best bound. Where it is masked or on another rank, any column will do.
+    # The label is likely to be near the maximum. If it is masked or on another rank, any will do.
     if bits is None:
         columns = tl.maximum(columns, 0)
     else:
@@ -70,26 +48,14 @@ def _anchors(
     tl.store(out + rows, anchor, rows < N)
 
 
-def find_anchors(block: Product, labels: Tensor, bits: Tensor | None) -> Tensor:
-    """In log2. -inf for a row that has none, whose tiles then take their own maxima."""
-    hidden, weight = aligned_rows(block.hidden), block.weight
-    anchors = block.scale.new_empty(len(hidden))
-    _anchors[(ceil_div(len(hidden), _ROWS),)](
-        hidden,
-        hidden.stride(0),
-        weight,
-        weight.stride(),
-        block.bias,
-        block.scale,
-        block.softcap,
-        labels,
-        block.first_id,
-        bits,
-        0 if bits is None else bits.shape[1],
-        anchors,
-        *block.shape,
-        weight.shape[1],
-        _ROWS,
-        _DEPTH,
-    )
-    return anchors
+def find_anchors(
+    block: Product, labels: Tensor, bits: Tensor | None, table: Tensor, gate: tuple[Tensor, int]
+) -> None:
+    """-inf for a row without a usable logit, whose tiles then take their own maxima as bases."""
+    hidden, weight, bias, scale, softcap, first_id = block
+    rows = hidden.shape[0]
+    _anchors(
+        ceil_div(rows, _ROWS), hidden, hidden.stride(0), weight, weight.stride(), bias,
+        scale, softcap, labels, first_id, *with_words(bits), table, *gate,
+        rows, *weight.shape, _ROWS, _DEPTH,
+    )  # fmt: skip

@@ -1,9 +1,9 @@
-"""The forward GEMM on Hopper, with specialised warps, so that the matrix units rarely idle.
+"""The forward GEMM on Hopper, warp-specialised so that the tensor cores rarely idle.
 
-One warp loads operands into a ring of stages, and runs ahead across tiles. Two warpgroups multiply,
-each half of a tile's rows. The second ends a tile LAG steps after the first, so that most of one's
-epilogue hides behind the other's products. Taking turns at whole tiles would hide all of it, but
-those would be half the size, and L2 can't feed them fast enough.
+One warp issues TMA loads into a ring of stages, and runs ahead across tiles. Two warpgroups each
+multiply half of a tile's rows. The second finishes a tile LAG steps after the first, so that most
+of one's epilogue overlaps the other's MMAs. Ping-pong over whole tiles would overlap all of it, but
+those tiles would be half the size, and L2 can't feed them fast enough.
 
 A barrier is waited on by the parity of its phase, so no waiter may fall two phases behind.
 """
@@ -15,14 +15,15 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from megatron_xent.kernels.blocks import Product, ceil_div
-from megatron_xent.kernels.gpu import tile_table as _tile_table
+from megatron_xent.kernels.blocks import Product
+from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.constants import LOG2E
 from megatron_xent.kernels.gpu.forward.hopper_epilogue import summarize_tile
-from megatron_xent.kernels.gpu.gemm import aligned_rows, tile_position
-from megatron_xent.kernels.gpu.jit import kernel
-from megatron_xent.kernels.gpu.merge import TileTable
+from megatron_xent.kernels.gpu.forward.tile_statistics import rows_to_compute
+from megatron_xent.kernels.gpu.gemm import tile_position
+from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.tile_table import GemmTile
+from megatron_xent.kernels.sizes import ceil_div
 
 _TEAM = gl.constexpr(2)
 _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
@@ -93,14 +94,15 @@ def _compute(
     inputs: gl.tuple,
     exponentials: tma.tensor_descriptor,
     stagings: gl.shared_memory_descriptor,
-    table: gl.tuple,
+    table: gl.tensor,
+    FIELDS: gl.constexpr,
     GROUP: gl.constexpr,
     LAG: gl.constexpr,
     ME: gl.constexpr,
 ) -> None:
     xs, ws, _, freed = ring
     N, V, H = sizes
-    scales, labels, first_id, anchors = inputs
+    scales, labels, first_id = inputs
     STAGES: gl.constexpr = ws.shape[0]
     BM: gl.constexpr = xs.shape[1]
     BN: gl.constexpr = ws.shape[1]
@@ -117,7 +119,7 @@ def _compute(
         row = (m * _TEAM + ME) * BM
         rows = row + gl.arange(0, BM, gl.SliceLayout(1, layout))
         scale = gl.load(scales + rows, rows < N, other=1.0)
-        anchor = gl.load(anchors + rows, rows < N, other=0.0)
+        anchor = gl.load(table + rows, rows < N, other=0.0)
         label = gl.load(labels + rows, rows < N, other=-1)
         for step in range(1, steps):
             previous = stage
@@ -140,31 +142,27 @@ def _compute(
         turn += 1
         summarize_tile(
             raw, row, n, scale * LOG2E, anchor, label, needs_masking,
-            exponentials, stagings.index(ME), table, N, V,
+            exponentials, stagings.index(ME), table, N, V, FIELDS,
         )  # fmt: skip
     if exponentials is not None:
         tma.store_wait(0)
 
 
-@kernel("x", "w", "exponentials", jit=gluon.jit)
+@kernel("x", "w", "exponentials", jit=gluon.jit, num_warps=4, **SAME_BITS)
 def _summarize_on_hopper(
     x: tma.tensor_descriptor,
     w: tma.tensor_descriptor,
     scales: gl.tensor,
     labels: gl.tensor,
     first_id: gl.tensor,
-    anchors: gl.tensor,
     exponentials: tma.tensor_descriptor,
-    label_logits: gl.tensor,
-    tops: gl.tensor,
-    sums: gl.tensor,
-    residuals: gl.tensor,
-    gaps: gl.tensor,
-    argmaxes: gl.tensor,
-    totals: gl.tensor,
+    table: gl.tensor,
+    census: gl.tensor,
+    obeys: gl.tensor,
     N: gl.tensor,
     V: gl.tensor,
     H: gl.tensor,
+    FIELDS: gl.constexpr,
     STAGES: gl.constexpr,
     GROUP: gl.constexpr,
     LAG: gl.constexpr,
@@ -178,7 +176,7 @@ def _summarize_on_hopper(
     stagings = gl.allocate_shared_memory(gl.bfloat16, [_TEAM, BM, BN // 2], x.layout)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    # Passed when the first warpgroup has issued the last product of a tile.
+    # Signalled when the first warpgroup has issued the last MMA of a tile.
     issued = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), 1)
@@ -186,19 +184,18 @@ def _summarize_on_hopper(
     mbarrier.init(issued, 1)
     hopper.fence_async_shared()
 
-    ring, sizes, inputs = (xs, ws, filled, freed), (N, V, H), (scales, labels, first_id, anchors)
+    ring, inputs = (xs, ws, filled, freed), (scales, labels, first_id)
+    sizes = rows_to_compute(N, census, obeys), V, H
     # Spelled out twice, because a variable can't hold a None or a constant.
     gl.warp_specialize(
         [
             (_compute, (
-                ring, issued, sizes, inputs, exponentials, stagings,
-                (label_logits, tops, sums, residuals, gaps, argmaxes, totals),
-                GROUP, LAG, gl.constexpr(0),
+                ring, issued, sizes, inputs, exponentials, stagings, table,
+                FIELDS, GROUP, LAG, gl.constexpr(0),
             )),
             (_compute, (
-                ring, issued, sizes, inputs, exponentials, stagings,
-                (label_logits, tops, sums, residuals, gaps, argmaxes, totals),
-                GROUP, LAG, gl.constexpr(1),
+                ring, issued, sizes, inputs, exponentials, stagings, table,
+                FIELDS, GROUP, LAG, gl.constexpr(1),
             )),
             (_load, (x, w, ring, sizes, GROUP)),
         ],
@@ -208,36 +205,23 @@ def _summarize_on_hopper(
 
 
 def summarize_on_hopper(
-    block: Product,
-    tile: GemmTile,
-    labels: Tensor,
-    anchors: Tensor,
-    exponentials: Tensor | None,
-    table: TileTable,
-) -> None:
-    """`_summarize_product` for addressable bf16 weights, without a bias, a softcap or a mask."""
+    block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None, table: Tensor,
+    fields: int, gate: tuple[Tensor, int],
+) -> None:  # fmt: skip
+    """`summarize_product` for bf16 operands that TMA can address, with no bias, softcap or mask."""
     (rows, columns), weight, warpgroups = block.shape, block.weight, tile.warpgroups
     assert warpgroups is not None
     height = tile.rows // _TEAM.value
     tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-    _summarize_on_hopper[(min(tiles, _tile_table.gpu_of(weight.device).multiprocessors),)](
-        _descriptor(aligned_rows(block.hidden), height, tile.depth),
+    _summarize_on_hopper(
+        min(tiles, tile_table.gpu_of(weight.device).sms),
+        _descriptor(block.hidden, height, tile.depth),
         _descriptor(weight, tile.columns, tile.depth),
-        block.scale,
-        labels,
-        block.first_id,
-        anchors,
+        block.scale, labels, block.first_id,
         None if exponentials is None else _descriptor(exponentials, height, tile.columns // 2),
-        *table,
-        rows,
-        columns,
-        weight.shape[1],
-        warpgroups.stages,
-        warpgroups.group,
-        warpgroups.lag,
-        num_warps=4,
-        enable_fp_fusion=False,
-    )
+        table, *gate, rows, columns, weight.shape[1], fields,
+        warpgroups.stages, warpgroups.group, warpgroups.lag,
+    )  # fmt: skip
 
 
 def _descriptor(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:

@@ -1,12 +1,18 @@
-"""What one warpgroup does with its tile of logits: `_summary`'s arithmetic, in the same order."""
+"""What one warpgroup does with its tile of logits: `general`'s arithmetic, in the same order."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from megatron_xent.kernels.gpu.constants import FLOOR, INF
-from megatron_xent.kernels.gpu.forward.anchors import base_of
+from megatron_xent.kernels.gpu.constants import FLOOR
+from megatron_xent.kernels.gpu.forward.tile_statistics import (
+    TILE,
+    base_of,
+    first_at_top,
+    plane,
+    without_label,
+)
 from megatron_xent.kernels.gpu.instructions import round_to
 
 
@@ -50,31 +56,28 @@ def summarize_tile(
     needs_masking: gl.tensor,
     exponentials: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
-    table: gl.tuple,
+    table: gl.tensor,
     N: gl.tensor,
     V: gl.tensor,
+    FIELDS: gl.constexpr,
 ) -> None:
-    label_logits, tops, sums, residuals, gaps, argmaxes, totals = table
     BM: gl.constexpr = z.shape[0]
     BN: gl.constexpr = z.shape[1]
     rows = row + gl.arange(0, BM, gl.SliceLayout(1, z.type.layout))
     places = gl.arange(0, BN, gl.SliceLayout(0, z.type.layout))[None, :]
-    start, at, inside = n * BN, n.to(gl.int64) * N + rows, rows < N
-    if totals is not None:
-        gl.store(totals + at, gl.sum(z, 1), inside)
+    start, at, inside, tiles = n * BN, n.to(gl.int64) * N + rows, rows < N, gl.cdiv(V, BN)
+    if FIELDS & TILE.TOTAL:
+        gl.store(plane(table, FIELDS, TILE.TOTAL, tiles, N) + at, gl.sum(z, 1), inside)
     if needs_masking:
-        at_label = places == (label - start)[:, None]
-        has_label = (label >= start) & (label < start + BN)
-        gl.store(label_logits + rows, gl.sum(gl.where(at_label, z, 0.0), 1), has_label)
-        z = gl.where(at_label | (places >= V - start), -INF, z)
+        z = without_label(z, places, label - start, V - start, table + N + rows)
 
     top = gl.max(z, 1)
-    if argmaxes is not None:
-        first = gl.min(gl.where(z == top[:, None], places, BN), 1)
-        gl.store(argmaxes + at, first.to(gl.float32), inside)
+    if FIELDS & TILE.ARGMAX:
+        first = first_at_top(z, top, places)
+        gl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
     base = base_of(top * to_log2, anchor)
 
-    # Shared memory has room for half a tile of E, which leaves while the other half is computed.
+    # Shared memory has room for half a tile of E, so TMA stores one while the other is computed.
     halves = z.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
     powers: gl.tuple = ()
     weighted: gl.tuple = ()
@@ -83,7 +86,7 @@ def summarize_tile(
         half = halves[side]
         power = gl.exp2(gl.fma(half, _per_row(to_log2, half), _per_row(-base, half)))
         powers += (power,)
-        if gaps is not None:
+        if FIELDS & TILE.GAP:
             below = gl.minimum(_per_row(gl.maximum(top, FLOOR), half) - half, -FLOOR)
             weighted += (power * below,)
         if exponentials is not None:
@@ -91,7 +94,7 @@ def summarize_tile(
             kept += (widened,)
         if side == 1:
             total = _row_sums(powers, z)
-            if gaps is not None:
+            if FIELDS & TILE.GAP:
                 gap = _row_sums(weighted, z)
             if exponentials is not None:
                 residual = _row_sums(kept, z) - total
@@ -99,9 +102,9 @@ def summarize_tile(
             _store(exponentials, staging, row, start + side * (BN // 2), rounded)
 
     # Last, because the fence in `_store` would wait for them.
-    gl.store(tops + at, top, inside)
-    gl.store(sums + at, total, inside)
-    if gaps is not None:
-        gl.store(gaps + at, gap, inside)
+    gl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
+    gl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
+    if FIELDS & TILE.GAP:
+        gl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, gap, inside)
     if exponentials is not None:
-        gl.store(residuals + at, residual, inside)
+        gl.store(plane(table, FIELDS, TILE.RESIDUAL, tiles, N) + at, residual, inside)

@@ -1,0 +1,42 @@
+"""Writes the gradient of dense logits, with no other buffer of that size."""
+
+from torch import Tensor
+
+from megatron_xent._backward.gradient import FinishedGradient, InputGradients, LogitGradient
+from megatron_xent._call.head import Head
+from megatron_xent.kernels.blocks import Block
+
+
+class DenseGradients:
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self._values_grad: Tensor | None = None
+
+    def block(self) -> Block:
+        return self.head.block()
+
+    def add(self, gradient: LogitGradient, last: bool) -> None:
+        assert gradient.rows is None
+        real, adds = slice(0, self.head.shard.columns), self._values_grad is not None
+        if self._values_grad is None:
+            self._values_grad = self.head.source.new_empty(self.head.tokens, self.head.shard.width)
+            if real.stop < self.head.shard.width:
+                self._values_grad[:, real.stop :] = 0
+        if real.stop and self.head.tokens:
+            gradient.compute(real, self._values_grad[:, real], adds)
+
+    def add_listed(self, ids: Tensor, values: Tensor, last: bool) -> None:
+        real = self._zeros_or_sum()[:, : self.head.shard.columns]
+        if real.numel():
+            self.head.kernels.add_slots(real, self.head.shard.first_id, ids, values, None)
+
+    def add_finished(self, gradient: FinishedGradient) -> None:
+        raise NotImplementedError("dense logits are in memory already, so they are never streamed")
+
+    def finish(self) -> InputGradients:
+        return self._zeros_or_sum().view(self.head.source.shape), None, None
+
+    def _zeros_or_sum(self) -> Tensor:
+        if self._values_grad is None:
+            self._values_grad = self.head.source.new_zeros(self.head.tokens, self.head.shard.width)
+        return self._values_grad

@@ -1,0 +1,55 @@
+"""Forward in order: the anchors, the kernel that suits the block, and the merge of its tiles."""
+
+import torch
+from torch import Tensor
+
+from megatron_xent.kernels.blocks import Block, Product, Values
+from megatron_xent.kernels.gpu import tile_table
+from megatron_xent.kernels.gpu.forward.anchors import find_anchors
+from megatron_xent.kernels.gpu.forward.general import summarize_product, summarize_values
+from megatron_xent.kernels.gpu.forward.tile_statistics import tile_fields
+from megatron_xent.kernels.gpu.gemm import aligned_rows, is_addressable
+from megatron_xent.kernels.gpu.merge import merge_tiles
+from megatron_xent.kernels.gpu.tile_table import GemmTile
+from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.tables import Wanted
+
+
+def summary_bytes(weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
+    tile = tile_table.SUMMARY_TILE if weight is None else tile_table.gemm_tile(weight)
+    return 4 * tile_fields(wanted, keeps=weight is not None).bit_count(), tile.columns
+
+
+def summarize(
+    block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
+    exponentials: Tensor | None = None, values: Tensor | None = None, census: Tensor | None = None,
+) -> None:  # fmt: skip
+    (rows, columns), fields = block.shape, tile_fields(wanted, exponentials is not None)
+    tile = tile_table.gemm_tile(block.weight) if isinstance(block, Product) else None
+    width = (tile or tile_table.SUMMARY_TILE).columns
+    table = block.scale.new_empty(2 + fields.bit_count() * ceil_div(columns, width), rows)
+    # A run-time switch and not None, so that one compiled kernel serves with and without a census.
+    gate = (labels, 0) if census is None else (census, 1)
+    if isinstance(block, Values):
+        summarize_values(block, labels, bits, table, fields)
+    else:
+        assert tile is not None
+        if (hidden := aligned_rows(block.hidden)) is not block.hidden:
+            block = block._replace(hidden=hidden)
+        find_anchors(block, labels, bits, table, gate)
+        if bits is None and values is None and suits_warpgroups(block, tile):
+            from megatron_xent.kernels.gpu.forward import hopper  # only Triton 3.6 can import it
+
+            hopper.summarize_on_hopper(block, tile, labels, exponentials, table, fields, gate)
+        else:
+            stored = values if exponentials is None else exponentials
+            summarize_product(block, tile, labels, bits, stored, table, fields, gate)
+    merge_tiles(block, labels, table, fields, width, out, exponentials, gate)
+
+
+def suits_warpgroups(block: Product, tile: GemmTile) -> bool:
+    """Whether `hopper` can compute this product."""
+    weight = block.weight
+    is_plain = weight.dtype == torch.bfloat16 and block.bias is None and block.softcap is None
+    is_hopper = tile.warpgroups is not None and tile_table.gpu_of(weight.device).major == 9
+    return is_hopper and is_plain and tile_table.has_gluon() and is_addressable(weight, 8)

@@ -1,0 +1,80 @@
+"""The table in which forward leaves each tile's statistics, and the steps both epilogues share.
+
+It is [2 + fields * tiles, N] in fp32: each row's anchor, its label's logit, and then one plane of
+[tiles, N] for each field that is wanted. Logits in it are capped, but not scaled.
+"""
+
+from enum import IntEnum
+
+import triton
+import triton.language as tl
+
+from megatron_xent.kernels.gpu.constants import CENSUS, EMPTY, INF, fields
+from megatron_xent.kernels.tables import Wanted
+
+# A row's anchor is floor(one of its logits) + LIFT, in log2. A tile whose maximum exceeds the
+# anchor by HEADROOM takes a base of its own. The two centre the usual E in bf16's range, and leave
+# room for the gradient's factors.
+LIFT, HEADROOM = tl.constexpr(32.0), tl.constexpr(48.0)
+
+
+class TileField(IntEnum):
+    """Bits of a kernel's FIELDS."""
+
+    TOP = 1
+    SUM = 2  # of E, against the tile's own base
+    RESIDUAL = 4
+    GAP = 8  # the sum of E * (TOP - z)
+    ARGMAX = 16
+    TOTAL = 32
+
+
+TILE = fields(TileField)
+
+
+def tile_fields(wanted: Wanted, keeps: bool) -> int:
+    optional = TileField.RESIDUAL * keeps + TileField.GAP * wanted.entropy
+    optional += TileField.ARGMAX * wanted.argmax + TileField.TOTAL * wanted.total
+    return TileField.TOP + TileField.SUM + optional
+
+
+@triton.jit
+def plane(
+    table: tl.tensor, FIELDS: tl.constexpr, FIELD: tl.constexpr, tiles: tl.tensor, N: tl.tensor
+) -> tl.tensor:
+    """Where a field starts: after those of lower bits."""
+    LOW: tl.constexpr = FIELDS & (FIELD - 1)
+    PLACE: tl.constexpr = LOW % 2 + LOW // 2 % 2 + LOW // 4 % 2 + LOW // 8 % 2 + LOW // 16
+    return table + (2 + PLACE * tiles).to(tl.int64) * N
+
+
+@triton.jit
+def base_of(top: tl.tensor, anchor: tl.tensor) -> tl.tensor:
+    """The base for logits whose maximum is `top`, in log2. An integer, so rescaling is exact."""
+    base = tl.where(top > anchor + HEADROOM, tl.floor(top), anchor)
+    return tl.where((top > EMPTY) | (anchor > EMPTY), base, 0.0)
+
+
+@triton.jit
+def rows_to_compute(N: tl.tensor, census: tl.tensor, obeys: tl.tensor) -> tl.tensor:
+    """N, or 0 if the kernel obeys a census that says SKIPS."""
+    return tl.where(tl.load(census + CENSUS.SKIPS) * obeys != 0, 0, N)
+
+
+@triton.jit
+def without_label(
+    z: tl.tensor, places: tl.tensor, label: tl.tensor, end: tl.tensor, label_logits: tl.tensor
+) -> tl.tensor:
+    """Store the labels' logits, and put -inf there and from `end` on. Columns are the tile's own.
+
+    With the label out of the sums, 1 - p is a sum and not a difference.
+    """
+    at_label = places == label[:, None]
+    has_label = (label >= 0) & (label < z.shape[1])
+    tl.store(label_logits, tl.sum(tl.where(at_label, z, 0.0), 1), has_label)
+    return tl.where(at_label | (places >= end), -INF, z)
+
+
+@triton.jit
+def first_at_top(z: tl.tensor, top: tl.tensor, places: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(z == top[:, None], places, z.shape[1]), 1).to(tl.float32)

@@ -1,0 +1,150 @@
+"""The contract of each primitive. The modules `reference` and `gpu` both fulfil it.
+
+Every primitive is local to one rank. Labels and ids are global. `bits` is a mask in which column
+c of a block is bit c % 32 of its row's word c // 32.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from megatron_xent.kernels.blocks import Block, Values
+from megatron_xent.kernels.divergences import Objective
+from megatron_xent.kernels.tables import Results, Wanted
+
+
+class Labels(NamedTuple):
+    ids: Tensor  # [N] int64: a global id, IGNORED or BAD
+    ones: Tensor  # [N], the scale at temperature 1: writing it here saves a launch
+    mean_factor: Tensor  # 1 over the summed weight of the counted tokens, or 0 if there is none
+    census: Tensor
+
+
+class SoftmaxRows(NamedTuple):
+    """What a softmax's forward leaves for its backward."""
+
+    summary: Tensor  # this rank's `Summary` table
+    softmax: Tensor  # the `Softmax` table
+    kept: Tensor | None  # a slab of E
+
+
+class Correction(NamedTuple):
+    """Rounding shifts G's row sum by `residual`, which leaks W's common part into dX.
+
+    Subtracting `residual * W[label]` cancels it. Where the label is on another rank, row 0 serves.
+    """
+
+    residual: Tensor
+    weight: Tensor
+    labels: Tensor
+    first_id: int
+
+
+class Kernels(Protocol):
+    def slab_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What E and G are stored as, for inputs of `dtype`."""
+
+    def summary_bytes(self, weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
+        """`summarize` or a gradient needs so many bytes of scratch a row, for so many columns."""
+
+    def read_labels(
+        self, labels: Tensor, weights: Tensor | None, ignore_index: int, vocab_size: int,
+        dtype: torch.dtype, weight: Tensor | None,
+    ) -> Labels:  # fmt: skip
+        """Sort out [N] labels and their `weights`. LARGE_OFFSET is of `weight`, or 0 without it."""
+
+    def summarize(
+        self, block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
+        exponentials: Tensor | None = None, values: Tensor | None = None,
+        census: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        """Fill the `Summary` table `out`, over the columns that `bits` allows.
+
+        `exponentials` receives the first columns of E times the softcap's slope, with 0 at the
+        label and in rows that are not finite. `values` receives a product's raw logits instead.
+        If a product's `census` says SKIPS, nothing is computed. The host does not wait to see.
+        """
+
+    def combine(
+        self, summaries: Tensor, labels: Tensor, like: Tensor, wanted: Wanted
+    ) -> tuple[Tensor, Results]:
+        """Merge [ranks, `Summary`, N] in rank order: the `Softmax` table, and the results."""
+
+    def weighted_sum(self, values: Tensor, weights: Tensor | None, factor: Tensor | None) -> Tensor:
+        """sum(values * weights) * factor."""
+
+    def coefficients(
+        self, rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None,
+        first_id: int, upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
+    ) -> Tensor:  # fmt: skip
+        """This rank's `Coefficient` table. If `rows.kept` is given, also fill its labels' slots.
+
+        With `defers_scale`, LINEAR is 1 and G is E itself. Otherwise SCALE is 1. SCALE is 0 for a
+        row without a gradient. `largest_slot` bounds gradients that the caller will add to G.
+        """
+
+    def softmax_gradient(
+        self, block: Block, labels: Tensor, bits: Tensor | None, coefficients: Tensor,
+        is_plain: bool, out: Tensor, add: bool, residual: Tensor | None, whole_sums: bool,
+    ) -> None:  # fmt: skip
+        """Write or add G to `out`, with 0 at the label and where `bits` forbids.
+
+        `is_plain` promises that LOG and CONSTANT are 0. `residual` receives each row's residual,
+        or with `whole_sums` its sum as stored.
+        """
+
+    def gradient_from_exponentials(
+        self, slab: Tensor, labels: Tensor, first_id: int, coefficients: Tensor, residual: Tensor,
+        whole_sums: bool,
+    ) -> None:  # fmt: skip
+        """`softmax_gradient` in place, from the E that `summarize` kept without a softcap."""
+
+    def add_slots(
+        self, slab: Tensor, first_id: int, ids: Tensor, values: Tensor, residual: Tensor | None
+    ) -> None:
+        """Add `values` [N, K] at the `ids` within the slab, and their rounding to `residual`."""
+
+    def scale_rows(
+        self, source: Tensor, scale: Tensor, out: Tensor, correction: Correction | None = None,
+        second: tuple[Tensor, Tensor] | None = None,
+    ) -> None:  # fmt: skip
+        """out = scale[:, None] * (source - correction), and 0 in rows of scale 0, even from NaN.
+
+        `second` is another (source, out) of the same shape, to be scaled in the same launch.
+        """
+
+    def divergence(
+        self, student: Values, teacher: Values, labels: Tensor, match: Tensor,
+        objective: Objective, sums: bool, gradient: Tensor | None, residual: Tensor,
+    ) -> Tensor | None:  # fmt: skip
+        """With `sums`, return [2, N] in fp64: the block's part of the divergence, and of CENTRE.
+
+        `gradient` receives the first columns of the raw logits' gradient, weighted as the `Match`
+        table says, and `residual` then each row's residual.
+        """
+
+    def listed_logits(self, block: Block, ids: Tensor) -> Tensor:
+        """Raw logits at [N, K] ids, and 0 for ids outside the block."""
+
+    def listed_hidden_gradient(
+        self, weight: Tensor, first_id: int, ids: Tensor, values: Tensor
+    ) -> Tensor:
+        """dX, where `values` is the gradient of the raw logits at `ids`."""
+
+    def listed_weight_gradient(
+        self, hidden: Tensor, first_id: int, ids: Tensor, values: Tensor,
+        weight_grad: Tensor | None, bias_grad: Tensor | None, add: bool,
+    ) -> None:  # fmt: skip
+        """Likewise: write or add to `weight_grad`, rounding once, and add to `bias_grad`."""
+
+    def pack_bits(
+        self, allowed: Tensor, order: Tensor | None, unrestricted: Tensor, out: Tensor
+    ) -> None:
+        """Set the bits of a bool mask, and every bit of the `unrestricted` rows."""
+
+    def mark_bits(
+        self, ids: Tensor, starts: Tensor, stops: Tensor, first_id: int, columns: int,
+        value: bool, out: Tensor,
+    ) -> None:  # fmt: skip
+        """Give `value` to row i's bits for `ids[starts[i]:stops[i]]`. All hold the opposite."""

@@ -1,0 +1,115 @@
+"""The per-token numbers that pass between kernels. docs/algorithm.md defines the symbols.
+
+A table is a [fields, rows] tensor, whose fields an integer enum names.
+"""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LOG2E = math.log2(math.e)
+LN2 = math.log(2)
+
+# Labels below zero. A row without a label still counts; a bad row gives NaN.
+NO_LABEL, IGNORED, BAD = -1, -2, -3
+
+# Ignored tokens leave the GEMMs if one in so many is ignored. Fewer don't repay the gather.
+SKIP_ONE_IN = 32
+
+# A row's scale is kept large enough that its slot is at most this many times the sum of its E.
+SLOT_RANGE = 2.0**30
+
+# An E of this dtype whose log2 is so close to the row's maximum is that maximum, rounded.
+TOP_TOLERANCE = {torch.bfloat16: 2.0**-7.4, torch.float32: 2.0**-16, torch.float64: 2.0**-44}
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class Census(IntEnum):
+    """What the host has to know about a call's inputs: a vector of int64."""
+
+    SKIPS = 0  # 1 if enough tokens are ignored to leave them out
+    COUNT = 1  # of the tokens that are not ignored
+    ANY_BAD = 2
+    LARGE_OFFSET = 3  # 1 if W's rows share a part far larger than their differences
+
+
+class Wanted(NamedTuple):
+    """The optional results of a softmax."""
+
+    entropy: bool = False
+    argmax: bool = False
+    total: bool = False
+    shard_max: bool = False  # needs `argmax`
+    loss: bool = False  # in place of `log_prob`
+
+
+class Results(NamedTuple):
+    """What a term computes for each token, or the upstream gradients of that."""
+
+    loss: Tensor | None = None
+    log_prob: Tensor | None = None
+    logsumexp: Tensor | None = None
+    entropy: Tensor | None = None
+    total: Tensor | None = None  # the sum of the logits, for label smoothing
+    argmax: Tensor | None = None
+    shard_max: Tensor | None = None  # this rank's largest logit
+    shard_argmax: Tensor | None = None  # and its column
+    listed: Tensor | None = None  # [N, K] logits
+    divergence: Tensor | None = None
+    label_loss: Tensor | None = None
+
+
+class Summary(IntEnum):
+    """One rank's softmax statistics, in fp64. "The rest" is every column but the label's."""
+
+    REST = 0  # logsumexp of the rest
+    LABEL = 1  # the label's logit, or -inf where another rank has it
+    TOP = 2  # the largest logit of the rest
+    GAP = 3  # the mean of TOP - z under the softmax of the rest
+    ARGMAX = 4  # the lowest id whose logit is TOP
+    TOTAL = 5  # the sum of all logits
+    BASE = 6  # the row's exponentials are E = 2 ** (z * log2(e) - BASE)
+    RESIDUAL = 7  # what rounding added to the sum of the kept E
+
+
+class Softmax(IntEnum):
+    """The same over all ranks, in fp64. TOP and GAP now include the label."""
+
+    LOGSUMEXP = 0
+    REST = 1
+    LABEL = 2
+    TOP = 3
+    GAP = 4
+
+
+class Coefficient(IntEnum):
+    """A row's gradient is SCALE * G, where G is SLOT at the label and elsewhere
+
+    softcap's slope * (E * (LINEAR + LOG * (log2(E) - TOP)) + CONSTANT).
+    """
+
+    SCALE = 0
+    SLOT = 1
+    LINEAR = 2
+    LOG = 3
+    CONSTANT = 4
+    TOP = 5
+    BASE = 6
+    RESIDUAL = 7  # of a kept slab, once its slots are filled
+
+
+class Match(IntEnum):
+    """What a divergence needs to know of a whole row, and its gradient's weights. In fp64."""
+
+    STUDENT_LOGSUMEXP = 0
+    TEACHER_LOGSUMEXP = 1
+    CENTRE = 2  # the student's mean of the log-ratio that the gradient is centred on
+    DIVERGENCE_WEIGHT = 3
+    LABEL_WEIGHT = 4
+    LABEL_MISS = 5  # 1 - p at the label, formed without cancellation

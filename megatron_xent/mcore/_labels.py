@@ -1,0 +1,81 @@
+"""Megatron's labels and loss mask as tokens, counted ahead of the decoder if possible."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from megatron_xent._call.arguments import INTEGERS, check_tensor
+from megatron_xent._call.logits import Logits, budget_of, per_token_input, shard_of, token_shape
+from megatron_xent._call.shard import Shard
+from megatron_xent._call.tokens import Tokens, take_census
+from megatron_xent._engine.saved import without_selective_checkpointing
+from megatron_xent.kernels.tables import accumulator_dtype
+
+IGNORE_INDEX = -1
+
+
+class EarlyCount(NamedTuple):
+    """Labels that were counted before the decoder ran, so that reading the count waits for none
+    of its kernels."""
+
+    given: Tensor
+    loss_mask: Tensor | None
+    versions: list[int]
+    labels: Tensor  # without masked outliers
+    skips: bool
+    tokens: Tokens
+
+    def is_of(self, labels: Tensor, loss_mask: Tensor | None) -> bool:
+        is_same = (labels is self.given or labels is self.labels) and loss_mask is self.loss_mask
+        return is_same and self.versions == versions_of(self.given, loss_mask, self.labels)
+
+    def fits(self, logits: Logits) -> bool:
+        ours, dtype = self.tokens, accumulator_dtype(per_token_input(logits).dtype)
+        theirs = shard_of(logits), token_shape(logits), dtype
+        return (ours.shard, ours.shape, ours.ones.dtype) == theirs
+
+
+def versions_of(*tensors: Tensor | None) -> list[int]:
+    return [x._version for x in tensors if x is not None and not x.is_inference()]
+
+
+def drop_masked_outliers(labels: Tensor, loss_mask: Tensor | None, vocab_size: int) -> Tensor:
+    """Stock takes any label where the mask is 0, so these must not count as errors."""
+    if loss_mask is None or (loss_mask.shape, loss_mask.device) != (labels.shape, labels.device):
+        return labels
+    return labels.masked_fill((labels >= vocab_size) & (loss_mask == 0), IGNORE_INDEX)
+
+
+def count_labels(
+    like: Tensor, shard: Shard, budget: int, labels: Tensor, skip_mask: Tensor | None, config: Any
+) -> Tokens:
+    """[s, b] tokens of [b, s] labels. Negative labels are ignored, as are the mask's zeros."""
+    with without_selective_checkpointing():
+        if labels.is_signed():
+            labels = labels.clamp(min=IGNORE_INDEX)
+        counted = None if skip_mask is None else (skip_mask != 0).t()
+        tokens = take_census(like, shard, budget, labels.t(), IGNORE_INDEX, counted)
+    return tokens._replace(may_wait=not captures_iterations(config))
+
+
+def count_labels_of(
+    logits: Logits, labels: Tensor, config: Any, skip_mask: Tensor | None = None
+) -> Tokens:
+    like, expected = per_token_input(logits), token_shape(logits)[::-1]
+    check_tensor("labels", labels, INTEGERS, device=like.device)
+    if labels.shape != expected:
+        raise ValueError(
+            f"labels must be [batch, sequence], here {expected}, got {tuple(labels.shape)}"
+        )
+    return count_labels(like, shard_of(logits), budget_of(logits), labels, skip_mask, config)
+
+
+def captures_iterations(config: Any) -> bool:
+    """Whether full-iteration CUDA graphs are on.
+
+    A capture neither skips tokens nor streams on a guess. Then warm-up must not either, so that it
+    loads the same kernels: the driver may refuse to load one during a capture.
+    """
+    scopes = getattr(config, "cuda_graph_scope", None) or ()  # how early releases spell it
+    names = [getattr(config, "cuda_graph_impl", None), *(getattr(it, "name", it) for it in scopes)]
+    return "full_iteration" in names

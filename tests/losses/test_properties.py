@@ -1,0 +1,36 @@
+"""Seeded random calls against fp64. `XENT_EXAMPLES` sets how many."""
+
+import pytest
+import torch
+
+from tests.support.random_cases.draw import draw_case, seeds
+from tests.support.random_cases.exact import check_case
+
+pytestmark = pytest.mark.usefixtures("cheap_streaming")
+
+
+def is_quick_in_triton(seed):
+    """The interpreter is slow on a streamed teacher, and fp64 never takes the kernels."""
+    case = draw_case(seed)
+    is_slow = case.teacher and case.budget == "a chunk" and not torch.cuda.is_available()
+    return case.student.dtype != torch.float64 and not is_slow
+
+
+@pytest.mark.parametrize("seed", seeds(quick=200))
+def test_torch(seed):
+    check_case(draw_case(seed), torch.device("cpu"))
+
+
+TRITON_SEEDS = seeds(200 if torch.cuda.is_available() else 36, is_quick_in_triton)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [*TRITON_SEEDS[:20], *(pytest.param(it, marks=pytest.mark.slow) for it in TRITON_SEEDS[20:])],
+)
+def test_triton(triton_device, monkeypatch, seed):
+    if triton_device.type == "cpu" and seed % 4 == 0:
+        from tests.support import interpreter
+
+        interpreter.route_to_kernels(monkeypatch, interpreter.AMPERE)
+    check_case(draw_case(seed), triton_device)

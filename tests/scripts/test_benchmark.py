@@ -1,0 +1,199 @@
+"""The benchmark on the CPU, with a clock in place of the GPU's events."""
+
+import json
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from scripts import benchmark, plot_benchmarks
+from scripts.bench import cases, inputs, measure, peers, timing
+from scripts.bench.accuracy import Reference
+from scripts.bench.cases import Contender
+from scripts.bench.inputs import Inputs, Shape
+
+SMALL = Shape(40, 16, 300)
+QUICK = ["--rounds", "2", "--block-ms", "1"]
+
+
+class Event:
+    now = staticmethod(time.perf_counter)
+
+    def __init__(self, enable_timing):
+        pass
+
+    def record(self):
+        self.time = self.now()
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, stop):
+        return (stop.time - self.time) * 1000
+
+
+@pytest.fixture(autouse=True)
+def without_gpu(monkeypatch):
+    monkeypatch.setattr(inputs, "DEVICE", "cpu")
+    monkeypatch.setattr(measure, "graphed", lambda step: step)
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 5 << 20)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 2 << 20)
+    for name in ("reset_peak_memory_stats", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, lambda: None)
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments, status=0):
+        path = tmp_path / "results.jsonl"
+        assert benchmark.main([*arguments, *QUICK, "--json", str(path)]) == status
+        return [json.loads(line) for line in path.read_text().splitlines()]
+
+    return run
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+def test_every_case_times_ours(run, case):
+    records = run(f"{case}:40x16x300", "--only", "ours", "--skip", "*in Megatron")
+    assert len(records) > 1 and records[0]["ratio"] == 1 and records[0]["peak_mib"] == 3
+    assert all(it["milliseconds"] > 0 and it["rounds"] == 2 and not it["peer"] for it in records)
+
+
+def test_a_model_runs_at_each_length_with_the_chosen_contenders(run, monkeypatch, capsys):
+    monkeypatch.setitem(inputs.MODELS, "tiny", (16, 300))
+    records = run("Tiny", "--tokens", "8,24", "--only", "*budget,pytorch,typo", "--skip", "256*")
+    assert [(it["shape"], it["name"]) for it in records] == [
+        ([tokens, 16, 300], name)
+        for tokens in (8, 24)
+        for name in ("floor", "default budget", "PyTorch")
+    ]
+    assert capsys.readouterr().err == "No contender is named 'typo'.\n"
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("speed:A", "the case 'speed'"),
+        ("llama9", "llama3-8b"),
+        ("8x0x8", "neither NxHxV"),
+        ("gpt2 --tokens 0", "positive"),
+        ("A --tokens 64", "named model"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        benchmark.main(arguments.split())
+    assert message in capsys.readouterr().err
+
+
+def test_the_documented_runs_parse():
+    runs = [benchmark.parse_run(text) for text in benchmark.DOCUMENTED]
+    assert {case for case, _ in runs} == set(cases.CASES)
+
+
+@pytest.mark.parametrize("good_calls", [0, 3], ids=["at once", "while timed"])
+@pytest.mark.parametrize(
+    "error, reason",
+    [
+        (ModuleNotFoundError(name="liger_kernel"), "not installed (liger_kernel)"),
+        (torch.OutOfMemoryError(), "out of memory"),
+        (AssertionError("odd\nsize"), "AssertionError: odd size"),
+    ],
+)
+def test_a_failing_peer_is_reported_and_the_rest_run(run, monkeypatch, good_calls, error, reason):
+    remaining = [None] * good_calls
+
+    def fails(*arguments):
+        if not remaining:
+            raise error
+        remaining.pop()
+        return peers.pytorch(*arguments)
+
+    monkeypatch.setitem(peers.CROSS_ENTROPY, "Liger", fails)
+    records = run("40x16x300", "--only", "keep,Liger,PyTorch")
+    assert [it.get("left_out") for it in records] == [None, None, reason, None]
+    assert ["ratio" in it for it in records] == [True, True, False, True]
+
+
+def test_without_its_baseline_nothing_has_a_ratio(run, monkeypatch):
+    broken = [Contender("floor", lambda: lambda: 1 / 0), Contender("keep", lambda: list)]
+    monkeypatch.setitem(cases.CASES, "cross_entropy", lambda shape: broken)
+    assert run("A", status=1)[1]["left_out"] == "its baseline failed"
+
+
+def test_timing_fills_its_blocks_and_compares_with_the_first_step(monkeypatch):
+    spent = []
+    monkeypatch.setattr(Event, "now", staticmethod(lambda: sum(spent)))
+    steps = {"first": lambda: spent.append(1 / 128), "slow": lambda: spent.append(1 / 2)}
+    assert timing.time_steps(steps, 3, 400) == {
+        "first": timing.Timing(7.8125, 1, 1, 1, rounds=3, calls=52),
+        "slow": timing.Timing(500, 64, 64, 64, rounds=3, calls=1),
+    }
+
+
+def test_errors_show_a_wrong_head():
+    reference = Reference(Inputs.random(SMALL))
+    right = reference.errors(peers.pytorch)
+    assert 0 < right["loss_error"] < 0.1 and right["dx_error"] < 0.02 and right["dw_error"] < 0.02
+    doubled = reference.errors(lambda sample, _: 2 * peers.pytorch(sample, "mean"))
+    assert "loss_error" not in doubled
+    assert [doubled["dx_error"], doubled["dw_error"]] == pytest.approx([1, 1], abs=0.03)
+
+
+def test_the_floor_in_chunks_does_all_the_work(monkeypatch):
+    monkeypatch.setattr(inputs, "FLOOR_CHUNK", 16)
+    batch = Inputs.random(SMALL)
+    hidden, weight = batch.hidden.double(), batch.weight.double()
+    hidden_grads, weight_grad = Inputs(hidden, weight, batch.labels).floor()()
+    logits = hidden @ weight.T
+    torch.testing.assert_close(torch.cat(hidden_grads), logits @ weight)
+    torch.testing.assert_close(weight_grad, logits.T @ hidden)
+
+
+def test_masking_ignores_the_share_asked_for():
+    assert (Inputs.random(SMALL).masked(0.9).labels == -100).sum() == 36
+
+
+# In a process of its own, since Megatron's groups and the CPU shims can't be undone.
+IN_MEGATRON = """
+import torch
+from scripts import cpu_megatron
+cpu_megatron.install()
+from scripts.bench import accuracy, inputs, megatron_head, peers
+inputs.DEVICE = "cpu"
+batch = inputs.Inputs.random(inputs.Shape(40, 16, 300))
+for head in (peers.megatron_unfused, peers.megatron_native):
+    assert accuracy.Reference(batch).errors(head)["dw_error"] < 0.02
+hidden_grad = megatron_head.patched_head(batch, 1 << 20)()
+expected, _ = batch.gradients(peers.pytorch(batch, "mean"))
+assert (hidden_grad - expected).norm() < 0.02 * expected.norm()
+"""
+
+
+@pytest.mark.skipif(not find_spec("megatron"), reason="needs Megatron")
+@pytest.mark.slow
+def test_megatrons_losses_and_the_patched_head_are_right():
+    subprocess.run([sys.executable, "-c", IN_MEGATRON], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_results_become_tables_and_plots(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "quack.linear_cross_entropy", None)
+    monkeypatch.setitem(peers.CROSS_ENTROPY, "Liger", peers.pytorch)
+    records = run("24x16x300", "8x16x300", "8x32x300", "--only", "default*,Liger,quack")
+    capsys.readouterr()
+    plot_benchmarks.main([str(tmp_path / "results.jsonl")])
+    printed = capsys.readouterr().out
+    assert f"| default budget | {records[1]['milliseconds']:.2f} |" in printed
+    assert printed.count("Left out: quack, not installed") == 3
+    for name in ("time.png", "memory.png"):
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+    ours, liger, _ = plot_benchmarks.plot(plot_benchmarks.sweep(records), "ratio").axes[0].lines
+    assert ours.get_xydata().tolist() == [[8, records[5]["ratio"]], [24, records[1]["ratio"]]]
+    assert liger.get_label() == "Liger"

@@ -1,0 +1,34 @@
+"""The documents, and the Python samples in them."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+REPOSITORY = Path(__file__).parents[2]
+DOCUMENTS = [REPOSITORY / "README.md", REPOSITORY / "patches" / "README.md"]
+DOCUMENTS += sorted(REPOSITORY.glob("docs/*.md"))
+
+
+def fenced_blocks(document):
+    """(language, text) of each."""
+    return re.findall(r"^```(\w*)\n(.*?)^```$", document.read_text("utf-8"), re.M | re.S)
+
+
+def samples(with_megatron):
+    return [
+        pytest.param(text, id=f"{document.stem}-{index}")
+        for document in DOCUMENTS
+        for index, (language, text) in enumerate(fenced_blocks(document))
+        if language == "python" and ("megatron_xent.mcore" in text) == with_megatron
+    ]
+
+
+def run_sample(text, **given):
+    """The names that the sample has set."""
+    names = dict(given)
+    exec(text, names)
+    made = {name: value for name, value in names.items() if value is not given.get(name)}
+    assert all(x.isfinite().all() for x in made.values() if isinstance(x, torch.Tensor))
+    return made

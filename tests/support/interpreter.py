@@ -1,0 +1,128 @@
+"""Runs the real kernels on CPU tensors, under Triton's interpreter.
+
+The interpreter keeps bf16 as raw bits, and gets some operations on it silently wrong. `repair`
+mends those that the kernels use, and a few other gaps. It also checks every access to memory.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from megatron_xent import kernels
+from megatron_xent.kernels.gpu import tile_table
+from tests.support.memory_check import check_accesses
+
+HOPPER = tile_table.Gpu(major=9, sms=3, shared_bytes=227 << 10)
+AMPERE = tile_table.Gpu(major=8, sms=4, shared_bytes=163 << 10)
+
+
+def route_to_kernels(patch, gpu=HOPPER):
+    """Send CPU tensors to the Triton back end, tiled as for `gpu`."""
+    patch.setattr(kernels, "uses_triton", lambda tensor: tensor.dtype != torch.float64)
+    patch.setattr(tile_table, "gpu_of", lambda device: gpu)
+
+
+def repair(patch):
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    cast, patch_tensor = builder.cast_impl, interpreter._patch_lang_tensor
+
+    binary_op = builder.binary_op
+
+    def widened(value):
+        if value.dtype.scalar == tl.bfloat16:
+            return handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        return value
+
+    def rounding_cast(self, value, to):
+        if to.scalar != tl.bfloat16:
+            return cast(self, widened(value), to)
+        rounded = torch.from_numpy(value.data.astype(np.float32)).bfloat16()
+        return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def fused_multiply_add(self, a, b, c):
+        return handle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype)
+
+    def with_loop_bounds(tensor, *scope):  # Triton 3.5 has no scope
+        patch_tensor(tensor, *scope)
+        assign = scope[0].set_attr if scope else setattr
+        assign(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def exact_dot(self, a, b, total, *_):
+        # In fp32, BLAS would give a row different bits in different places of a tile.
+        product = widened(a).data.astype(np.float64) @ widened(b).data.astype(np.float64)
+        return handle((product + total.data).astype(np.float32), tl.float32)
+
+    def round_to_bf16(*, args, **_):
+        rounded = args[0].to(tl.bfloat16)
+        return rounded, rounded.to(tl.float32)
+
+    def typed_binary_op(self, a, b, operation):
+        result = binary_op(self, a, b, operation)
+        return handle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    patch.setattr(builder, "binary_op", typed_binary_op)
+    patch.setattr(builder, "create_dot", exact_dot)
+    # Like the GPU, these two drop a NaN.
+    patch.setattr(builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
+    patch.setattr(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
+    patch.setattr(builder, "cast_impl", rounding_cast)
+    patch.setattr(builder, "create_fma", fused_multiply_add)
+    patch.setattr(interpreter, "_patch_lang_tensor", with_loop_bounds)
+    patch.setattr(tl, "inline_asm_elementwise", round_to_bf16)  # the kernels' only assembly
+    patch.setattr(libdevice, "fast_log2f", lambda value: tl.log2(value))
+    _repair_older_releases(patch)
+    _skip_idle_work(patch)
+    check_accesses(patch)
+
+
+def _repair_older_releases(patch):
+    addmm = torch.addmm
+
+    def validate_in_bytes(self):
+        itemsize = self.base.dtype.element_ty.primitive_bitwidth // 8
+        *outer, inner = (stride.data.item() for stride in self.strides)
+        assert self.base.data.item() % 16 == 0 and inner == 1
+        assert all(stride * itemsize % 16 == 0 for stride in outer)
+
+    def addmm_of_copies(total, left, right, **options):
+        if left.dtype == torch.bfloat16:
+            left, right = (it.clone(memory_format=torch.contiguous_format) for it in (left, right))
+        return addmm(total, left, right, **options)
+
+    # Its interpreter takes a descriptor's strides for bytes.
+    if triton.__version__.startswith("3.5."):
+        patch.setattr(interpreter.TensorDescHandle, "validate", validate_in_bytes)
+    # Their CPU product of bf16 gets a strided vector wrong. The plain-torch back end is in fp32.
+    if torch.__version__.startswith(("2.9.", "2.10.")):
+        patch.setattr(torch, "addmm", addmm_of_copies)
+
+
+def _skip_idle_work(patch):
+    """Saves about a third of the interpreter's time, which pays for the check of accesses."""
+    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    patched_modules = set()
+
+    def fresh_launch(self, *args, **kwargs):
+        patched_modules.clear()
+        return launch(self, *args, **kwargs)
+
+    def patch_language_once(function):
+        # Each call of a device function asks for this, but it lasts until the kernel ends.
+        names = (
+            value for value in function.__globals__.values() if value is tl or value is tl.core
+        )
+        if (modules := frozenset(names)) in patched_modules:
+            return None
+        patched_modules.add(modules)
+        return patch_language(function)
+
+    patch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
+    patch.setattr(interpreter, "_patch_lang", patch_language_once)
+    # Overflow checks are computed, and then dropped outside debug mode.
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))

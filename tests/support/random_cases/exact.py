@@ -1,0 +1,311 @@
+"""Compares a case's outcome with the unsharded layer in fp64, entry by entry.
+
+One fixed tolerance can't serve tiny, peaked and offset logits alike. So each entry's limit is a
+first-order bound of what rounding can do to it, from two sources:
+
+- the logits are computed in fp32 (fp64 for fp64), and are off by up to `_logit_error`;
+- the logits' gradient is rounded to the inputs' dtype, up to `_ROUNDINGS` times.
+
+Worst cases are pessimistic, so ordinary cases must also meet the fixed tolerances of `reference`.
+"""
+
+import math
+
+import torch
+import torch.distributed as dist
+
+from megatron_xent.kernels.tables import SLOT_RANGE
+from tests.support import reference
+from tests.support.full_size import from_every_rank, own_part
+from tests.support.random_cases.draw import BF16, FP16, FP32, FP64
+from tests.support.random_cases.fused import run_fused
+from tests.support.random_cases.inputs import NO_MASS, Inputs, logits_of
+
+_ROUNDINGS = 4  # E, its rewriting or a second term, the scaled hidden states, and the result
+_LOG_OF_ZERO = -104.0  # in a reverse KL, as documented
+
+
+def check_case(case, device, group=None):
+    try:
+        inputs = Inputs(case)
+        outcome = run_fused(inputs, device, group)
+        if group is not None:
+            _compare_ranks(case, outcome, group)
+        assert not outcome.wrote_to_an_input
+        exact = _Exact(inputs, device, group)
+        exact.check_results(outcome.results)
+        exact.check_gradients(outcome.gradients)
+    except Exception as error:
+        raise AssertionError(f"seed {case.seed} fails with {error!r}\n{case}") from error
+
+
+def _compare_ranks(case, outcome, group):
+    """Also sums a gradient of hidden that was left partial."""
+    for gradients in outcome.gradients:
+        if "source" in gradients and not case.reduce_hidden_grad:
+            total = gradients["source"].double().contiguous()
+            dist.all_reduce(total, group=group)
+            gradients["source"] = total
+    ours = torch.cat([x.double().flatten() for x in outcome.results.values()])
+    everyones = from_every_rank(ours, group)
+    assert all(torch.equal(ours, theirs) for theirs in everyones), "the ranks' results differ"
+
+
+def _is_ordinary(case):
+    models = [model for model in (case.student, case.teacher) if model]
+    is_usual = all(model.logit_range == "usual" and model.softcap != 2 for model in models)
+    return is_usual and case.vocab_size >= 16 and all(8 <= it.hidden_size <= 130 for it in models)
+
+
+def _roundoff(dtype):
+    return torch.finfo(dtype).eps / 2
+
+
+def _assert_within(name, actual, expected, limit):
+    actual = actual.cpu().double().reshape(expected.shape)
+    error = (actual - expected).abs().masked_fill(actual == expected, 0).nan_to_num(math.inf)
+    is_off = error > limit
+    if is_off.any():
+        at = tuple(is_off.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{name} is off in {is_off.sum()} of {is_off.numel()} entries. At {at} it is "
+            f"{actual[at]:.9g}, not {expected[at]:.9g}: off by {error[at]:.2g} > {limit[at]:.2g}"
+        )
+
+
+class _Exact:
+    def __init__(self, inputs, device, group):
+        self.inputs, self.case, self.device, self.group = inputs, inputs.case, device, group
+        case, student = self.case, inputs.student
+        self.wide = FP64 if case.student.dtype == FP64 else FP32
+        raw = student.raw_logits(case.vocab_size).requires_grad_()
+        z = logits_of(case.student, student, case.vocab_size, raw)
+        (self.slope,) = torch.autograd.grad(z.sum(), raw)
+        self.z = z.detach().requires_grad_()
+        self.p = self.z.detach().softmax(1)
+        if inputs.allowed is not None:  # a support has a softmax of its own
+            self.p = self.p.maximum(
+                self.z.detach().where(inputs.allowed, NO_MASS).softmax(1) * inputs.allowed
+            )
+        self.logit_error = self._logit_error(case.student, student)
+        if case.teacher and case.teacher.form in ("linear", "dense"):
+            self.logit_error += self._logit_error(case.teacher, inputs.teacher)
+        elif case.teacher and case.teacher.form == "probabilities":
+            self.logit_error += _roundoff(self.wide) * 2 * 80  # their logs are down to -80
+        self.weights = inputs.weights
+        if case.options.get("reduction") == "mean" and inputs.counted.any():
+            self.weights = self.weights / self.weights.sum()
+        # Each result is a sum of parts. Their errors add up even where their values cancel.
+        self.parts = {
+            name: [(x.detach(), self._gradient_of(x)) for x in parts]
+            for name, parts in self._parts().items()
+        }
+
+    def _gradient_of(self, part):
+        return torch.autograd.grad(part.sum(), self.z, retain_graph=True)[0]
+
+    def _logit_error(self, model, values):
+        vocab_size, roundings = self.case.vocab_size, 4
+        if model.form == "linear":
+            size = values.source.abs() @ values.weight[:vocab_size].abs().T
+            if model.bias:
+                size += values.bias[:vocab_size].abs().nan_to_num(posinf=0)
+            # Sums over H: a random walk, and a truncation at each 16 terms on matrix units.
+            roundings += model.hidden_size**0.5 + model.hidden_size / 8
+        else:
+            size = values.source[:, :vocab_size].abs().nan_to_num(posinf=0)
+        size = (size.amax(1) + (model.softcap or 0)) / values.temperature
+        # The kernels' exponents are up to 55 nats from 0, however small the logits are.
+        return _roundoff(self.wide) * (roundings * size + 55)
+
+    def _parts(self):
+        case, inputs, z, options = self.case, self.inputs, self.z, self.case.options
+        log_prob, logsumexp = reference.log_prob(z, inputs.labels, inputs.allowed), z.logsumexp(1)
+        if case.loss == "cross_entropy":
+            smoothing, parts = options["label_smoothing"], [options["z_loss"] * logsumexp.square()]
+            parts += [(smoothing - 1) * log_prob, smoothing * logsumexp, -smoothing * z.mean(1)]
+            return {"loss": parts}
+        if case.loss == "token_stats":
+            parts = {"log_prob": [log_prob]}
+            if options["entropy"] or options["argmax"] or case.support in (None, "mask"):
+                parts["logsumexp"] = [logsumexp]
+            return parts | ({"entropy": [reference.entropy(z)]} if options["entropy"] else {})
+        divergence, share = self._divergence(), options["label_weight"]
+        parts = {"loss": [(1 - share) * divergence, -share * log_prob], "divergence": [divergence]}
+        return parts | ({"label_loss": [-log_prob]} if case.labels else {})
+
+    def _divergence(self):
+        case, teacher, z = self.case, self.inputs.teacher, self.z
+        kind, factor = case.options["kind"], 1
+        if case.teacher.form == "top_k":
+            z, theirs = self._buckets()
+        elif case.teacher.form == "probabilities":
+            mass = teacher.source[:, : case.vocab_size].sum(1)
+            theirs = teacher.source[:, : case.vocab_size].where(mass[:, None] > 0, 1).log()
+            factor = mass if kind == "cross_entropy" else mass > 0
+        else:
+            theirs = logits_of(case.teacher, teacher, case.vocab_size)
+            theirs = theirs.masked_fill(theirs < NO_MASS / 10, -math.inf)
+        theirs = theirs.log_softmax(1)
+        theirs = theirs.nan_to_num(neginf=_LOG_OF_ZERO if kind == "reverse_kl" else NO_MASS)
+        return factor * reference.divergence(kind, z, theirs, case.options["beta"])
+
+    def _buckets(self):
+        teacher, z = self.inputs.teacher, self.z
+        is_listed = teacher.ids >= 0
+        is_rest = (teacher.ids[..., None] != torch.arange(z.shape[1])).all(1)
+        ours = z.gather(1, teacher.ids.clamp(min=0)).where(is_listed, NO_MASS)
+        ours = torch.cat([ours, z.where(is_rest, NO_MASS).logsumexp(1, keepdim=True)], 1)
+        theirs = teacher.source.where(is_listed, -math.inf)
+        # The subtraction magnifies the last bit of fp64, in which devices differ.
+        listed = theirs.to(self.device).exp().sum(1, keepdim=True).cpu()
+        rest = (1 - listed).clamp(min=1e-6) * is_rest.any(1, True)
+        return ours, torch.cat([theirs, rest.log()], 1)
+
+    def check_results(self, results):
+        case, counted = self.case, self.inputs.counted
+        assert results.keys() == self.parts.keys() | ({"argmax"} & results.keys())
+        assert ("argmax" in results) == bool(case.options.get("argmax"))
+        is_reduced = case.options.get("reduction", "none") != "none"
+        for name, parts in self.parts.items():
+            expected = (sum(value for value, _ in parts) * self.weights).where(counted, 0)
+            # The value's own term covers its last few roundings, and a pairwise sum over tokens.
+            limit = self.logit_error + sum(
+                self.logit_error * gradient.abs().sum(1)
+                + 16 * _roundoff(self.wide) * value.abs().nan_to_num(posinf=0)
+                for value, gradient in parts
+            )
+            if _is_ordinary(case):
+                error, value = reference.VALUE_ERROR[case.student.dtype], sum(x for x, _ in parts)
+                limit = limit.minimum(error + error / 10 * value.abs())
+            limit = limit * self.weights.abs()
+            if is_reduced:
+                expected, limit = expected.sum(), limit.sum()
+            assert results[name].dtype == self.wide
+            assert results[name].shape == (() if is_reduced else case.shape)
+            _assert_within(name, results[name], expected, limit)
+        if "argmax" in results:
+            self._check_argmax(results["argmax"].cpu().reshape(-1))
+
+    def _check_argmax(self, ids):
+        z, counted = self.z.detach(), self.inputs.counted
+        assert torch.equal(ids == -1, ~counted)
+        chosen = z.gather(1, ids.clamp(min=0)[:, None])
+        _assert_within(
+            "the argmax's logit", chosen[counted], z.amax(1)[counted], 2 * self.logit_error[counted]
+        )
+        if self.case.student.form == "dense":  # where a tie in fp64 is one in any precision
+            assert torch.equal(ids[counted], (z == chosen).int().argmax(1)[counted])
+
+    def check_gradients(self, passes):
+        case, main_grad, main_limit = self.case, self.inputs.main_grad, 0
+        names = {"source", "weight", "bias"} if case.student.bias else {"source", "weight"}
+        trained = names & set(case.trained)
+        assert len(passes) == (case.backward_passes if trained else 0)
+        for gradients, upstream in zip(passes, self.inputs.upstreams, strict=False):
+            answers = self._gradients(upstream)
+            if case.main_grad:
+                if "weight" in trained:
+                    added, limit = answers["weight"]
+                    answers["weight"] = torch.zeros_like(added), torch.zeros_like(added)
+                    # Up to three terms are stored, and BLAS may add each token to what is there.
+                    share = 3 * _roundoff(case.main_grad) + case.tokens * _roundoff(self.wide)
+                    stored = share * (main_grad.abs() + self._weight_size)
+                    stored += 3 * _least(case.main_grad)
+                    stored[case.vocab_size :] = 0
+                    main_grad, main_limit = main_grad + added, main_limit + limit + stored
+                answers["main_grad"] = main_grad, main_limit + torch.zeros_like(main_grad)
+            assert gradients.keys() - {"main_grad"} == trained
+            for name, actual in gradients.items():
+                expected, limit = (self._own(name, x) for x in answers[name])
+                _assert_within(f"the gradient of {name}", actual, expected, limit)
+                if name != "main_grad" and self._has_ordinary_gradients(upstream):
+                    error = (actual.cpu().double().reshape(expected.shape) - expected).norm()
+                    share = self._share_of_norm(case.student.bias if name == "bias" else FP64)
+                    assert error <= share * answers[name][0].norm(), f"{name}'s error in norm"
+
+    def _has_ordinary_gradients(self, upstream):
+        case = self.case
+        tokens = min((given * self.weights).count_nonzero() for given in upstream.values())
+        may_underflow = FP16 in (case.student.dtype, case.student.bias) and (
+            case.options.get("reduction") == "mean"
+        )
+        return _is_ordinary(case) and tokens >= 6 and not may_underflow
+
+    def _share_of_norm(self, stored_as):
+        # With this few tokens, roundings don't average out: allow each of three its worst case.
+        return max(
+            3 * _roundoff(dtype) if dtype.itemsize == 2 else reference.GRADIENT_ERROR[dtype]
+            for dtype in (self.case.student.dtype, stored_as)
+        )
+
+    def _own(self, name, whole):
+        student = self.case.student
+        if name != "source":
+            return own_part(whole, self.group)
+        if student.form == "dense":
+            return own_part(whole, self.group, 1)
+        return own_part(whole, self.group) if student.sequence_parallel else whole
+
+    def _logit_gradient(self, upstream):
+        """Of the raw logits: its value, its size before parts cancel, and its error in fp32."""
+        dz, size, total = torch.zeros_like(self.p), torch.zeros_like(self.p), 0
+        for name, given in upstream.items():
+            factor = (given * self.weights)[:, None]
+            total = total + factor.abs()
+            for _, gradient in self.parts[name]:
+                dz, size = dz + factor * gradient, size + (factor * gradient).abs()
+            if name == "entropy":  # it takes the log of a rounded exponential
+                size = size + factor.abs() * 4 * (p := self.z.detach().softmax(1)) * (1 - p)
+        moved = (
+            self.logit_error[:, None] * 2 * (size + self.p * (total + size.sum(1, keepdim=True)))
+        )
+        if self.case.options.get("kind") == "reverse_kl":
+            # Its gradient subtracts the KL, as summed with a logsumexp that is rounded to fp64.
+            drift = 4 * _roundoff(FP64) * self.z.detach().logsumexp(1).abs()
+            moved += self.p * total * (drift * self.parts["divergence"][0][0])[:, None].abs()
+        # A row's exponentials share one range, and those far below its top are flushed.
+        error = (moved + 1e-20 * total) / self.inputs.student.temperature[:, None]
+        # Where one entry dwarfs a row's others, they are lifted to a fixed share of it.
+        error += 2 * (size * self.slope).amax(1, True) / SLOT_RANGE ** (1 + (self.wide == FP64))
+        error += _ROUNDINGS * _least(self.case.student.dtype) * (total > 0)
+        return dz * self.slope, size * self.slope, error
+
+    def _gradients(self, upstream):
+        """Each input's gradient, and the limit of its error. Padding gets exactly 0."""
+        case, values, dtype = self.case, self.inputs.student, self.case.student.dtype
+        dz, size, error = self._logit_gradient(upstream)
+        rounding = _ROUNDINGS * _roundoff(dtype) * size
+        padding = case.student.width * case.ranks - case.vocab_size
+
+        def padded(*tensors):
+            return [torch.nn.functional.pad(x.T, (0, padding)).T for x in tensors]
+
+        if values.weight is None:
+            return {"source": [x.T for x in padded(dz.T, (rounding + error).T)]}
+        hidden, weight = values.source, values.weight[: case.vocab_size]
+        # In bf16, a part common to all rows of W must not leak into a complete dX.
+        may_leak = dtype != BF16 or not case.reduce_hidden_grad
+        leaking = (weight if may_leak else weight - weight.mean(0)).abs()
+        hidden_grad = dz @ weight
+        # Taking a row's summed rounding out of dX costs that sum times one row of W.
+        hidden_limit = rounding @ leaking + rounding.sum(1, True) / _ROUNDINGS * leaking.amax(0)
+        hidden_limit += error @ weight.abs() + 2 * _roundoff(dtype) * hidden_grad.abs()
+        hidden_limit += 2 * case.ranks * _least(dtype) * self.inputs.counted[:, None]
+        error = error + rounding + case.tokens**0.5 * _roundoff(self.wide) * size  # sums over N
+        weight_limit = error.T @ hidden.abs() + _ROUNDINGS * _least(dtype)
+        (self._weight_size,) = padded(size.T @ hidden.abs())
+        answers = {
+            "source": (hidden_grad, hidden_limit),
+            "weight": padded(dz.T @ hidden, weight_limit),
+        }
+        if bias := case.student.bias:
+            bias_limit = error.sum(0) + _roundoff(bias) * dz.sum(0).abs() + _least(bias)
+            answers["bias"] = [x[:, 0] for x in padded(dz.sum(0)[:, None], bias_limit[:, None])]
+        return answers
+
+
+def _least(dtype):
+    """What underflow can take. Only fp16's subnormal numbers can be relied on."""
+    info = torch.finfo(dtype)
+    return info.smallest_normal * (info.eps / 2 if dtype == FP16 else 1)

@@ -1,0 +1,102 @@
+"""What `scripts/sanitize.sh` runs under compute-sanitizer.
+
+python -m tests.support.sanitized            every kernel on ragged shapes, checked against fp64
+python -m tests.support.sanitized memcheck   a fault that this tool has to find; likewise initcheck
+"""
+
+import importlib
+import pkgutil
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+
+from megatron_xent._backward import products
+from megatron_xent._call import plan
+from megatron_xent.kernels import gpu
+from megatron_xent.kernels.gpu import gradient
+from megatron_xent.kernels.gpu.forward import general
+from megatron_xent.kernels.gpu.jit import Kernel
+from tests.support.random_cases.draw import BF16, FP32, FP64, Case, Model, draw_case, seeds
+from tests.support.random_cases.exact import check_case
+
+DEVICE = torch.device("cuda")
+
+
+def random_cases():
+    return [case for case in map(draw_case, seeds(quick=60)) if case.student.dtype != FP64]
+
+
+def rare_cases():
+    """For the kernels that few random cases reach. The wide ones have more tiles than programs."""
+    student, options = Model("linear", BF16, 531, 72), {"entropy": True, "argmax": True}
+    stats = Case(0, "token_stats", (13,), 523, student, options=options)
+    yield from (replace(stats, support=support) for support in ("short lists", "lists", "mask"))
+    mixed = {"reduction": "sum", "kind": "jsd", "beta": 0.5, "label_weight": 0.3}
+    yield replace(stats, loss="distillation", options=mixed, teacher=Model("top_k", FP32, 531))
+    for seed, hidden_size in enumerate([72, 328] * 2):
+        wide = replace(student, width=9001, hidden_size=hidden_size)
+        yield replace(stats, seed=seed, shape=(517,), vocab_size=8999, student=wide)
+
+
+def kernel_names():
+    """Of those that this GPU and Triton can launch."""
+    names = [it.name for it in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}.")]
+    if not (torch.cuda.get_device_capability() == (9, 0) and triton.__version__.startswith("3.6.")):
+        names = [name for name in names if "hopper" not in name]
+    modules = map(importlib.import_module, names)
+    values = (it for module in modules for it in vars(module).values())
+    return {it.function.__name__ for it in values if isinstance(it, Kernel)}
+
+
+def announce_unseen_writes():
+    """initcheck sees no write by TMA, nor by cuBLAS, which it is told to leave out.
+
+    So just before each, exactly its destination is filled with NaN. That counts as written, and an
+    entry that the real write misses still fails the comparison with fp64.
+    """
+
+    def filling(function, find_destination):
+        def fill_and_call(*args, **kwargs):
+            if (out := find_destination(*args, **kwargs)) is not None:
+                out.fill_(torch.nan)
+            return function(*args, **kwargs)
+
+        return fill_and_call
+
+    for module, name, find_destination in (
+        (general, "destination", lambda out, tile: out),
+        (gradient, "destination", lambda out, tile: out),
+        (products, "matmul_into", lambda out, *_, add: None if add else out),
+    ):
+        setattr(module, name, filling(getattr(module, name), find_destination))
+    if "_summarize_on_hopper" in kernel_names():
+        hopper = importlib.import_module("megatron_xent.kernels.gpu.forward.hopper")
+        hopper.summarize_on_hopper = filling(hopper.summarize_on_hopper, lambda *args: args[3])
+
+
+def run_every_kernel():
+    launched, cases = set(), [*rare_cases(), *random_cases()]
+    triton.knobs.runtime.launch_enter_hook = lambda it: launched.add(it.get()["name"])
+    plan._SUMMING_COST = plan._REREADING_COST = 0  # so that short chunks stream
+    announce_unseen_writes()
+    for case in cases:
+        print(case.loss, "of seed", case.seed, flush=True)  # names the case of any report below
+        check_case(case, DEVICE)
+    assert launched == kernel_names(), f"never launched: {kernel_names() - launched}"
+    print(f"{len(cases)} cases launched all {len(launched)} kernels")
+
+
+def plant_a_fault(tool):
+    rows, scale = torch.ones(4, 64, device=DEVICE), torch.ones(4, device=DEVICE)
+    if tool == "memcheck":
+        scale.untyped_storage().resize_(12)
+    else:
+        scale = torch.empty_like(scale)
+    gpu.scale_rows(rows, scale, torch.empty_like(rows, dtype=BF16))
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    plant_a_fault(sys.argv[1]) if sys.argv[1:] else run_every_kernel()
