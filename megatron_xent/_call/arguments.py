@@ -22,7 +22,7 @@ def check_tensor(
     shape: Sequence[int] | None = None,
     device: torch.device | None = None,
 ) -> None:
-    if isinstance(value, DTensor):
+    if type(value) is not Tensor and isinstance(value, DTensor):
         raise TypeError(f"{name} is a DTensor: pass {name}.to_local() and the process group")
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")

@@ -54,6 +54,7 @@ class Plan:
     slab_columns: int
     slab_bytes: int
     scratch_bytes: int
+    is_one_chunk: bool
 
     @property
     def recomputes(self) -> bool:
@@ -64,6 +65,8 @@ class Plan:
         """A block's rows in chunks of near-equal size, of whole tiles where one fits."""
         if not (rows and columns):
             return []
+        if self.is_one_chunk:
+            return [slice(0, rows)]
         most = self.scratch_bytes // self.demand.scratch.row_bytes(columns)
         if most >= rows:
             return [slice(0, rows)]
@@ -110,7 +113,8 @@ def make_plan(demand: Demand) -> Plan:
         room = min(room, max(LARGEST_RECOMPUTED_SLAB, narrowest))
     slab = columns if whole <= room else room // column_bytes // SLAB_STEP * SLAB_STEP
     kept = slab if demand.can_keep and demand.slab_itemsize else 0
-    return Plan(demand, kept, slab, column_bytes * slab_stride(slab), scratch_bytes)
+    slab_bytes = column_bytes * slab_stride(slab)
+    return Plan(demand, kept, slab, slab_bytes, scratch_bytes, scratch_bytes >= rows * one_row)
 
 
 @dataclass(frozen=True)

@@ -14,18 +14,19 @@ class Running:
 
     def __init__(self, head: Head, writes_main_grad: bool = False) -> None:
         self._head, self._writes_main_grad = head, writes_main_grad
-        self._device, self._kind = torch.cuda.device_of(head.source), head.source.device.type
 
     def __enter__(self) -> None:
-        self._device.__enter__()
-        self._autocasts = torch.is_autocast_enabled(self._kind)
-        if self._autocasts:
-            torch.set_autocast_enabled(self._kind, False)
+        source, self._autocast = self._head.source, None
+        self._device = torch.cuda._exchange_device(source.get_device()) if source.is_cuda else -1
+        if torch._C._is_any_autocast_enabled():
+            self._autocast = torch.autocast(source.device.type, enabled=False)
+            self._autocast.__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._autocasts:
-            torch.set_autocast_enabled(self._kind, True)
-        self._device.__exit__(kind, error, traceback)
+        if self._autocast is not None:
+            self._autocast.__exit__(None, None, None)
+        if self._device >= 0:
+            torch.cuda._maybe_exchange_device(self._device)
         if not isinstance(error, torch.OutOfMemoryError) or self._head.weight is None:
             return
         advice = (

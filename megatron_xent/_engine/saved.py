@@ -7,22 +7,27 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch
 
+from megatron_xent._call.plan import Plan
+from megatron_xent._call.precision import Precision
+from megatron_xent._call.shard import Shard
+from megatron_xent.kernels.tables import Wanted
+
 _OUTSIDE = nullcontext()
+_WITHOUT_TENSORS = frozenset({type(None), bool, int, float, Plan, Precision, Shard, Wanted})
 
-
-class _Place(int):
-    """An index into `ctx.saved_tensors`."""
+# A tuple's type, its items without the tensors, and where saved tensors or other templates go.
+_Template = tuple[type, list[Any], list[tuple[int, "int | _Template"]]]
 
 
 def save(ctx: Any, state: tuple) -> None:
     """Hand every tensor in nested tuples to autograd, which frees, offloads and guards it."""
-    places: dict[Tensor, _Place] = {}
-    ctx.state = _with_places(state, places)
-    ctx.save_for_backward(*[_savable(x) if x.is_inference() else x for x in places])
+    tensors: list[Tensor] = []
+    ctx.template = _template(state, tensors, {})
+    ctx.save_for_backward(*tensors)
 
 
 def restore(ctx: Any) -> Any:
-    return _with_tensors(ctx.state, ctx.saved_tensors)
+    return _fill(ctx.template, ctx.saved_tensors)
 
 
 def private_graph() -> AbstractContextManager[None]:
@@ -41,26 +46,30 @@ def without_selective_checkpointing() -> AbstractContextManager[object]:
     return _OUTSIDE
 
 
-def _with_places(tree: tuple, places: dict[Tensor, _Place]) -> tuple:
+def _template(tree: tuple, tensors: list[Tensor], places: dict[int, int]) -> _Template:
     items = list(tree)
-    for index, item in enumerate(items):
-        if item is None:
+    holes: list[tuple[int, Any]] = []
+    for index, item in enumerate(tree):
+        if type(item) in _WITHOUT_TENSORS:
             continue
         if isinstance(item, tuple):
-            items[index] = _with_places(item, places)
-        elif issubclass(type(item), Tensor):
-            items[index] = places.setdefault(item, _Place(len(places)))
-    return tuple.__new__(type(tree), items)
+            holes.append((index, _template(item, tensors, places)))
+            items[index] = None
+        elif isinstance(item, Tensor):
+            if id(item) not in places:
+                places[id(item)] = len(tensors)
+                tensors.append(_savable(item) if item.is_inference() else item)
+            holes.append((index, places[id(item)]))
+            items[index] = None
+    return type(tree), items, holes
 
 
-def _with_tensors(tree: tuple, tensors: tuple[Tensor, ...]) -> tuple:
-    items = list(tree)
-    for index, item in enumerate(items):
-        if type(item) is _Place:
-            items[index] = tensors[item]
-        elif isinstance(item, tuple):
-            items[index] = _with_tensors(item, tensors)
-    return tuple.__new__(type(tree), items)
+def _fill(template: _Template, tensors: tuple[Tensor, ...]) -> tuple:
+    kind, blank, holes = template
+    items = blank.copy()
+    for index, hole in holes:
+        items[index] = tensors[hole] if isinstance(hole, int) else _fill(hole, tensors)
+    return tuple.__new__(kind, items)
 
 
 def _savable(tensor: Tensor) -> Tensor:

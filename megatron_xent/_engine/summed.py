@@ -1,4 +1,4 @@
-"""Reduces a term's loss within its autograd node: one launch forward, and one backward."""
+"""Reduces a term's loss within its autograd node, which saves two nodes and their launches."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from megatron_xent._backward.gradient import Collector
 from megatron_xent._call.head import Head
 from megatron_xent._terms import Term
+from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.tables import Results
 
@@ -25,6 +26,8 @@ class Summed(NamedTuple):
         self, state: Any, upstream: Results, into: Collector, fresh: bool, last: bool
     ) -> None:
         assert upstream.loss is not None
+        if self.weights is None and self.factor is not None and isinstance(self.inner, SoftmaxTerm):
+            return self.inner.backward(state, upstream, into, fresh, last, factor=self.factor)
         each = upstream.loss if self.factor is None else upstream.loss * self.factor
         each = each.expand(into.head.tokens) if self.weights is None else each * self.weights
         self.inner.backward(state, Results(each), into, fresh, last)

@@ -103,7 +103,7 @@ class SoftmaxTerm(NamedTuple):
 
     def backward(
         self, state: SoftmaxRows, upstream: Results, into: Collector, fresh: bool, last: bool,
-        slots: Slots | None = None,
+        slots: Slots | None = None, factor: Tensor | None = None,
     ) -> None:  # fmt: skip
         head = into.head
         # Without these two, the gradient is E itself but for one factor and one entry a row.
@@ -118,9 +118,9 @@ class SoftmaxTerm(NamedTuple):
             SoftmaxRows(state.summary, state.softmax, kept if needs_only_labels else None),
             self.labels, head.scale, head.softcap, head.shard.first_id, upstream,
             None if slots is None else slots.values.abs().amax(1),
-            is_plain and head.precision.defers_scale,
+            is_plain and head.precision.defers_scale, factor,
         )  # fmt: skip
-        scale = coefficients[Coefficient.SCALE]
+        scale = coefficients.select(0, Coefficient.SCALE)
         if slots is not None:
             slots = Slots(slots.ids, (slots.values / scale[:, None]).where(scale[:, None] != 0, 0))
         # G from a 16-bit E is rounded twice. Only the row's exact sum shows the first rounding.
@@ -128,7 +128,7 @@ class SoftmaxTerm(NamedTuple):
         slabs = _GradientSlabs(self, into, coefficients, slots, is_plain, whole_sums)
         residual = None
         if kept is not None:
-            residual = coefficients[Coefficient.RESIDUAL]
+            residual = coefficients.select(0, Coefficient.RESIDUAL)
             if not needs_only_labels:
                 slabs.finish_kept(state, kept, residual)
         into.add(

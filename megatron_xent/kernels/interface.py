@@ -77,11 +77,13 @@ class Kernels(Protocol):
     def coefficients(
         self, rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None,
         first_id: int, upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
+        factor: Tensor | None,
     ) -> Tensor:  # fmt: skip
         """This rank's `Coefficient` table. If `rows.kept` is given, also fill its labels' slots.
 
         With `defers_scale`, LINEAR is 1 and G is E itself. Otherwise SCALE is 1. SCALE is 0 for a
         row without a gradient. `largest_slot` bounds gradients that the caller will add to G.
+        With a `factor`, `upstream.loss` is one number, and every token's gradient is their product.
         """
 
     def softmax_gradient(

@@ -31,6 +31,12 @@ class AbsentGpu:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
 
+def launch_through(patch, launcher):
+    """With a launch hook, every kernel takes Triton's own launch path."""
+    patch.setattr(triton.knobs.runtime, "launch_enter_hook", print)
+    patch.setattr(triton.JITFunction, "__getitem__", launcher)
+
+
 def compile_instead_of_launching(capability):
     """Returns a dict that collects the compiled kernels."""
     patch, built = pytest.MonkeyPatch(), {}
@@ -46,7 +52,7 @@ def compile_instead_of_launching(capability):
 
     # No kernel runs, so there are no flags or counts to read.
     patch.setattr(ReadBack, "by_rank", lambda self: [[0] * len(Census)])
-    patch.setattr(triton.JITFunction, "__getitem__", launcher)
+    launch_through(patch, launcher)
     return built
 
 

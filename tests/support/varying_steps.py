@@ -77,7 +77,7 @@ def _list_instead_of_launching():
 
     from megatron_xent._call import plan
     from megatron_xent.kernels import gpu, reference
-    from tests.support.ahead_of_time import AbsentGpu
+    from tests.support.ahead_of_time import AbsentGpu, launch_through
     from tests.support.interpreter import route_to_kernels
 
     patch, variants = pytest.MonkeyPatch(), {}
@@ -92,7 +92,7 @@ def _list_instead_of_launching():
         return lambda *args, **kwargs: function.run(*args, grid=grid, warmup=True, **kwargs)
 
     patch.setattr(triton.knobs.runtime, "jit_cache_hook", note)
-    patch.setattr(triton.JITFunction, "__getitem__", launcher)
+    launch_through(patch, launcher)
     patch.setattr(gpu, "read_labels", reference.read_labels)  # the host acts on its results
     patch.setattr(plan, "_SUMMING_COST", 0)
     return variants

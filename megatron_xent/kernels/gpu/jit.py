@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
 # The compiler contracts to FMAs differently in each variant of a kernel, which changes the bits.
 SAME_BITS: dict[str, Any] = {"enable_fp_fusion": False}
 
-_DRIVER, _KNOBS = triton.runtime.driver, triton.knobs.runtime
+_KNOBS = triton.knobs.runtime
 
 
 class Kernel:
@@ -18,26 +19,27 @@ class Kernel:
 
     def __init__(self, function: Any, options: dict[str, Any]) -> None:
         self.function, self._options = function, options
-        self._compiled: dict[tuple, Any] = {}
+        self._variants: dict[tuple, tuple] = {}
         self._is_interpreted = not isinstance(function, triton.JITFunction)
 
     def __call__(self, grid: int | tuple[int, int], *args: Any, **options: int) -> None:
-        x, y = (grid, 1) if isinstance(grid, int) else grid
+        x, y = grid if isinstance(grid, tuple) else (grid, 1)
         # Profilers add launch hooks, which only Triton's own launch path calls.
         hooks = _KNOBS.launch_enter_hook
         if self._is_interpreted or getattr(hooks, "calls", hooks):
             self.function[x, y](*args, **self._options, **options)
             return
-        driver = _DRIVER.active
-        device = driver.get_current_device()
+        device = torch._C._cuda_getDevice()
         # Triton's binder says which variant these arguments need, so the cache can't disagree.
         _, specialization, _ = self.function.device_caches[device][-1](*args)
         key = (device, *specialization, *options.values())
-        if (compiled := self._compiled.get(key)) is None:
-            self._compiled[key] = self.function[x, y](*args, **self._options, **options)
+        if (variant := self._variants.get(key)) is None:
+            compiled = self.function[x, y](*args, **self._options, **options)
+            self._variants[key] = compiled.run, compiled.function, compiled.packed_metadata
             return
-        stream, metadata = driver.get_current_stream(device), compiled.packed_metadata
-        compiled.run(x, y, 1, stream, compiled.function, metadata, None, None, None, *args)
+        launch, function, metadata = variant
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        launch(x, y, 1, stream, function, metadata, None, None, None, *args)
 
 
 def kernel(

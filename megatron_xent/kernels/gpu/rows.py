@@ -142,6 +142,7 @@ def _coefficients(
     of_log_probs: tl.tensor,
     log_prob_stride: tl.tensor,
     log_prob_sign: tl.tensor,
+    factor: tl.tensor,
     of_logsumexps: tl.tensor,
     of_entropies: tl.tensor,
     of_totals: tl.tensor,
@@ -159,6 +160,8 @@ def _coefficients(
     rows = tl.minimum(tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), N - 1)
     ids, scale = tl.load(labels + rows), tl.load(scales + rows).to(tl.float64)
     of_log_prob = _optional(of_log_probs, rows * log_prob_stride) * log_prob_sign
+    if factor is not None:
+        of_log_prob = (of_log_prob.to(tl.float32) * tl.load(factor)).to(tl.float64)
     of_logsumexp = _optional(of_logsumexps, rows)
     of_entropy, of_total = _optional(of_entropies, rows), _optional(of_totals, rows)
     largest = _optional(largest_slots, rows)
@@ -213,6 +216,7 @@ def _coefficients(
 def coefficients(
     rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None, first_id: int,
     upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
+    factor: Tensor | None,
 ) -> Tensor:  # fmt: skip
     count, kept = labels.shape[0], rows.kept
     table = scale.new_empty(_COEFFICIENT_FIELDS, count)
@@ -222,7 +226,7 @@ def coefficients(
     if count:
         _coefficients(
             ceil_div(count, _ROWS), rows.summary, rows.softmax, labels, scale, softcap,
-            first, 0 if first is None else first.stride(0), sign,
+            first, 0 if first is None or factor is not None else first.stride(0), sign, factor,
             *[None if gradient is None else gradient.contiguous() for gradient in others],
             largest_slot, table, kept, *layout, first_id, count, _ROWS, defers_scale,
         )  # fmt: skip

@@ -61,10 +61,13 @@ def weighted_sum(values: Tensor, weights: Tensor | None, factor: Tensor | None) 
 def coefficients(
     rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None, first_id: int,
     upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
+    factor: Tensor | None,
 ) -> Tensor:  # fmt: skip
     summary, softmax, kept = rows
     zero = torch.zeros_like(softmax[0])
     first = upstream.log_prob if upstream.loss is None else -upstream.loss
+    if first is not None and factor is not None:
+        first = (first * factor).expand_as(zero)
     given = first, upstream.logsumexp, upstream.entropy, upstream.total
     of_log_prob, of_logsumexp, of_entropy, of_total = (
         zero if gradient is None else gradient.double() for gradient in given

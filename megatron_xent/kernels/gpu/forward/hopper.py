@@ -215,14 +215,18 @@ def summarize_on_hopper(
     tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     _summarize_on_hopper(
         min(tiles, tile_table.gpu_of(weight.device).sms),
-        _descriptor(block.hidden, height, tile.depth),
-        _descriptor(weight, tile.columns, tile.depth),
+        _Descriptor(block.hidden, height, tile.depth),
+        _Descriptor(weight, tile.columns, tile.depth),
         block.scale, labels, block.first_id,
-        None if exponentials is None else _descriptor(exponentials, height, tile.columns // 2),
+        None if exponentials is None else _Descriptor(exponentials, height, tile.columns // 2),
         table, *gate, rows, columns, weight.shape[1], fields,
         warpgroups.stages, warpgroups.group, warpgroups.lag,
     )  # fmt: skip
 
 
-def _descriptor(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrix, [rows, columns], _SWIZZLED)
+class _Descriptor(TensorDescriptor):
+    """Leaves out Triton's checks, which cost as much as a launch. The caller has made them."""
+
+    def __init__(self, matrix: Tensor, rows: int, columns: int) -> None:
+        self.base, self.shape, self.strides = matrix, matrix.shape, matrix.stride()
+        self.block_shape, self.layout = [rows, columns], _SWIZZLED
