@@ -27,7 +27,8 @@ for torch in oldest newest; do
   stage "Kernels, autograd, torch.compile and Megatron, on the $torch torch and Triton"
   export MEGATRON_XENT_TORCH=$torch
   "$scripts/test.sh" -q -n 2 --dist worksteal --disable-warnings \
-    "tests/kernels/test_ahead_of_time.py::test_builds[80]" tests/test_{compile,cross_entropy,skipping}.py
+    "tests/kernels/test_ahead_of_time.py::test_builds[80]" tests/engine/test_skipping.py \
+    tests/losses/test_{compile,cross_entropy}.py
   "$scripts/test_releases.sh" 0.21.0 # the only one that imports with the newest torch
 done
 

@@ -8,8 +8,15 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 
+def repeats_the_torch_back_end(item):
+    """fp64 never takes the Triton kernels."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("device") == "triton" and parameters.get("dtype") == torch.float64
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not repeats_the_torch_back_end(item)]
     for item in items:
         texts = (text for marker in item.iter_markers("slow_if") for text in marker.args)
         if any(text in item.callspec.id for text in texts):

@@ -3,14 +3,30 @@
 import re
 
 import pytest
+import torch
 
-from tests.support.doc_samples import DOCUMENTS, fenced_blocks, run_sample, samples
+from tests.support import reference
+from tests.support.doc_samples import DOCUMENTS, REPOSITORY, fenced_blocks, run_sample, samples
+from tests.support.reference import assert_gradients, assert_values, make_problem, uneven
 
 
 @pytest.mark.parametrize("text", samples(with_megatron=False))
 def test_a_sample_trains_its_weight(text):
     gradient = run_sample(text)["weight"].grad
     assert gradient.isfinite().all() and gradient.any()
+
+
+@pytest.mark.parametrize("offset", [0, -100])
+def test_the_method_that_opens_the_algorithm_matches_fp64(offset):
+    (_, text), *_ = fenced_blocks(REPOSITORY / "docs" / "algorithm.md")
+    problem = make_problem((64,), 48, 900, torch.bfloat16, "cpu")
+    problem.shift_logits(offset)
+    exact = problem.exact()
+    losses = run_sample(text)["Head"].apply(*problem.inputs, problem.labels)
+    expected = reference.cross_entropy(exact.logits(), problem.labels)
+    torch.autograd.backward([losses, expected], [uneven(losses), uneven(losses).double()])
+    assert_values(losses, expected, torch.bfloat16)
+    assert_gradients(problem.inputs, exact.inputs)
 
 
 def anchors(document):

@@ -56,6 +56,18 @@ def test_who_may_import(package, importers):
     assert found == set(importers)
 
 
+LAYERS = ["kernels", "_call", "_backward", "_terms", "_engine", "_losses"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_below_it(layer):
+    allowed = {*LAYERS[: LAYERS.index(layer) + 1], *(["_targets"] if layer == "_losses" else [])}
+    for name, tree in TREES.items():
+        if is_within(name, f"megatron_xent.{layer}"):
+            ours = (it for it in imported_by(ast.walk(tree)) if is_within(it, "megatron_xent"))
+            assert {f"{it}.".split(".")[1] for it in ours} <= allowed, name
+
+
 def test_there_is_no_cycle():
     graph = {name: set(imported_by(ast.walk(tree))) for name, tree in TREES.items()}
     graphlib.TopologicalSorter(graph).prepare()

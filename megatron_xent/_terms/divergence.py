@@ -29,9 +29,8 @@ def plan_divergence(student: Head, teacher: Head) -> Plan:
     shape = student.tokens, student.shard.most_columns
     budget = teacher.budget if student.weight is None else student.budget
     scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2)
-    return make_plan(
-        Demand(*shape, budget, scratch, student.slab_itemsize, student.precision.defers_scale)
-    )
+    can_keep = student.precision.defers_scale
+    return make_plan(Demand(*shape, budget, scratch, student.slab_itemsize, can_keep))
 
 
 class DivergenceState(NamedTuple):
@@ -64,14 +63,9 @@ class DivergenceTerm(NamedTuple):
         # Chunks hold collectives, so every rank must cut the same ones.
         for chunk in self.plan.chunks(rows, head.shard.most_columns):
             out = None if kept is None else kept[chunk, :kept_columns]
-            divergence[chunk], label_loss[chunk] = self._forward_chunk(
-                head,
-                block.rows(chunk),
-                teacher.rows(chunk),
-                chunk,
-                state,
-                out,
-            )
+            blocks = block.rows(chunk), teacher.rows(chunk)
+            losses = self._forward_chunk(head, *blocks, chunk, state, out)
+            divergence[chunk], label_loss[chunk] = losses
         loss = self.objective.mix(divergence, label_loss)
         return Results(loss, divergence=divergence, label_loss=label_loss), state
 
@@ -90,23 +84,16 @@ class DivergenceTerm(NamedTuple):
 
         def compute(columns: slice, slab: Tensor, add: bool) -> Tensor:
             assert not add
-            blocks = into.block().columns(columns), teacher.columns(columns)
+            ours, theirs = into.block().columns(columns), teacher.columns(columns)
             residual = torch.empty_like(scale)
             for chunk in self.plan.chunks(*slab.shape):
-                labels, theirs = (
-                    self.labels[chunk],
-                    blocks[1].rows(chunk),
+                labels, out = self.labels[chunk], (slab[chunk], residual[chunk])
+                pair = (
+                    _summarize(head, ours.rows(chunk), labels, needs_summary=False)[0],
+                    _summarize(self.teacher, theirs.rows(chunk), labels, needs_summary=False)[0],
                 )
-                head.kernels.divergence(
-                    _summarize(head, blocks[0].rows(chunk), labels, needs_summary=False)[0],
-                    _summarize(self.teacher, theirs, labels, needs_summary=False)[0],
-                    labels,
-                    match[:, chunk],
-                    self.objective,
-                    sums=False,
-                    gradient=slab[chunk],
-                    residual=residual[chunk],
-                )
+                head.kernels.divergence(*pair, labels, match[:, chunk], self.objective, False, *out)
+                del pair  # the budget has room for one chunk
             return residual
 
         memory = None if state.kept is None else state.kept.data

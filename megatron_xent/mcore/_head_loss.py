@@ -57,6 +57,8 @@ class HeadLoss:
             return None
         if labels.dtype not in INTEGERS or labels.dim() != 2 or labels.device != weight.device:
             return None
+        if labels.is_inference() and runs_foreign_code(self.model):
+            return None  # without a version counter, a write to them would go unnoticed
         cleaned = drop_masked_outliers(labels, loss_mask, self.vocab_size)
         skip_mask = None if is_wrapped else self._skip_mask(_matching(loss_mask, labels))
         shard = Shard.of(group, self.vocabulary // get_pg_size(group), self.options.vocab_size)

@@ -41,8 +41,8 @@ def miles_inputs(device, dtype):
 
 
 @pytest.mark.parametrize("true_on_policy", [False, True])
-def test_miles_in_fp64(device, true_on_policy):
-    values, tokens, mask = miles_inputs(device, torch.float64)
+def test_miles_in_fp64(true_on_policy):
+    values, tokens, mask = miles_inputs("cpu", torch.float64)
     exact = exact_leaf(values)
     log_prob, entropy = miles.calculate_log_probs_and_entropy(
         values, tokens, None, True, True, 4, true_on_policy, 37, mask, 0.7

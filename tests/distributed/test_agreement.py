@@ -34,6 +34,23 @@ def test_dense_logits_whose_masks_differ_are_refused(device, group):
         mx.cross_entropy(mx.DenseLogits(torch.zeros(8, 4, device=device), group=group), labels)
 
 
+@pytest.mark.parametrize("form", ["linear", "sequence parallel", "dense", "mask", "teacher"])
+def test_lengths_that_differ_are_refused_though_as_many_tokens_count(device, group, form):
+    tokens, is_split = 8 + 2 * group.rank(), form in ("sequence parallel", "teacher")
+    problem = make_problem((tokens,), 8, 20, torch.float32, device)
+    logits = mx.LinearLogits(*problem.inputs, group=group, sequence_parallel=is_split)
+    labels = problem.labels.repeat(group.size() if is_split else 1)
+    labels[8:] = -100
+    with pytest.raises(ValueError, match="labels must be the same on every rank .* they have"):
+        if form == "teacher":
+            mx.distillation_loss(logits, logits, labels=labels)
+        elif form == "mask":
+            mx.token_stats(logits, labels, support=problem.logits() > 0)
+        else:
+            dense = mx.DenseLogits(problem.logits(), group=group)
+            mx.cross_entropy(dense if form == "dense" else logits, labels)
+
+
 def test_widths_either_side_of_the_offset_probe_are_refused(device, group):
     problem = make_problem((4,), 8, 2048 + group.rank(), torch.bfloat16, device)
     with pytest.raises(ValueError, match=r"as many vocabulary rows .* got \[2048, 2049"):
@@ -42,7 +59,6 @@ def test_widths_either_side_of_the_offset_probe_are_refused(device, group):
 
 def test_a_flop_counter_on_one_rank_changes_nothing(device, group):
     problem = make_problem((32,), 8, 20, torch.float32, device)
-    mx.linear_cross_entropy(*problem.inputs, problem.labels, group=group)  # nothing to skip so far
     problem.labels[:8] = -100
     with FlopCounterMode(display=False) if group.rank() == 0 else contextlib.nullcontext():
         counted = mx.linear_cross_entropy(*problem.inputs, problem.labels, group=group)

@@ -1,10 +1,12 @@
 """What a patched model does with the `loss_mask` it is given: it streams, and skips tokens."""
 
 import enum
+import weakref
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.megatron_models import (
     LENGTH,
@@ -15,11 +17,14 @@ from tests.support.megatron_models import (
     build_chunks,
     make_batch,
     token_weights,
+    without,
 )
 from tests.support.megatron_training import TOLERANCES, assert_close_in_norm
+from tests.support.schedules import streaming, watching_streams
 
 # isort: split
 from megatron_xent._engine.stream import Stream
+from megatron_xent._terms import softmax
 from megatron_xent.kernels import kernels_for
 from megatron_xent.mcore import patch_model
 
@@ -60,6 +65,18 @@ def test_masked_tokens_are_skipped_unless_told_not_to(device, setup):
     torch.testing.assert_close(losses, stock_losses, atol=LOSS_TOLERANCE, rtol=0)
 
 
+def test_a_gradient_for_a_skipped_token_leaves_main_grad_alone(device):
+    (model,), batch = build_chunks(SHARDED), make_batch(0)
+    weight, model.config.gradient_accumulation_fusion = model.output_layer.weight, True
+    weight.main_grad = torch.zeros_like(weight)
+    losses = patch_model(model)(**batch)
+    with pytest.raises(ValueError, match="masked token's gradient must be 0"):
+        losses.sum().backward(retain_graph=True)
+    assert not weight.main_grad.any()
+    (losses * batch["loss_mask"]).sum().backward()
+    assert weight.main_grad.any()
+
+
 def test_a_mask_that_is_learnt_gets_each_token_s_loss_as_its_gradient(device):
     (model,), batch = build_chunks(SHARDED), make_batch(0)
     expected = model(**batch).detach()
@@ -92,6 +109,56 @@ def test_it_streams_until_a_gradient_does_not_follow_the_mask(device, setup):
             assert_same_gradients(step(model, batch, upstream)[1], expected)
         streamed.append(spy.called)
     assert streamed == [True, True, False]
+
+
+def long_batch_and_budget(model):
+    return make_batch(0, batch=800 // LENGTH), 4 * VOCABULARY * (model.config.hidden_size + 540)
+
+
+@pytest.mark.usefixtures("cheap_streaming")
+def test_without_a_mask_it_streams_on_the_labels_that_are_not_negative(device):
+    (model,) = build_chunks(Setup())
+    batch, budget = long_batch_and_budget(model)
+    mask, batch = batch["loss_mask"], without(batch, "loss_mask")
+    weights = [mask, mask * token_weights(mask)]
+    stock = [step(model, batch, upstream)[1] for upstream in weights]
+    batch["labels"] = batch["labels"].masked_fill(mask == 0, -100)
+    patch_model(model, memory_budget=budget)
+    # An ignored token's gradient has no effect, so a plain sum is no miss either.
+    for upstream, index in ((mask, 0), (torch.ones_like(mask), 0), (weights[1], 1)):
+        with streaming():
+            assert_same_gradients(step(model, batch, upstream)[1], stock[index])
+    with watching_streams() as streams:
+        assert_same_gradients(step(model, batch, mask)[1], stock[0])
+    assert not streams
+
+
+@pytest.mark.usefixtures("cheap_streaming", "no_cycle_collector")
+def test_two_checkpointed_forwards_with_weights_for_each_sequence(device, monkeypatch):
+    (model,) = build_chunks(Setup())
+    batch, budget = long_batch_and_budget(model)
+    weights = batch["loss_mask"] * token_weights(batch["loss_mask"][:, :1])
+    slabs, new_slab = [], softmax.new_slab
+
+    def watched_slab(*args):
+        slab = new_slab(*args)
+        slabs.append(weakref.ref(slab.untyped_storage()))
+        return slab
+
+    def gradients():
+        model.zero_grad(set_to_none=True)
+        losses = [checkpoint(model, **batch, use_reentrant=False) for _ in range(2)]
+        assert not any(slab() is not None for slab in slabs)
+        ((losses[0] + 2 * losses[1]) * weights).mean().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    stock = gradients()
+    patch_model(model, memory_budget=budget)
+    monkeypatch.setattr(softmax, "new_slab", watched_slab)
+    assert_same_gradients(gradients(), stock)
+    assert slabs
+    with streaming():
+        step(model, batch, batch["loss_mask"])
 
 
 @pytest.mark.usefixtures("cheap_streaming")

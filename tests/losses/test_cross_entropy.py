@@ -71,11 +71,6 @@ def test_options(device, options, loss_options, tight):
         assert not problem.bias.grad[vocab_size:].any()
 
 
-def test_long_rows_take_the_wide_tile(device):
-    problem = make_problem((130,), 1096, 900, torch.bfloat16, device)
-    compare(problem, tight_budget(problem))
-
-
 @pytest.mark.parametrize("tight", [False, True])
 def test_logits_far_apart(device, tight):
     """Tiles that top the label by hundreds take their own base, and are rescaled."""

@@ -36,28 +36,12 @@ def _log_probs(
 
 @kernel("student", "teacher", "out", "out_stride", "V", "kept", **SAME_BITS)
 def _divergence(
-    student: Stored,
-    student_order: tl.tensor,
-    student_scales: tl.tensor,
-    teacher: Stored,
-    teacher_order: tl.tensor,
-    teacher_scales: tl.tensor,
-    labels: tl.tensor,
-    first_id: tl.tensor,
-    match: tl.tensor,
-    match_stride: tl.tensor,
-    beta: tl.tensor,
-    sums: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    residuals: tl.tensor,
-    V: tl.tensor,
-    kept: tl.tensor,
-    KIND: tl.constexpr,
-    CENTRED: tl.constexpr,
-    PROBABILITIES: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
+    student: Stored, student_order: tl.tensor, student_scales: tl.tensor, teacher: Stored,
+    teacher_order: tl.tensor, teacher_scales: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
+    match: tl.tensor, match_stride: tl.tensor, beta: tl.tensor, sums: tl.tensor, out: tl.tensor,
+    out_stride: tl.tensor, residuals: tl.tensor, V: tl.tensor, kept: tl.tensor, KIND: tl.constexpr,
+    CENTRED: tl.constexpr, PROBABILITIES: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
     row, start = row_and_start(V, BN)
     columns, stride = start + tl.arange(0, BN), match_stride.to(tl.int64)
     match += row
@@ -121,15 +105,9 @@ def _divergence(
 
 
 def divergence(
-    student: Values,
-    teacher: Values,
-    labels: Tensor,
-    match: Tensor,
-    objective: Objective,
-    sums: bool,
-    gradient: Tensor | None,
-    residual: Tensor,
-) -> Tensor | None:
+    student: Values, teacher: Values, labels: Tensor, match: Tensor, objective: Objective,
+    sums: bool, gradient: Tensor | None, residual: Tensor,
+) -> Tensor | None:  # fmt: skip
     (rows, columns), tile = student.shape, tile_table.DIVERGENCE_TILE
     tiles = ceil_div(columns, tile.columns)
     tile_sums = residual.new_empty(rows, tiles, 2) if sums else None

@@ -40,15 +40,9 @@ def tile_position(
 
 @triton.jit
 def _load_operand(
-    matrix: tl.tensor,
-    strides: tl.tuple,
-    row: tl.tensor,
-    rows: tl.tensor,
-    depth: tl.tensor,
-    H: tl.tensor,
-    HEIGHT: tl.constexpr,
-    BK: tl.constexpr,
-) -> tl.tensor:
+    matrix: tl.tensor, strides: tl.tuple, row: tl.tensor, rows: tl.tensor, depth: tl.tensor,
+    H: tl.tensor, HEIGHT: tl.constexpr, BK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """From a descriptor if `strides` is None, else from a pointer. 0 out of bounds."""
     if strides is None:
         piece = matrix.load([row, depth])
@@ -61,18 +55,9 @@ def _load_operand(
 
 @triton.jit
 def product_tile(
-    x: tl.tensor,
-    w: tl.tensor,
-    linear: Linear,
-    row: tl.tensor,
-    column: tl.tensor,
-    N: tl.tensor,
-    V: tl.tensor,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
+    x: tl.tensor, w: tl.tensor, linear: Linear, row: tl.tensor, column: tl.tensor, N: tl.tensor,
+    V: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[BM, BN] raw logits in fp32, 0 past the last column."""
     columns = column + tl.arange(0, BN)
     raw = tl.zeros((BM, BN), tl.float32)
@@ -87,13 +72,9 @@ def product_tile(
 
 @triton.jit
 def store_tile(
-    out: tl.tensor,
-    bounds: tl.tuple,
-    row: tl.tensor,
-    column: tl.tensor,
-    N: tl.tensor,
+    out: tl.tensor, bounds: tl.tuple, row: tl.tensor, column: tl.tensor, N: tl.tensor,
     tile: tl.tensor,
-) -> None:
+) -> None:  # fmt: skip
     """Drops what is out of bounds. `out` and `bounds` are as `destination` gives them."""
     if bounds is not None:
         rows = row + tl.arange(0, tile.shape[0])[:, None]

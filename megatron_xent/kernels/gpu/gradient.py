@@ -44,14 +44,9 @@ def _field(
 
 @triton.jit
 def _from_powers(
-    powers: tl.tensor,
-    exponents: tl.tensor,
-    table: tl.tensor,
-    stride: tl.tensor,
-    rows: tl.tensor,
-    N: tl.tensor,
-    TOLERANCE: tl.constexpr,
-) -> tl.tensor:
+    powers: tl.tensor, exponents: tl.tensor, table: tl.tensor, stride: tl.tensor, rows: tl.tensor,
+    N: tl.tensor, TOLERANCE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """`TOLERANCE` is None where the coefficients LOG and CONSTANT are 0."""
     linear = _field(table, stride, COEFFICIENT.LINEAR, rows, N)[:, None]
     if TOLERANCE is None:
@@ -68,15 +63,9 @@ def _from_powers(
 
 @triton.jit
 def _from_logits(
-    raw: tl.tensor,
-    scales: tl.tensor,
-    softcap: tl.tensor,
-    table: tl.tensor,
-    stride: tl.tensor,
-    rows: tl.tensor,
-    N: tl.tensor,
-    TOLERANCE: tl.constexpr,
-) -> tl.tensor:
+    raw: tl.tensor, scales: tl.tensor, softcap: tl.tensor, table: tl.tensor, stride: tl.tensor,
+    rows: tl.tensor, N: tl.tensor, TOLERANCE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     z, to_log2 = capped(raw, softcap), tl.load(scales + rows, rows < N, other=1.0) * LOG2E
     base = _field(table, stride, COEFFICIENT.BASE, rows, N)
     exponents = tl.fma(z, to_log2[:, None], -base[:, None])
@@ -86,16 +75,9 @@ def _from_logits(
 
 @triton.jit
 def _without_skipped(
-    gradient: tl.tensor,
-    rows: tl.tensor,
-    start: tl.tensor,
-    label: tl.tensor,
-    is_dead: tl.tensor,
-    bits: tl.tensor,
-    words: tl.tensor,
-    N: tl.tensor,
-    V: tl.tensor,
-) -> tl.tensor:
+    gradient: tl.tensor, rows: tl.tensor, start: tl.tensor, label: tl.tensor, is_dead: tl.tensor,
+    bits: tl.tensor, words: tl.tensor, N: tl.tensor, V: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     """Selects, and doesn't multiply: what is skipped may be inf or NaN."""
     BN: tl.constexpr = gradient.shape[1]
     if bits is not None:
@@ -134,25 +116,11 @@ def _product_gradient(
 
 @kernel("stored", "out", "out_stride", "V")
 def _values_gradient(
-    stored: Stored,
-    order: tl.tensor,
-    scales: tl.tensor,
-    labels: tl.tensor,
-    first_id: tl.tensor,
-    bits: tl.tensor,
-    words: tl.tensor,
-    table: tl.tensor,
-    stride: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    residuals: tl.tensor,
-    N: tl.tensor,
-    V: tl.tensor,
-    BN: tl.constexpr,
-    TOLERANCE: tl.constexpr,
-    ADD: tl.constexpr,
-    WHOLE_SUMS: tl.constexpr,
-) -> None:
+    stored: Stored, order: tl.tensor, scales: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
+    bits: tl.tensor, words: tl.tensor, table: tl.tensor, stride: tl.tensor, out: tl.tensor,
+    out_stride: tl.tensor, residuals: tl.tensor, N: tl.tensor, V: tl.tensor, BN: tl.constexpr,
+    TOLERANCE: tl.constexpr, ADD: tl.constexpr, WHOLE_SUMS: tl.constexpr,
+) -> None:  # fmt: skip
     """`stored` holds raw logits, or E if `scales` is None."""
     row, start = row_and_start(V, BN)
     rows, columns = row + tl.arange(0, 1), start + tl.arange(0, BN)[None, :]
@@ -177,16 +145,9 @@ def _values_gradient(
 
 
 def softmax_gradient(
-    block: Block,
-    labels: Tensor,
-    bits: Tensor | None,
-    coefficients: Tensor,
-    is_plain: bool,
-    out: Tensor,
-    add: bool,
-    residual: Tensor | None,
-    whole_sums: bool,
-) -> None:
+    block: Block, labels: Tensor, bits: Tensor | None, coefficients: Tensor, is_plain: bool,
+    out: Tensor, add: bool, residual: Tensor | None, whole_sums: bool,
+) -> None:  # fmt: skip
     tolerance = None if is_plain else TOP_TOLERANCE[torch.float32]
     if isinstance(block, Product):
         assert residual is not None and not add
@@ -203,13 +164,9 @@ def softmax_gradient(
 
 
 def gradient_from_exponentials(
-    slab: Tensor,
-    labels: Tensor,
-    first_id: int,
-    coefficients: Tensor,
-    residual: Tensor,
+    slab: Tensor, labels: Tensor, first_id: int, coefficients: Tensor, residual: Tensor,
     whole_sums: bool,
-) -> None:
+) -> None:  # fmt: skip
     block, tolerance = Values(slab, residual, None, first_id), TOP_TOLERANCE[slab.dtype]
     _from_memory(
         block, None, labels, None, coefficients, tolerance, slab, False, residual, whole_sums
@@ -217,17 +174,9 @@ def gradient_from_exponentials(
 
 
 def _from_memory(
-    block: Values,
-    scales: Tensor | None,
-    labels: Tensor,
-    bits: Tensor | None,
-    coefficients: Tensor,
-    tolerance: float | None,
-    out: Tensor,
-    add: bool,
-    residual: Tensor | None,
-    whole_sums: bool,
-) -> None:
+    block: Values, scales: Tensor | None, labels: Tensor, bits: Tensor | None, coefficients: Tensor,
+    tolerance: float | None, out: Tensor, add: bool, residual: Tensor | None, whole_sums: bool,
+) -> None:  # fmt: skip
     (rows, columns), tile = block.shape, tile_table.GRADIENT_TILE
     tiles = ceil_div(columns, tile.columns)
     residuals = None if residual is None else residual.new_empty(tiles, rows)

@@ -15,20 +15,10 @@ _TOKENS, _WEIGHT_DEPTH = 4, 1024
 
 @kernel("x", "x_stride", "w", "w_strides", "H")
 def _listed_logits(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    w: tl.tensor,
-    w_strides: tl.tuple,
-    bias: tl.tensor,
-    first_id: tl.tensor,
-    ids: tl.tensor,
-    out: tl.tensor,
-    V: tl.tensor,
-    H: tl.tensor,
-    K: tl.tensor,
-    BK: tl.constexpr,
-    BH: tl.constexpr,
-) -> None:
+    x: tl.tensor, x_stride: tl.tensor, w: tl.tensor, w_strides: tl.tuple, bias: tl.tensor,
+    first_id: tl.tensor, ids: tl.tensor, out: tl.tensor, V: tl.tensor, H: tl.tensor, K: tl.tensor,
+    BK: tl.constexpr, BH: tl.constexpr,
+) -> None:  # fmt: skip
     pieces = tl.cdiv(K, BK)
     row = (tl.program_id(0) // pieces).to(tl.int64)
     places = tl.program_id(0) % pieces * BK + tl.arange(0, BK)
@@ -55,37 +45,17 @@ def listed_logits(block: Block, ids: Tensor) -> Tensor:
     hidden, weight = aligned_rows(block.hidden), block.weight
     out = block.scale.new_empty(ids.shape)
     _listed_logits(
-        len(ids) * ceil_div(ids.shape[1], _IDS),
-        hidden,
-        hidden.stride(0),
-        weight,
-        weight.stride(),
-        block.bias,
-        block.first_id,
-        ids,
-        out,
-        *weight.shape,
-        ids.shape[1],
-        _IDS,
-        _DEPTH,
-    )
+        len(ids) * ceil_div(ids.shape[1], _IDS), hidden, hidden.stride(0), weight, weight.stride(),
+        block.bias, block.first_id, ids, out, *weight.shape, ids.shape[1], _IDS, _DEPTH,
+    )  # fmt: skip
     return out
 
 
 @kernel("w", "w_strides", "out", "H")
 def _hidden_gradient(
-    w: tl.tensor,
-    w_strides: tl.tuple,
-    first_id: tl.tensor,
-    ids: tl.tensor,
-    values: tl.tensor,
-    out: tl.tensor,
-    V: tl.tensor,
-    H: tl.tensor,
-    K: tl.tensor,
-    BK: tl.constexpr,
-    BH: tl.constexpr,
-) -> None:
+    w: tl.tensor, w_strides: tl.tuple, first_id: tl.tensor, ids: tl.tensor, values: tl.tensor,
+    out: tl.tensor, V: tl.tensor, H: tl.tensor, K: tl.tensor, BK: tl.constexpr, BH: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     depths = (tl.program_id(1) * BH + tl.arange(0, BH)).to(tl.int64)
     total = tl.zeros((BK, BH), tl.float32)
@@ -102,37 +72,18 @@ def _hidden_gradient(
 def listed_hidden_gradient(weight: Tensor, first_id: int, ids: Tensor, values: Tensor) -> Tensor:
     out = values.new_empty(len(ids), weight.shape[1])
     _hidden_gradient(
-        (len(ids), ceil_div(weight.shape[1], _DEPTH)),
-        weight,
-        weight.stride(),
-        first_id,
-        ids,
-        values,
-        out,
-        *weight.shape,
-        ids.shape[1],
-        _IDS,
-        _DEPTH,
-    )
+        (len(ids), ceil_div(weight.shape[1], _DEPTH)), weight, weight.stride(), first_id, ids,
+        values, out, *weight.shape, ids.shape[1], _IDS, _DEPTH,
+    )  # fmt: skip
     return out
 
 
 @kernel("x", "x_stride", "out", "out_strides", "H")
 def _weight_gradient(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    values: tl.tensor,
-    order: tl.tensor,
-    bounds: tl.tensor,
-    out: tl.tensor,
-    out_strides: tl.tuple,
-    bias_out: tl.tensor,
-    H: tl.tensor,
-    K: tl.tensor,
-    BT: tl.constexpr,
-    BH: tl.constexpr,
-    ADD: tl.constexpr,
-) -> None:
+    x: tl.tensor, x_stride: tl.tensor, values: tl.tensor, order: tl.tensor, bounds: tl.tensor,
+    out: tl.tensor, out_strides: tl.tuple, bias_out: tl.tensor, H: tl.tensor, K: tl.tensor,
+    BT: tl.constexpr, BH: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
     """One program owns a piece of one id's row, and takes that id's tokens in order."""
     column = tl.program_id(0).to(tl.int64)
     depths = (tl.program_id(1) * BH + tl.arange(0, BH)).to(tl.int64)
@@ -159,14 +110,9 @@ def _weight_gradient(
 
 
 def listed_weight_gradient(
-    hidden: Tensor,
-    first_id: int,
-    ids: Tensor,
-    values: Tensor,
-    weight_grad: Tensor | None,
-    bias_grad: Tensor | None,
-    add: bool,
-) -> None:
+    hidden: Tensor, first_id: int, ids: Tensor, values: Tensor, weight_grad: Tensor | None,
+    bias_grad: Tensor | None, add: bool,
+) -> None:  # fmt: skip
     hidden, target = aligned_rows(hidden), bias_grad if weight_grad is None else weight_grad
     assert target is not None
     # A token without a gradient may have a NaN hidden state.
@@ -175,20 +121,10 @@ def listed_weight_gradient(
     bias_part = None if bias_grad is None else torch.empty_like(bias_grad)
     pieces = 1 if weight_grad is None else ceil_div(hidden.shape[1], _WEIGHT_DEPTH)
     _weight_gradient(
-        (len(target), pieces),
-        hidden,
-        hidden.stride(0),
-        values,
-        order,
-        torch.searchsorted(ordered, edges),
-        weight_grad,
-        None if weight_grad is None else weight_grad.stride(),
-        bias_part,
-        hidden.shape[1],
-        ids.shape[1],
-        _TOKENS,
-        _WEIGHT_DEPTH,
-        add,
-    )
+        (len(target), pieces), hidden, hidden.stride(0), values, order,
+        torch.searchsorted(ordered, edges), weight_grad,
+        None if weight_grad is None else weight_grad.stride(), bias_part, hidden.shape[1],
+        ids.shape[1], _TOKENS, _WEIGHT_DEPTH, add,
+    )  # fmt: skip
     if bias_grad is not None and bias_part is not None:
         bias_grad += bias_part

@@ -37,13 +37,9 @@ def row_and_start(V: tl.tensor, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def load_values(
-    stored: Stored,
-    order: tl.tensor,
-    row: tl.tensor,
-    columns: tl.tensor,
-    V: tl.tensor,
+    stored: Stored, order: tl.tensor, row: tl.tensor, columns: tl.tensor, V: tl.tensor,
     PROBABILITIES: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     """Raw logits in fp32, 0 past the last column."""
     if order is not None:
         row = tl.load(order + row)
@@ -80,13 +76,9 @@ def times_slope(gradient: tl.tensor, z: tl.tensor, softcap: tl.tensor) -> tl.ten
 
 @triton.jit
 def allowed_columns(
-    bits: tl.tensor,
-    words: tl.tensor,
-    rows: tl.tensor,
-    N: tl.tensor,
-    start: tl.tensor,
+    bits: tl.tensor, words: tl.tensor, rows: tl.tensor, N: tl.tensor, start: tl.tensor,
     BN: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     """[rows, BN] of a mask's bits."""
     places = start // 32 + tl.arange(0, BN // 32)
     inside = (rows < N)[:, None] & (places < words)[None, :]

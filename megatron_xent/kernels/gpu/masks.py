@@ -12,15 +12,9 @@ _PACKED_COLUMNS, _MARKED_IDS = 4096, 256
 
 @kernel("allowed", "strides", "V")
 def _pack_bits(
-    allowed: tl.tensor,
-    strides: tl.tuple,
-    order: tl.tensor,
-    unrestricted: tl.tensor,
-    out: tl.tensor,
-    words: tl.tensor,
-    V: tl.tensor,
-    BN: tl.constexpr,
-) -> None:
+    allowed: tl.tensor, strides: tl.tuple, order: tl.tensor, unrestricted: tl.tensor,
+    out: tl.tensor, words: tl.tensor, V: tl.tensor, BN: tl.constexpr,
+) -> None:  # fmt: skip
     row, start = row_and_start(V, BN)
     places, shifts = start // 32 + tl.arange(0, BN // 32), tl.arange(0, 32)[None, :]
     columns = places[:, None] * 32 + shifts
@@ -34,30 +28,16 @@ def _pack_bits(
 def pack_bits(allowed: Tensor, order: Tensor | None, unrestricted: Tensor, out: Tensor) -> None:
     rows, columns = len(out), allowed.shape[1]
     _pack_bits(
-        rows * ceil_div(columns, _PACKED_COLUMNS),
-        allowed,
-        allowed.stride(),
-        order,
-        unrestricted,
-        out,
-        out.shape[1],
-        columns,
-        _PACKED_COLUMNS,
-    )
+        rows * ceil_div(columns, _PACKED_COLUMNS), allowed, allowed.stride(), order, unrestricted,
+        out, out.shape[1], columns, _PACKED_COLUMNS,
+    )  # fmt: skip
 
 
 @kernel()
 def _mark_bits(
-    ids: tl.tensor,
-    starts: tl.tensor,
-    stops: tl.tensor,
-    first_id: tl.tensor,
-    out: tl.tensor,
-    words: tl.tensor,
-    V: tl.tensor,
-    VALUE: tl.constexpr,
-    BK: tl.constexpr,
-) -> None:
+    ids: tl.tensor, starts: tl.tensor, stops: tl.tensor, first_id: tl.tensor, out: tl.tensor,
+    words: tl.tensor, V: tl.tensor, VALUE: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
     """Setting a bit commutes, so the atomics give one result in any order."""
     row = tl.program_id(0).to(tl.int64)
     stop = tl.load(stops + row)
@@ -73,14 +53,9 @@ def _mark_bits(
 
 
 def mark_bits(
-    ids: Tensor,
-    starts: Tensor,
-    stops: Tensor,
-    first_id: int,
-    columns: int,
-    value: bool,
+    ids: Tensor, starts: Tensor, stops: Tensor, first_id: int, columns: int, value: bool,
     out: Tensor,
-) -> None:
+) -> None:  # fmt: skip
     _mark_bits(
         len(out), ids, starts, stops, first_id, out, out.shape[1], columns, value, _MARKED_IDS
     )

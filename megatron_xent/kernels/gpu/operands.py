@@ -19,18 +19,10 @@ def slab_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @kernel()
 def _add_slots(
-    slab: tl.tensor,
-    row_stride: tl.tensor,
-    first_id: tl.tensor,
-    ids: tl.tensor,
-    values: tl.tensor,
-    residuals: tl.tensor,
-    N: tl.tensor,
-    V: tl.tensor,
-    K: tl.tensor,
-    BM: tl.constexpr,
+    slab: tl.tensor, row_stride: tl.tensor, first_id: tl.tensor, ids: tl.tensor, values: tl.tensor,
+    residuals: tl.tensor, N: tl.tensor, V: tl.tensor, K: tl.tensor, BM: tl.constexpr,
     BK: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     rounding = tl.zeros((BM, BK), tl.float32)
     for start in range(0, K, BK):

@@ -45,20 +45,11 @@ def _times(probability: tl.tensor, log: tl.tensor) -> tl.tensor:
 
 @kernel(**SAME_BITS)
 def _combine(
-    summaries: tl.tensor,
-    rank_stride: tl.tensor,
-    ranks: tl.tensor,
-    labels: tl.tensor,
-    softmax: tl.tensor,
-    log_probs: tl.tensor,
-    logsumexps: tl.tensor,
-    entropies: tl.tensor,
-    totals: tl.tensor,
-    argmaxes: tl.tensor,
-    count: tl.tensor,
-    BM: tl.constexpr,
+    summaries: tl.tensor, rank_stride: tl.tensor, ranks: tl.tensor, labels: tl.tensor,
+    softmax: tl.tensor, log_probs: tl.tensor, logsumexps: tl.tensor, entropies: tl.tensor,
+    totals: tl.tensor, argmaxes: tl.tensor, count: tl.tensor, BM: tl.constexpr,
     NEGATE: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     N = count.to(tl.int64)
     # Lanes past the end repeat the last row, which spares every load and store a mask.
     rows = tl.minimum(tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), N - 1)
@@ -134,28 +125,13 @@ def _optional(vector: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @kernel()
 def _coefficients(
-    summary: tl.tensor,
-    softmax: tl.tensor,
-    labels: tl.tensor,
-    scales: tl.tensor,
-    softcap: tl.tensor,
-    of_log_probs: tl.tensor,
-    log_prob_stride: tl.tensor,
-    log_prob_sign: tl.tensor,
-    factor: tl.tensor,
-    of_logsumexps: tl.tensor,
-    of_entropies: tl.tensor,
-    of_totals: tl.tensor,
-    largest_slots: tl.tensor,
-    table: tl.tensor,
-    kept: tl.tensor,
-    kept_stride: tl.tensor,
-    kept_columns: tl.tensor,
-    first_id: tl.tensor,
-    count: tl.tensor,
-    BM: tl.constexpr,
-    DEFERS_SCALE: tl.constexpr,
-) -> None:
+    summary: tl.tensor, softmax: tl.tensor, labels: tl.tensor, scales: tl.tensor,
+    softcap: tl.tensor, of_log_probs: tl.tensor, log_prob_stride: tl.tensor,
+    log_prob_sign: tl.tensor, factor: tl.tensor, of_logsumexps: tl.tensor, of_entropies: tl.tensor,
+    of_totals: tl.tensor, largest_slots: tl.tensor, table: tl.tensor, kept: tl.tensor,
+    kept_stride: tl.tensor, kept_columns: tl.tensor, first_id: tl.tensor, count: tl.tensor,
+    BM: tl.constexpr, DEFERS_SCALE: tl.constexpr,
+) -> None:  # fmt: skip
     N = count.to(tl.int64)
     rows = tl.minimum(tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), N - 1)
     ids, scale = tl.load(labels + rows), tl.load(scales + rows).to(tl.float64)

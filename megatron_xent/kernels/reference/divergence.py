@@ -10,15 +10,9 @@ from megatron_xent.kernels.tables import Match
 
 
 def divergence(
-    student: Values,
-    teacher: Values,
-    labels: Tensor,
-    match: Tensor,
-    objective: Objective,
-    sums: bool,
-    gradient: Tensor | None,
-    residual: Tensor,
-) -> Tensor | None:
+    student: Values, teacher: Values, labels: Tensor, match: Tensor, objective: Objective,
+    sums: bool, gradient: Tensor | None, residual: Tensor,
+) -> Tensor | None:  # fmt: skip
     kind, beta = objective.kind, objective.beta
     totals = match.new_zeros(2, len(labels), dtype=torch.float64)
     for rows, columns in tiles(*student.shape):

@@ -30,14 +30,9 @@ def listed_hidden_gradient(weight: Tensor, first_id: int, ids: Tensor, values: T
 
 
 def listed_weight_gradient(
-    hidden: Tensor,
-    first_id: int,
-    ids: Tensor,
-    values: Tensor,
-    weight_grad: Tensor | None,
-    bias_grad: Tensor | None,
-    add: bool,
-) -> None:
+    hidden: Tensor, first_id: int, ids: Tensor, values: Tensor, weight_grad: Tensor | None,
+    bias_grad: Tensor | None, add: bool,
+) -> None:  # fmt: skip
     ids = ids.masked_fill(values == 0, -1)  # such a token's hidden state may be NaN
     if bias_grad is not None:
         for rows, places, columns in _entries(ids, first_id, len(bias_grad)):

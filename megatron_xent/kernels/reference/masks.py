@@ -17,14 +17,9 @@ def pack_bits(allowed: Tensor, order: Tensor | None, unrestricted: Tensor, out: 
 
 
 def mark_bits(
-    ids: Tensor,
-    starts: Tensor,
-    stops: Tensor,
-    first_id: int,
-    columns: int,
-    value: bool,
+    ids: Tensor, starts: Tensor, stops: Tensor, first_id: int, columns: int, value: bool,
     out: Tensor,
-) -> None:
+) -> None:  # fmt: skip
     lengths = stops - starts
     rows = torch.repeat_interleave(lengths)
     places = torch.arange(len(rows), device=ids.device) + (stops - lengths.cumsum(0))[rows]

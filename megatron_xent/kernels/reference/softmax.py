@@ -31,15 +31,9 @@ def summary_bytes(weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
 
 
 def summarize(
-    block: Block,
-    labels: Tensor,
-    bits: Tensor | None,
-    wanted: Wanted,
-    out: Tensor,
-    exponentials: Tensor | None = None,
-    values: Tensor | None = None,
-    census: Tensor | None = None,
-) -> None:
+    block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
+    exponentials: Tensor | None = None, values: Tensor | None = None, census: Tensor | None = None,
+) -> None:  # fmt: skip
     if census is not None and census[Census.SKIPS]:
         return
     for rows in spans(block.shape[0], TILE_ROWS):
@@ -94,16 +88,9 @@ def _merge_tile(
 
 
 def softmax_gradient(
-    block: Block,
-    labels: Tensor,
-    bits: Tensor | None,
-    coefficients: Tensor,
-    is_plain: bool,
-    out: Tensor,
-    add: bool,
-    residual: Tensor | None,
-    whole_sums: bool,
-) -> None:
+    block: Block, labels: Tensor, bits: Tensor | None, coefficients: Tensor, is_plain: bool,
+    out: Tensor, add: bool, residual: Tensor | None, whole_sums: bool,
+) -> None:  # fmt: skip
     for rows, columns in tiles(*block.shape):
         logits, slope = capped_logits(block, rows, raw_logits(block, rows, columns))
         table = coefficients[:, rows, None]
@@ -120,13 +107,9 @@ def softmax_gradient(
 
 
 def gradient_from_exponentials(
-    slab: Tensor,
-    labels: Tensor,
-    first_id: int,
-    coefficients: Tensor,
-    residual: Tensor,
+    slab: Tensor, labels: Tensor, first_id: int, coefficients: Tensor, residual: Tensor,
     whole_sums: bool,
-) -> None:
+) -> None:  # fmt: skip
     for rows, columns in tiles(*slab.shape):
         powers, table = slab[rows, columns], coefficients[:, rows, None]
         skipped = is_label(labels[rows], first_id, columns) | (table[Coefficient.SCALE] == 0)

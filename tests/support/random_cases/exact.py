@@ -110,7 +110,7 @@ class _Exact:
             size = values.source.abs() @ values.weight[:vocab_size].abs().T
             if model.bias:
                 size += values.bias[:vocab_size].abs().nan_to_num(posinf=0)
-            # Sums over H: a random walk, and a truncation at each 16 terms on matrix units.
+            # Sums over H: a random walk, and a truncation at each 16 terms on tensor cores.
             roundings += model.hidden_size**0.5 + model.hidden_size / 8
         else:
             size = values.source[:, :vocab_size].abs().nan_to_num(posinf=0)

@@ -39,12 +39,9 @@ def _advance(
 
 @gluon.jit
 def _load(
-    x: tma.tensor_descriptor,
-    w: tma.tensor_descriptor,
-    ring: gl.tuple,
-    sizes: gl.tuple,
+    x: tma.tensor_descriptor, w: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple,
     GROUP: gl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     xs, ws, filled, freed = ring
     N, V, H = sizes
     BM: gl.constexpr = xs.shape[1]
@@ -67,13 +64,9 @@ def _load(
 
 @gluon.jit
 def _multiply(
-    ring: gl.tuple,
-    stage: gl.tensor,
-    phase: gl.tensor,
-    z: gl.tensor,
-    ME: gl.constexpr,
+    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, z: gl.tensor, ME: gl.constexpr,
     ADD: gl.constexpr,
-) -> hopper.warpgroup_mma_accumulator:
+) -> hopper.warpgroup_mma_accumulator:  # fmt: skip
     xs, ws, filled, _ = ring
     mbarrier.wait(filled.index(stage), phase)
     left, right = xs.index(stage * _TEAM + ME), ws.index(stage).permute((1, 0))
@@ -88,18 +81,10 @@ def _release(barrier: gl.shared_memory_descriptor) -> None:
 
 @gluon.jit
 def _compute(
-    ring: gl.tuple,
-    issued: gl.shared_memory_descriptor,
-    sizes: gl.tuple,
-    inputs: gl.tuple,
-    exponentials: tma.tensor_descriptor,
-    stagings: gl.shared_memory_descriptor,
-    table: gl.tensor,
-    FIELDS: gl.constexpr,
-    GROUP: gl.constexpr,
-    LAG: gl.constexpr,
-    ME: gl.constexpr,
-) -> None:
+    ring: gl.tuple, issued: gl.shared_memory_descriptor, sizes: gl.tuple, inputs: gl.tuple,
+    exponentials: tma.tensor_descriptor, stagings: gl.shared_memory_descriptor, table: gl.tensor,
+    FIELDS: gl.constexpr, GROUP: gl.constexpr, LAG: gl.constexpr, ME: gl.constexpr,
+) -> None:  # fmt: skip
     xs, ws, _, freed = ring
     N, V, H = sizes
     scales, labels, first_id = inputs
@@ -150,23 +135,11 @@ def _compute(
 
 @kernel("x", "w", "exponentials", jit=gluon.jit, num_warps=4, **SAME_BITS)
 def _summarize_on_hopper(
-    x: tma.tensor_descriptor,
-    w: tma.tensor_descriptor,
-    scales: gl.tensor,
-    labels: gl.tensor,
-    first_id: gl.tensor,
-    exponentials: tma.tensor_descriptor,
-    table: gl.tensor,
-    census: gl.tensor,
-    obeys: gl.tensor,
-    N: gl.tensor,
-    V: gl.tensor,
-    H: gl.tensor,
-    FIELDS: gl.constexpr,
-    STAGES: gl.constexpr,
-    GROUP: gl.constexpr,
-    LAG: gl.constexpr,
-) -> None:
+    x: tma.tensor_descriptor, w: tma.tensor_descriptor, scales: gl.tensor, labels: gl.tensor,
+    first_id: gl.tensor, exponentials: tma.tensor_descriptor, table: gl.tensor, census: gl.tensor,
+    obeys: gl.tensor, N: gl.tensor, V: gl.tensor, H: gl.tensor, FIELDS: gl.constexpr,
+    STAGES: gl.constexpr, GROUP: gl.constexpr, LAG: gl.constexpr,
+) -> None:  # fmt: skip
     BM: gl.constexpr = x.block_shape[0]
     BN: gl.constexpr = w.block_shape[0]
     BK: gl.constexpr = w.block_shape[1]

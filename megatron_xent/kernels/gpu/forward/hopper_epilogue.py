@@ -31,12 +31,9 @@ def _row_sums(halves: gl.tuple, whole: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _store(
-    out: tma.tensor_descriptor,
-    staging: gl.shared_memory_descriptor,
-    row: gl.tensor,
-    column: gl.tensor,
-    values: gl.tensor,
-) -> None:
+    out: tma.tensor_descriptor, staging: gl.shared_memory_descriptor, row: gl.tensor,
+    column: gl.tensor, values: gl.tensor,
+) -> None:  # fmt: skip
     tma.store_wait(0)
     gl.thread_barrier()
     staging.store(values)
@@ -47,20 +44,11 @@ def _store(
 
 @gluon.jit
 def summarize_tile(
-    z: gl.tensor,
-    row: gl.tensor,
-    n: gl.tensor,
-    to_log2: gl.tensor,
-    anchor: gl.tensor,
-    label: gl.tensor,
-    needs_masking: gl.tensor,
-    exponentials: tma.tensor_descriptor,
-    staging: gl.shared_memory_descriptor,
-    table: gl.tensor,
-    N: gl.tensor,
-    V: gl.tensor,
+    z: gl.tensor, row: gl.tensor, n: gl.tensor, to_log2: gl.tensor, anchor: gl.tensor,
+    label: gl.tensor, needs_masking: gl.tensor, exponentials: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor, table: gl.tensor, N: gl.tensor, V: gl.tensor,
     FIELDS: gl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     BM: gl.constexpr = z.shape[0]
     BN: gl.constexpr = z.shape[1]
     rows = row + gl.arange(0, BM, gl.SliceLayout(1, z.type.layout))
