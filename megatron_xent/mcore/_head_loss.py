@@ -24,9 +24,14 @@ from megatron_xent.mcore._labels import (
     count_labels,
     count_labels_of,
     drop_masked_outliers,
+    matching_mask,
     versions_of,
 )
-from megatron_xent.mcore._obstacles import loss_obstacle, runs_foreign_code
+from megatron_xent.mcore._obstacles import (
+    foreign_code_sees_labels,
+    loss_obstacle,
+    runs_foreign_code,
+)
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._reporter import replica_group
 from megatron_xent.mcore._seam import LOSS_METHOD
@@ -50,17 +55,17 @@ class HeadLoss:
     def terms(self) -> dict[str, Any]:
         return self.options.loss_terms(self.model.training)
 
-    def count_early(self, labels: Any, loss_mask: Any, is_wrapped: bool) -> EarlyCount | None:
-        """None for arguments that the model itself must refuse, or change first."""
+    def count_early(self, labels: Any, loss_mask: Any) -> EarlyCount | None:
+        """None for arguments that the model itself must refuse, or may change first."""
         group, weight = self.model.pg_collection.tp, next(self.model.parameters())
         if type(labels) is not Tensor or not isinstance(loss_mask, Tensor | None):
             return None
         if labels.dtype not in INTEGERS or labels.dim() != 2 or labels.device != weight.device:
             return None
-        if labels.is_inference() and runs_foreign_code(self.model):
-            return None  # without a version counter, a write to them would go unnoticed
+        if foreign_code_sees_labels(self.model):
+            return None  # a collective, or a write to `.data`, leaves no trace in their version
         cleaned = drop_masked_outliers(labels, loss_mask, self.vocab_size)
-        skip_mask = None if is_wrapped else self._skip_mask(_matching(loss_mask, labels))
+        skip_mask = self._skip_mask(matching_mask(loss_mask, labels))
         shard = Shard.of(group, self.vocabulary // get_pg_size(group), self.options.vocab_size)
         budget, config = self.options.memory_budget, self.model.config
         tokens = count_labels(weight, shard, int(budget), cleaned, skip_mask, config)
@@ -80,7 +85,7 @@ class HeadLoss:
         call.guard.stop()
         call.require_stand_in(logits, self.model.output_layer)
         is_main = labels is call.labels
-        mask = _matching(call.loss_mask, labels) if is_main else None  # MTP's never reach here
+        mask = matching_mask(call.loss_mask, labels) if is_main else None  # MTP's never reach here
         terms = {} if is_wrapped else self.terms
         logs = self.logs_stats and self.model.training and torch.is_grad_enabled()
         logs = logs and (is_main or not self.model.config.mtp_num_layers)
@@ -135,12 +140,15 @@ class HeadLoss:
         self, call: HeadCall, logits: Logits, labels: Tensor, mask: Tensor | None
     ) -> Tokens:
         early, skip_mask, config = call.early, self._skip_mask(mask), self.model.config
-        if labels is not call.labels and config.mtp_num_layers:
-            # MTP rolls the labels after the decoder. The main head will report a bad one.
+        if early and not early.is_of(call.labels, call.loss_mask):
+            early = None
+        if early and labels is not call.labels and config.mtp_num_layers:
+            # MTP rolls the labels after the decoder, so reading their count would wait for it.
+            early.tokens.checks.raise_if_flagged()
             return count_labels_of(logits, labels, config)._replace(may_wait=False)
         call.early = None  # its checks serve one loss
-        is_of_these = early is not None and early.is_of(labels, call.loss_mask)
-        if early and is_of_these and early.skips == (skip_mask is not None) and early.fits(logits):
+        is_main = labels is call.labels
+        if early and is_main and early.skips == (skip_mask is not None) and early.fits(logits):
             tokens = early.tokens
         else:
             tokens = count_labels_of(logits, labels, config, skip_mask)
@@ -217,11 +225,6 @@ class HeadLoss:
 
     def _stop_streaming(self) -> None:
         self._has_missed = True
-
-
-def _matching(mask: Tensor | None, labels: Tensor) -> Tensor | None:
-    fits = mask is not None and (mask.shape, mask.device) == (labels.shape, labels.device)
-    return mask if fits else None
 
 
 def _can_be_fused(logits: Tensor) -> bool:

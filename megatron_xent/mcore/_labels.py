@@ -25,7 +25,7 @@ class EarlyCount(NamedTuple):
     skips: bool
     tokens: Tokens
 
-    def is_of(self, labels: Tensor, loss_mask: Tensor | None) -> bool:
+    def is_of(self, labels: Tensor | None, loss_mask: Tensor | None) -> bool:
         is_same = (labels is self.given or labels is self.labels) and loss_mask is self.loss_mask
         return is_same and self.versions == versions_of(self.given, loss_mask, self.labels)
 
@@ -39,11 +39,16 @@ def versions_of(*tensors: Tensor | None) -> list[int]:
     return [x._version for x in tensors if x is not None and not x.is_inference()]
 
 
+def matching_mask(mask: Tensor | None, labels: Tensor) -> Tensor | None:
+    fits = mask is not None and (mask.shape, mask.device) == (labels.shape, labels.device)
+    return mask if fits else None
+
+
 def drop_masked_outliers(labels: Tensor, loss_mask: Tensor | None, vocab_size: int) -> Tensor:
     """Stock takes any label where the mask is 0, so these must not count as errors."""
-    if loss_mask is None or (loss_mask.shape, loss_mask.device) != (labels.shape, labels.device):
+    if (mask := matching_mask(loss_mask, labels)) is None:
         return labels
-    return labels.masked_fill((labels >= vocab_size) & (loss_mask == 0), IGNORE_INDEX)
+    return labels.masked_fill((labels >= vocab_size) & (mask == 0), IGNORE_INDEX)
 
 
 def count_labels(

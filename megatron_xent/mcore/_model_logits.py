@@ -73,7 +73,7 @@ def _fsdp_obstacle(model: Module) -> str | None:
 
 @contextlib.contextmanager
 def _capturing(chunk: Any, capture: Capture) -> Iterator[PatchedHead]:
-    """A model that is not patched is so for the length of the call."""
+    """Patches the model for the length of the call, if it is not patched already."""
     with contextlib.ExitStack() as stack:
         head = head_of(chunk)
         if head is None:

@@ -30,6 +30,7 @@ _HARMLESS_HOOKS = (
     "PatchedHead._cap_and_mask",
 )
 _METHODS_WITH_LOGITS = ("forward", "_postprocess", "_scale_logits")
+_METHODS_WITH_LABELS = ("forward", "_postprocess", LOSS_METHOD)
 _LOSS_SLOT = "vocab_parallel_cross_entropy"
 # Megatron's implementations of plain cross-entropy, and its arguments that don't change the loss.
 _PLAIN_LOSSES = {
@@ -116,7 +117,18 @@ def runs_foreign_code(model: Any) -> bool:
     own = ("megatron.core.", "megatron_xent.")
     if not all(type(part).__module__.startswith(own) for part in (model, model.output_layer)):
         return True
-    methods = (getattr(type(model), name, None) for name in _METHODS_WITH_LOGITS)
+    return _has_foreign_methods(model, _METHODS_WITH_LOGITS)
+
+
+def foreign_code_sees_labels(model: Any) -> bool:
+    """Whether code that is not Megatron's gets the labels on their way to the loss."""
+    hooks = model._forward_pre_hooks.values()
+    return not all(map(is_megatrons, hooks)) or _has_foreign_methods(model, _METHODS_WITH_LABELS)
+
+
+def _has_foreign_methods(model: Any, names: tuple[str, ...]) -> bool:
+    """Among these of its class, or among any that were set on the instance."""
+    methods = (getattr(type(model), name, None) for name in names)
     if not all(map(is_megatrons, filter(None, methods))):
         return True
     shadowing = (value for name, value in vars(model).items() if hasattr(type(model), name))

@@ -140,10 +140,7 @@ class PatchedHead:
         if args and "labels" not in kwargs:
             names = positional_names(model.forward, type(model), "forward")
         arguments = Arguments(names, args, kwargs)
-        is_wrapped = not self._loss_method.wraps(getattr(LanguageModule, LOSS_METHOD))
-        return self.loss.count_early(
-            arguments.get("labels"), arguments.get("loss_mask"), is_wrapped
-        )
+        return self.loss.count_early(arguments.get("labels"), arguments.get("loss_mask"))
 
     def _run_forward(self, *args: Any, **kwargs: Any) -> Any:
         assert self._forward_method is not None

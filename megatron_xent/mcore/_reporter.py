@@ -32,7 +32,7 @@ class Reporter:
         if cause in self._causes:
             return
         self._causes.add(cause)
-        # Megatron's scripts mute UserWarning on all ranks but 0, which a pipeline leaves headless.
+        # Megatron's scripts mute UserWarning on all ranks but 0, and in a pipeline 0 has no head.
         is_muted = self._speaks and dist.is_initialized() and dist.get_rank() > 0
         category = RuntimeWarning if is_muted else UserWarning
         warnings.warn(f"megatron_xent: the LM head stays stock: {cause}", category, stacklevel=2)

@@ -35,7 +35,7 @@ def token_losses(
     announce: Callable[[str], None] | None = None,
     **options: Any,
 ) -> TokenLosses:
-    """`tokens.weights` only say which tokens were skipped. `options` are `CrossEntropy`'s."""
+    """Unweighted, since Megatron applies the mask itself. `options` are `CrossEntropy`'s."""
     with without_selective_checkpointing():
         run = CrossEntropy(make_head(logits, tokens), tokens._replace(weights=None), **options)
         if announce is not None:

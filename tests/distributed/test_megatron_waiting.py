@@ -69,3 +69,36 @@ def test_labels_that_change_after_they_were_counted_are_counted_again():
 
     patch_model(model).decoder.register_forward_hook(flip_labels)
     torch.testing.assert_close(model(**batch), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("place", ["forward", "_postprocess", "pre-hook"])
+def test_users_code_may_fill_the_labels_in_unseen(place):
+    """As a broadcast does, which leaves their version as it was."""
+    (model,), batch = build_chunks(SHARDED), without(make_batch(0), "loss_mask")
+    expected, given = model(**batch), torch.full_like(batch["labels"], 1 << 20)
+
+    def fill_in(*_):
+        given.data.copy_(batch["labels"])
+
+    def method(self, *args, **kwargs):
+        fill_in()
+        return getattr(stock, place)(self, *args, **kwargs)
+
+    stock = type(model)
+    if place == "pre-hook":
+        model.register_forward_pre_hook(fill_in)
+    else:
+        model.__class__ = type("Filling", (stock,), {place: method})
+    patch_model(model, strict=True)
+    torch.testing.assert_close(model(**batch | {"labels": given}), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("entry", ["__call__", "forward"])
+def test_mtp_refuses_a_bad_label_before_any_of_its_heads_runs(monkeypatch, entry):
+    (model,), batch = build_chunks(SHARDED.but(config={"mtp_num_layers": 1})), make_batch(0)
+    batch["labels"][0, 3], batch["loss_mask"][0, 3] = 1 << 20, 1
+    monkeypatch.setattr(
+        "megatron_xent.mcore._head_loss.token_losses", lambda *_, **__: pytest.fail("a head ran")
+    )
+    with pytest.raises(ValueError, match="labels must be in"):
+        getattr(patch_model(model), entry)(**batch)
