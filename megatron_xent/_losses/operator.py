@@ -40,7 +40,6 @@ def compilable(
         name, defaults = function.__name__, function.__kwdefaults__ or {}
         positional = function.__code__.co_varnames[: function.__code__.co_argcount]
 
-        @functools.wraps(function)
         def loss(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling():
                 with without_selective_checkpointing():
@@ -48,10 +47,14 @@ def compilable(
             if len(args) > len(positional):
                 raise TypeError(f"{name} takes {len(positional)} positional arguments")
             given = dict(zip(positional[: len(args)], args, strict=True))
+            if twice := [key for key in given if key in kwargs]:
+                raise TypeError(f"{name} got multiple values for argument '{twice[0]}'")
             arguments = {**dict.fromkeys(positional), **defaults, **given, **kwargs}
             return result(*_call_traced(name, kinds(arguments), arguments))
 
-        _FUNCTIONS[name] = loss
+        # Dynamo counts recompilations by code object, so each loss needs its own.
+        loss.__code__ = loss.__code__.replace(co_name=name)
+        _FUNCTIONS[name] = functools.wraps(function)(loss)
         return cast(F, loss)
 
     return decorate
@@ -72,7 +75,7 @@ def _call_traced(function: str, kinds: str, arguments: dict[str, Any]) -> Sequen
     tensors: list[Tensor] = []
     numbers: list[Any] = []
     call = _SEPARATOR.join([function, kinds, *encode(arguments, tensors, numbers)])
-    # The others get no gradient, and their producers no backward. A teacher's is one.
+    # Detached, so that whatever made the other tensors, such as a teacher, runs no backward.
     tensors = own + [tensor.detach() for tensor in tensors[len(own) :]]
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in own)
     device = per_token_input(logits).device.type

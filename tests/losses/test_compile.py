@@ -211,3 +211,21 @@ def test_opcheck(device, function):
     arguments = call, [x.detach() for x in tensors], list(numbers), autocast
     upstream = [uneven(first), *(None for _ in others)]
     torch.library.opcheck(operator.backward, (*arguments, [0, 1], ticket, upstream))
+
+
+def test_each_loss_has_its_own_limit_of_recompilations(device):
+    hidden, weight, _, labels, _ = inputs_for(11, device)
+    logits = mx.LinearLogits(hidden, weight)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        losses = compiled(mx.cross_entropy)(logits, labels, reduction="none")
+        torch.testing.assert_close(compiled(mx.token_stats)(logits, labels).log_prob, -losses)
+
+
+def test_an_argument_given_twice_is_refused(device):
+    hidden, weight, _, labels, _ = inputs_for(11, device)
+
+    def loss(hidden):
+        return mx.cross_entropy(mx.LinearLogits(hidden, weight), labels, labels=labels.flip(0))
+
+    with pytest.raises(Exception, match="multiple values for argument"):
+        torch.compile(loss, backend="aot_eager")(hidden)
