@@ -13,6 +13,7 @@ from megatron_xent._backward.gradient import (
     new_slab,
 )
 from megatron_xent._backward.products import WeightProduct, add_hidden_product, bias_product
+from megatron_xent._call.checks import Checks
 from megatron_xent._call.head import Head
 from megatron_xent._call.shard import Pending
 from megatron_xent.kernels.blocks import Block
@@ -27,8 +28,9 @@ class LinearGradients:
     """
 
     def __init__(
-        self, head: Head, weight_grad: Tensor | None, adds: bool, bias_grad: Tensor | None = None
-    ) -> None:
+        self, head: Head, weight_grad: Tensor | None, adds: bool, bias_grad: Tensor | None = None,
+        checks: Checks | None = None,
+    ) -> None:  # fmt: skip
         """Gradients that are not given are allocated. `adds` is whether to add to `weight_grad`."""
         assert head.weight is not None
         self.head, shard = head, head.shard
@@ -42,7 +44,7 @@ class LinearGradients:
         self._weight_grad, self._adds = weight_grad, adds
         if needs_bias and bias_grad is None:
             bias_grad = head.scale.new_zeros(shard.width)
-        self._bias_grad = bias_grad
+        self._bias_grad, self._checks = bias_grad, checks
 
     def block(self) -> Block:
         if self._block is None:
@@ -118,6 +120,7 @@ class LinearGradients:
     def finish(self) -> InputGradients:
         head = self.head
         assert head.weight is not None
+        self._raise_if_flagged()
         hidden_grad = weight_grad = bias_grad = None
         if self._gather:
             self._gather()
@@ -149,9 +152,10 @@ class LinearGradients:
         self, product: Tensor, residual: Tensor | None, gradient: LogitGradient,
         second: tuple[Tensor, Tensor] | None, last: bool,
     ) -> None:  # fmt: skip
-        """Make dX of G W. The `second` pair gets the same scale, which saves dW a launch."""
+        """dX from G W. The same launch scales X for dW, if `second` gives (X, its output)."""
         head, correction = self.head, None
-        # In fp16 the residual is mostly underflow, and the correction would cancel the label.
+        # Not in fp16. There small entries of G underflow, so the residual is no rounding error,
+        # and taking it out with the label's row would cancel part of the label's gradient.
         if residual is not None and head.precision.defers_scale:
             correction = Correction(residual, self._weight, gradient.labels, head.shard.first_id)
         is_final = last and self._hidden_grad is None and not self._reduces
@@ -163,7 +167,14 @@ class LinearGradients:
         hidden = self._gather() if self._gather else self.head.source
         return hidden if rows is None else hidden[rows]
 
+    def _raise_if_flagged(self) -> None:
+        """Before anything is written or sent, but after a dX GEMM that hides the host's wait."""
+        if self._checks is not None:
+            self._checks.raise_if_flagged()
+            self._checks = None
+
     def _weight_target(self) -> Tensor:
+        self._raise_if_flagged()
         if self._weight_grad is None:
             width, (real, depth) = self.head.shard.width, self._weight.shape
             self._weight_grad = self._weight.new_empty(width, depth)
@@ -191,6 +202,7 @@ class LinearGradients:
         self._hidden_grad = None
         if not self._reduces:
             return lambda: part
+        self._raise_if_flagged()
         if head.sequence_parallel:
             return head.shard.start_sum_and_scatter(part)
         return head.shard.start_sum(part)

@@ -44,18 +44,18 @@ class _Terms(torch.autograd.Function):
     def backward(ctx: Any, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True: megatron_xent has no second derivatives")
-        ctx.checks.raise_if_flagged()
         (head, terms, states), upstreams = restore(ctx), _by_term(flat)
         if head.main_grad is not None and not head.main_grad.is_accumulated_now():
             head = head._replace(main_grad=None)
         main_grad = head.main_grad and head.main_grad.buffer
         reached = [i for i, own in enumerate(upstreams) if any([x is not None for x in own])]
         with Running(head, main_grad is not None):
-            into = (
-                DenseGradients(head)
-                if head.weight is None
-                else LinearGradients(head, main_grad, adds=main_grad is not None)
-            )
+            into: DenseGradients | LinearGradients
+            if head.weight is None:
+                ctx.checks.raise_if_flagged()
+                into = DenseGradients(head)
+            else:
+                into = LinearGradients(head, main_grad, main_grad is not None, checks=ctx.checks)
             for index in reached:
                 fresh, last = index not in ctx.spent, index == reached[-1]
                 ctx.spent.add(index)
