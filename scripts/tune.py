@@ -1,4 +1,4 @@
-"""Times candidate tiles on this GPU. The winners go into `megatron_xent/kernels/tile_table.py`.
+"""Times candidate tiles on this GPU, for `megatron_xent/kernels/gpu/tile_table.py`.
 
 python -m scripts.tune
 """

@@ -125,7 +125,7 @@ def _scale(logits: Logits, like: Tensor, tokens: Tokens) -> Tensor:
 
 
 def _sample_weight(logits: LinearLogits, shard: Shard, tokens: Tokens) -> ReadBack | None:
-    """For tokens that were counted before the weight was ready: a census of no labels."""
+    """Look for a large offset now, if the tokens were counted before the weight was gathered."""
     if (weight := weight_to_sample(logits, shard)) is None:
         return None
     return take_census(weight, shard, 0, tokens.labels[:0], 0, None, weight).read_back

@@ -14,7 +14,7 @@ _USEFUL_ROWS, _USEFUL_COLUMNS = 1024, 8192  # chunks and slabs this large fill t
 # What each streamed chunk costs beyond its GEMMs, as so many tokens through one more GEMM.
 _SUMMING_COST = 400  # dW is read and written in fp32
 _REREADING_COST = 100  # only W is read again
-# In GEMMs. Backward waits to check a guess, and then has no GEMMs to hide the host's time behind.
+# In GEMMs. To check a guess the host waits in backward, and the GPU idles until its next launch.
 _GUESSING_COST = 0.1
 _ROUND_CHUNK = 1024  # cuBLAS fills the GPU best with multiples of this
 

@@ -1,4 +1,4 @@
-"""Brings a few integers from the GPU to the host without draining the stream."""
+"""Brings a few integers from the GPU to the host, without waiting for kernels launched later."""
 
 from collections.abc import Sequence
 

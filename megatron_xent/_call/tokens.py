@@ -33,7 +33,7 @@ MASK_DTYPES = (torch.bool, *FLOATS, *INTEGERS)
 
 class Tokens(NamedTuple):
     labels: Tensor  # [N] int64: a global id, NO_LABEL, IGNORED or BAD
-    ones: Tensor
+    ones: Tensor  # [N], the scale at temperature 1
     mean_factor: Tensor  # 1 over the summed weight of the counted tokens, or 0 if there is none
     census: Tensor
     weights: Tensor | None
@@ -117,7 +117,7 @@ def take_census(
 
 
 def weight_to_sample(logits: Logits, shard: Shard) -> Tensor | None:
-    """This rank's real rows of the weight, if dX will need to know their LARGE_OFFSET."""
+    """This rank's real rows of W, or None if a large offset in them could not harm dX."""
     if not isinstance(logits, LinearLogits) or shard.most_columns <= SHORT_SUM:
         return None
     if not (logits.hidden.requires_grad and torch.is_grad_enabled()):

@@ -56,7 +56,8 @@ class Stream(NamedTuple):
 
     def forward(self, head: Head, block: Block) -> tuple[Results, StreamState]:
         assert isinstance(block, Product)
-        # Forward doesn't wait to learn of a large offset, which is rare. Backward checks.
+        # Whether W has a large offset is not on the host yet. That is rare, so forward assumes
+        # not, and backward streams again if it was wrong.
         assumes = head.census is not None and not head.census.is_read
         if assumes:
             head = head._replace(census=None)

@@ -110,7 +110,7 @@ def _padded_lists(ids: Tensor, starts: Tensor, lengths: Tensor, width: int) -> T
 def _term_for(
     head: Head, labels: Tensor, route: Tensor, passes: int, mask: ListMask | None = None
 ) -> Term:
-    if head.weight is None:  # their gradient is written for all rows anyway
+    if head.weight is None:  # dense logits get a gradient in every row, so picking saves nothing
         plan = plan_softmax(head, Wanted(), mask, passes=passes)
         return SoftmaxTerm(plan, labels.masked_fill(~route, IGNORED), mask=mask)
     rows = route.nonzero()[:, 0]

@@ -66,7 +66,7 @@ class SoftmaxTerm(NamedTuple):
     labels: Tensor
     wanted: Wanted = Wanted()
     mask: Mask | None = None
-    summarized: tuple[Tensor, Tensor | None] | None = None  # if the engine did so ahead of forward
+    summarized: tuple[Tensor, Tensor | None] | None = None  # `summarize`'s result, if it ran early
 
     def pick(self, rows: Rows, plan: Plan) -> "SoftmaxTerm":
         mask = None if self.mask is None else self.mask.pick(rows)
@@ -145,9 +145,9 @@ class _GradientSlabs(NamedTuple):
     term: SoftmaxTerm
     into: Collector
     coefficients: Tensor
-    slots: Slots | None  # None for the labels' own
-    is_plain: bool
-    whole_sums: bool
+    slots: Slots | None  # None if only the labels have slots
+    is_plain: bool  # G is E but for the slots
+    whole_sums: bool  # kernels give each stored row's sum, and the residual is that less the exact
 
     def compute(self, columns: slice, slab: Tensor, add: bool) -> Tensor | None:
         term, head, block = self.term, self.into.head, self.into.block().columns(columns)

@@ -46,13 +46,16 @@ class Kernels(Protocol):
         """What E and G are stored as, for inputs of `dtype`."""
 
     def summary_bytes(self, weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
-        """`summarize` or a gradient needs so many bytes of scratch a row, for so many columns."""
+        """(bytes, columns) of a tile: the scratch that one row needs for each of its tiles."""
 
     def read_labels(
         self, labels: Tensor, weights: Tensor | None, ignore_index: int, vocab_size: int,
         dtype: torch.dtype, weight: Tensor | None,
     ) -> Labels:  # fmt: skip
-        """Sort out [N] labels and their `weights`. LARGE_OFFSET is of `weight`, or 0 without it."""
+        """Mark the ignored and the bad among [N] labels, and take their census.
+
+        `weights` is the loss mask. `weight` is W, which is sampled for LARGE_OFFSET if given.
+        """
 
     def summarize(
         self, block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,

@@ -64,7 +64,7 @@ def _combine(
     rest = tl.where(ids == BAD, zero * INF, rest)
     logsumexp, top = _log_add_exp(rest, label), _larger(top, label)
     logsumexp = tl.where(logsumexp == INF, zero * INF, logsumexp)  # an overflow reaches everything
-    # From the rest alone, so that it is never positive. The first term carries NaN over.
+    # log p = -log(1 + rest / label), which is never positive. x - x passes a NaN on.
     log_prob = (logsumexp - logsumexp) - _log_add_exp(rest - label, zero)
 
     gap, total = _times(tl.exp(label - logsumexp), top - label), zero

@@ -30,7 +30,7 @@ def combine(
     label = summaries[:, Summary.LABEL].amax(0)
     logsumexp, top = torch.logaddexp(rest, label), tops.amax(0).maximum(label)
     logsumexp.masked_fill_(logsumexp == torch.inf, torch.nan)  # an overflow must reach everything
-    # From the rest alone, so that it is never positive. The first term carries NaN over.
+    # log p = -log(1 + rest / label), which is never positive. x - x passes a NaN on.
     log_prob = (logsumexp - logsumexp) - torch.logaddexp(rest - label, torch.zeros_like(rest))
 
     gap, entropy, total, argmax = torch.zeros_like(rest), None, None, None

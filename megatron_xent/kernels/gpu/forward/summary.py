@@ -28,7 +28,8 @@ def summarize(
     tile = tile_table.gemm_tile(block.weight) if isinstance(block, Product) else None
     width = (tile or tile_table.SUMMARY_TILE).columns
     table = block.scale.new_empty(2 + fields.bit_count() * ceil_div(columns, width), rows)
-    # A run-time switch and not None, so that one compiled kernel serves with and without a census.
+    # (census, whether to obey it). Without one, any int64 pointer stands in: passing None would
+    # compile each kernel a second time.
     gate = (labels, 0) if census is None else (census, 1)
     if isinstance(block, Values):
         summarize_values(block, labels, bits, table, fields)

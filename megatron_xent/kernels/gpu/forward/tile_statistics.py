@@ -57,7 +57,7 @@ def base_of(top: tl.tensor, anchor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_to_compute(N: tl.tensor, census: tl.tensor, obeys: tl.tensor) -> tl.tensor:
-    """N, or 0 if the kernel obeys a census that says SKIPS."""
+    """N, or 0 if the call is going to skip tokens, and so will launch again on fewer rows."""
     return tl.where(tl.load(census + CENSUS.SKIPS) * obeys != 0, 0, N)
 
 
