@@ -87,7 +87,7 @@ def slab_stride(columns: int) -> int:
     return round_up(columns, ROW_ALIGNMENT)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=32)  # a few calls' plans; with varying lengths, more would not hit
 def make_plan(demand: Demand) -> Plan:
     """Keep as many columns as fit."""
     rows, columns, scratch = demand.rows, demand.columns, demand.scratch

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from megatron_xent._call.plan import make_plan
 from tests.support.varying_steps import LOSSES, STEPS, Trainer
 
 pytestmark = pytest.mark.usefixtures("cheap_streaming")
@@ -27,8 +28,11 @@ def live_tensors():
 def test_nothing_leaks(device):
     trainer = Trainer(device)
     trainer.warm_up()
+    make_plan.cache_clear()
     before, objects = (live_tensors(), torch.cuda.memory_allocated()), len(gc.get_objects())
     trainer.train()
+    assert make_plan.cache_info().currsize <= 32
+    make_plan.cache_clear()
     # The rarest path takes one step in 70. Caches may gain fewer entries than that.
     assert len(gc.get_objects()) - objects < STEPS // 70
     assert (live_tensors(), torch.cuda.memory_allocated()) == before  # last: it leaves a cycle
