@@ -79,6 +79,7 @@ def call_everything():
     mx.distillation_loss(linear(64, 2048), top_k).loss.backward()
     heaviest = linear(64, 2048, bias=True, softcap=30.0)
     mx.token_stats(heaviest, labels, entropy=True, argmax=True).entropy.sum().backward()
+    mx.cross_entropy(linear(64, 58, bias=True, softcap=30.0), labels)  # too odd for TMA
     for dtype in (torch.float16, torch.float32):
         mx.cross_entropy(linear(64, 100, dtype, **tight), labels, label_smoothing=0.1).backward()
     for logits, ids, support in (

@@ -21,8 +21,9 @@ _STORE_BYTES = 256  # a row, in each TMA store: the shared memory that the pipel
 class Linear(NamedTuple):
     """What a GEMM kernel knows of its operands. Strides are None for a TMA descriptor."""
 
-    x_strides: Any
-    w_strides: Any
+    x_row_stride: Any
+    w_row_stride: Any
+    w_column_stride: Any
     bias: Any
     softcap: Any
     H: Any
@@ -40,15 +41,15 @@ def tile_position(
 
 @triton.jit
 def _load_operand(
-    matrix: tl.tensor, strides: tl.tuple, row: tl.tensor, rows: tl.tensor, depth: tl.tensor,
-    H: tl.tensor, HEIGHT: tl.constexpr, BK: tl.constexpr,
+    matrix: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor, row: tl.tensor,
+    rows: tl.tensor, depth: tl.tensor, H: tl.tensor, HEIGHT: tl.constexpr, BK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """From a descriptor if `strides` is None, else from a pointer. 0 out of bounds."""
-    if strides is None:
+    """From a descriptor if `row_stride` is None, else from a pointer. 0 out of bounds."""
+    if row_stride is None:
         piece = matrix.load([row, depth])
     else:
         across, along = row + tl.arange(0, HEIGHT)[:, None], depth + tl.arange(0, BK)[None, :]
-        at = matrix + across.to(tl.int64) * strides[0] + along.to(tl.int64) * strides[1]
+        at = matrix + across.to(tl.int64) * row_stride + along.to(tl.int64) * column_stride
         piece = tl.load(at, (across < rows) & (along < H), other=0.0)
     return piece
 
@@ -62,8 +63,10 @@ def product_tile(
     columns = column + tl.arange(0, BN)
     raw = tl.zeros((BM, BN), tl.float32)
     for step in range(tl.cdiv(linear.H, BK)):
-        right = _load_operand(w, linear.w_strides, column, V, step * BK, linear.H, BN, BK)
-        left = _load_operand(x, linear.x_strides, row, N, step * BK, linear.H, BM, BK)
+        right = _load_operand(
+            w, linear.w_row_stride, linear.w_column_stride, column, V, step * BK, linear.H, BN, BK
+        )
+        left = _load_operand(x, linear.x_row_stride, 1, row, N, step * BK, linear.H, BM, BK)
         raw = tl.dot(left, right.T, raw, input_precision=PRECISION)  # [BM, BK] x [BK, BN]
     if linear.bias is not None:
         raw += tl.load(linear.bias + columns, columns < V, other=0.0)[None, :]
@@ -100,7 +103,8 @@ def launch_gemm(function: Kernel, block: Product, tile: GemmTile, *own: Any) -> 
     # Copying a weight that TMA can't address would cost memory that grows with V.
     if gpu.has_tma and is_addressable(weight, 16 // weight.itemsize):
         w = _descriptor(weight, tile.columns, tile.depth)
-    strides = hidden.stride() if x is hidden else None, weight.stride() if w is weight else None
+    w_rows, w_columns = weight.stride() if w is weight else (None, None)
+    strides = hidden.stride(0) if x is hidden else None, w_rows, w_columns
     tf32 = weight.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
     tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     function(

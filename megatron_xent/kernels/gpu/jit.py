@@ -49,7 +49,8 @@ def kernel(
 
     Triton otherwise compiles anew for each size that is 1 or a multiple of 16, and for each
     pointer's alignment. That pays only where it makes wide loads possible. It always does so within
-    a tuple, so nothing that changes with the number of tokens may go into one.
+    a tuple, so nothing that changes with the number of tokens may go into one. Nor may another
+    tuple: Triton loses the type of a nested member that it has made a constant.
     """
 
     def decorate(function: Callable[..., None]) -> Kernel:

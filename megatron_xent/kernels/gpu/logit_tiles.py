@@ -14,13 +14,15 @@ class Stored(NamedTuple):
     """Raw logits in memory, as a kernel takes them."""
 
     raw: Any
-    strides: Any
+    row_stride: Any
+    column_stride: Any
     softcap: Any
 
 
 def stored_arguments(block: Values) -> tuple[Stored, Tensor | None, Tensor]:
     """A kernel's `stored`, `order` and `scales`."""
-    return Stored(block.values, block.values.stride(), block.softcap), block.order, block.scale
+    row_stride, column_stride = block.values.stride()
+    return Stored(block.values, row_stride, column_stride, block.softcap), block.order, block.scale
 
 
 def with_words(bits: Tensor | None) -> tuple[Tensor | None, int]:
@@ -43,7 +45,7 @@ def load_values(
     """Raw logits in fp32, 0 past the last column."""
     if order is not None:
         row = tl.load(order + row)
-    at = stored.raw + row * stored.strides[0] + columns.to(tl.int64) * stored.strides[1]
+    at = stored.raw + row * stored.row_stride + columns.to(tl.int64) * stored.column_stride
     raw = tl.load(at, columns < V, other=1.0 if PROBABILITIES else 0.0).to(tl.float32)
     if PROBABILITIES:
         raw = tl.log(raw)
