@@ -1,7 +1,7 @@
 """Decides from the census whether a call leaves its ignored tokens out of the GEMMs.
 
 Waiting for the census drains the stream, and the GPU would idle until the host has launched the
-first GEMM. So a short call launches that GEMM first, on all tokens. Its kernels read the census on
+first GEMM. So a call launches that GEMM first, on all tokens. Its kernels read the census on
 the device, and return at once if the call is going to skip.
 """
 
@@ -17,7 +17,8 @@ from megatron_xent._terms import GemmTerm
 from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.tables import Census
 
-# Beyond this many logits the wait is under 2% of the call, and the unused slab would be large.
+# A call that then skips has allocated a slab in vain. Beyond this many kept logits that would be
+# large, and the wait is only a small part of the call.
 _MOST_LOGITS_FOR_AN_EARLY_START = 1 << 29
 
 
@@ -30,7 +31,7 @@ def start_on_all_tokens(
     term = terms[0] if len(terms) == 1 else None
     if not isinstance(term, SoftmaxTerm) or term.plan.recomputes:
         return None
-    if head.tokens * head.shard.most_columns > _MOST_LOGITS_FOR_AN_EARLY_START:
+    if head.tokens * term.plan.kept_columns > _MOST_LOGITS_FOR_AN_EARLY_START:
         return None
     with Running(head), torch.no_grad():
         return term._replace(summarized=term.summarize(head, head.block(), tokens.census))
