@@ -31,7 +31,9 @@ def time_steps(steps: dict[str, Step], rounds: int, block_milliseconds: float) -
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         first = turn * max(len(names) // rounds, 1) % len(names)
-        for name in names[first:] + names[:first]:
+        order = names[first:] + names[:first]
+        # A step inherits the clock that the one before it left, so vary which one that is.
+        for name in reversed(order) if turn % 2 else order:
             times[name].append(_time(steps[name], repeats[name]))
 
     def summary(own: list[float], calls: int) -> Timing:

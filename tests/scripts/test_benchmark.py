@@ -138,6 +138,16 @@ def test_timing_fills_its_blocks_and_compares_with_the_first_step(monkeypatch):
     }
 
 
+def test_no_step_always_follows_the_same_one(monkeypatch):
+    timed = []
+    monkeypatch.setattr(timing, "_calls_to_fill", lambda step, milliseconds: 1)
+    monkeypatch.setattr(timing, "_time", lambda step, repeats: timed.append(step) or 1.0)
+    timing.time_steps({name: name for name in "abc"}, 4, 400)
+    rounds = [timed[start : start + 3] for start in range(0, 12, 3)]
+    assert all(sorted(order) == ["a", "b", "c"] for order in rounds)
+    assert {order[i] + order[i + 1] for order in rounds for i in (0, 1)} >= {"ab", "cb"}
+
+
 def test_errors_show_a_wrong_head():
     reference = Reference(Inputs.random(SMALL))
     right = reference.errors(peers.pytorch)
