@@ -30,9 +30,9 @@ def time_steps(steps: dict[str, Step], rounds: int, block_milliseconds: float) -
     names = list(steps)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
-        first = turn * max(len(names) // rounds, 1) % len(names)
+        first = turn // 2 * max(len(names) // rounds, 1) % len(names)
         order = names[first:] + names[:first]
-        # A step inherits the clock that the one before it left, so vary which one that is.
+        # A step inherits the clock that the one before it left, so run each order both ways.
         for name in reversed(order) if turn % 2 else order:
             times[name].append(_time(steps[name], repeats[name]))
 

@@ -146,6 +146,9 @@ def test_no_step_always_follows_the_same_one(monkeypatch):
     rounds = [timed[start : start + 3] for start in range(0, 12, 3)]
     assert all(sorted(order) == ["a", "b", "c"] for order in rounds)
     assert {order[i] + order[i + 1] for order in rounds for i in (0, 1)} >= {"ab", "cb"}
+    timed.clear()
+    timing.time_steps({name: name for name in "ab"}, 4, 400)
+    assert sorted(timed[::2]) == ["a", "a", "b", "b"]  # each of a pair leads half of the rounds
 
 
 def test_errors_show_a_wrong_head():
