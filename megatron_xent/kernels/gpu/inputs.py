@@ -10,7 +10,7 @@ from megatron_xent.kernels.gpu.jit import kernel
 from megatron_xent.kernels.interface import Labels
 from megatron_xent.kernels.tables import Census
 
-_TOKENS, _SAMPLED_ROWS, _DEPTH = tl.constexpr(4096), tl.constexpr(16), tl.constexpr(1024)
+_TOKENS, _SAMPLED_ROWS, _DEPTH = tl.constexpr(4096), tl.constexpr(16), tl.constexpr(4096)
 # Times the rows' spread. At this ratio, truncation adds a quarter of bf16's rounding error to dX.
 _LARGE_OFFSET = tl.constexpr(2.0)
 _CENSUS_FIELDS = len(Census)
@@ -18,14 +18,19 @@ _CENSUS_FIELDS = len(Census)
 
 @triton.jit
 def _has_large_offset(w: tl.tensor, w_strides: tl.tuple, V: tl.tensor, H: tl.tensor) -> tl.tensor:
-    rows = tl.arange(0, _SAMPLED_ROWS).to(tl.int64) * V // _SAMPLED_ROWS
     excess = tl.zeros((_DEPTH,), tl.float32)
     for start in range(0, H, _DEPTH):
-        depths = (start + tl.arange(0, _DEPTH)).to(tl.int64)[None, :]
-        at = w + rows[:, None] * w_strides[0] + depths * w_strides[1]
-        sample = tl.load(at, depths < H, other=0.0).to(tl.float32)
-        mean = tl.sum(sample, 0) / _SAMPLED_ROWS
-        variance = tl.sum(sample * sample, 0) / _SAMPLED_ROWS - mean * mean
+        depths = (start + tl.arange(0, _DEPTH)).to(tl.int64)
+        sums, squares = tl.zeros_like(excess), tl.zeros_like(excess)
+        # Row by row, so that each thread sums its own columns. A 2-D tile would sum across warps.
+        for index in tl.static_range(_SAMPLED_ROWS):
+            row = index * V.to(tl.int64) // _SAMPLED_ROWS
+            sample = tl.load(w + row * w_strides[0] + depths * w_strides[1], depths < H, other=0.0)
+            sample = sample.to(tl.float32)
+            sums += sample
+            squares += sample * sample
+        mean = sums / _SAMPLED_ROWS
+        variance = squares / _SAMPLED_ROWS - mean * mean
         excess += mean * mean - _LARGE_OFFSET * _LARGE_OFFSET * variance
     return tl.sum(excess) > 0
 
