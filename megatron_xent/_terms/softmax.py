@@ -87,6 +87,7 @@ class SoftmaxTerm(NamedTuple):
                 exponentials = None if kept is None else kept[chunk]
             bits = self._bits(head, chunk, part)
             head.kernels.summarize(part, labels, bits, self.wanted, out, exponentials, None, census)
+            del bits  # the budget has room for one chunk
         return summary, slab
 
     def forward(self, head: Head, block: Block) -> tuple[Results, SoftmaxRows]:

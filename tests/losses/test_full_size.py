@@ -94,7 +94,7 @@ def test_dense_logits_are_not_copied(masked):
 
     peak = peak_of(forward)
     print(f"dense forward, masked={masked}: peak {peak / MIB:.1f} MiB")
-    assert peak < 64 * MIB
+    assert peak < 36 * MIB  # 32 MiB of scratch, and the tables of each token
     assert (
         peak_of(lambda: torch.autograd.grad(sum(forward()).sum(), values))
         < values.nbytes + 64 * MIB

@@ -1,9 +1,12 @@
 """Log-probabilities, entropy and supports against the unsharded layer in fp64."""
 
+import weakref
+
 import pytest
 import torch
 
 import megatron_xent as mx
+from megatron_xent._call import masks
 from megatron_xent._losses.support import LONGEST_SHORT_LIST
 from megatron_xent.kernels import kernels_for
 from tests.support import reference
@@ -222,3 +225,20 @@ def test_a_common_offset_does_not_leak_where_backward_rewrites_what_was_kept(dev
     actual.backward(uneven(actual))
     expected.backward(uneven(actual).double())
     assert_gradients(problem.inputs, exact.inputs)
+
+
+def test_the_mask_is_held_as_bits_for_one_chunk_at_a_time(monkeypatch):
+    problem = make_problem((512,), 16, 1100, torch.float32, "cpu")
+    made, new_bits = [], masks._new_bits
+
+    def only_bits(block):
+        assert all(earlier() is None for earlier in made)
+        bits = new_bits(block)
+        made.append(weakref.ref(bits))
+        return bits
+
+    monkeypatch.setattr(masks, "_new_bits", only_bits)
+    logits = mx.LinearLogits(*problem.inputs, memory_budget=16 << 10)
+    with torch.no_grad():
+        mx.token_stats(logits, problem.labels, support=torch.ones(512, 1100, dtype=torch.bool))
+    assert len(made) > 1
