@@ -22,7 +22,12 @@ LINES = {  # contender: legend, colour, marker
     "TE": ("Megatron with Transformer Engine's loss", "#009E73", "^"),
     "Liger": ("Liger", "#0072B2", "D"),
 }
-ERRORS = {"loss_error": "Worst loss error", "dx_error": "dX error", "dw_error": "dW error"}
+EXTRAS = {  # what only some records have: title, format
+    "loss_error": ("Worst loss error", ".1e"),
+    "dx_error": ("dX error", ".1e"),
+    "dw_error": ("dW error", ".1e"),
+    "launches": ("Launches", "d"),
+}
 
 
 def tables(records: list[Record]) -> str:
@@ -50,8 +55,8 @@ def tables(records: list[Record]) -> str:
 
 
 def table(records: list[Record]) -> str:
-    errors = [key for key in ERRORS if any(key in record for record in records)]
-    titles = ["ms", "× baseline", "Range", "MiB", *(ERRORS[key] for key in errors), "Rounds × ms"]
+    extras = [key for key in EXTRAS if any(key in record for record in records)]
+    titles = ["ms", "× baseline", "Range", "MiB", *(EXTRAS[it][0] for it in extras), "Rounds × ms"]
     rows = [["Contender", *titles], ["---", *["---:"] * len(titles)]]
     rows += [
         [
@@ -60,7 +65,7 @@ def table(records: list[Record]) -> str:
             f"{record['ratio']:.3f}",
             f"{record['least_ratio']:.2f} to {record['most_ratio']:.2f}",
             str(record["peak_mib"]),
-            *(f"{record[key]:.1e}" if key in record else "" for key in errors),
+            *(format(record[key], EXTRAS[key][1]) if key in record else "" for key in extras),
             f"{record['rounds']} × {record['block_ms']}",
         ]
         for record in records
