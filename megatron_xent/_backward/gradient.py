@@ -39,9 +39,9 @@ class LogitGradient(NamedTuple):
 
 
 class FinishedGradient(NamedTuple):
-    """The inputs' gradients but for a factor. `hidden` is whole, and summed over ranks."""
+    """The inputs' gradients but for a factor. They have yet to be summed over ranks."""
 
-    hidden: Tensor | None
+    hidden: Tensor | None  # of all ranks' tokens; unrounded if it is to be summed
     weight: Tensor | None  # of the real rows
     bias: Tensor | None
     factor: Tensor  # one number; or one a token, if there is only `hidden`

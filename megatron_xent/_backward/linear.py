@@ -29,13 +29,17 @@ class LinearGradients:
 
     def __init__(
         self, head: Head, weight_grad: Tensor | None, adds: bool, bias_grad: Tensor | None = None,
-        checks: Checks | None = None,
+        checks: Checks | None = None, is_finished: bool = False,
     ) -> None:  # fmt: skip
-        """Gradients that are not given are allocated. `adds` is whether to add to `weight_grad`."""
+        """Gradients that are not given are allocated. `adds` is whether to add to `weight_grad`.
+
+        `is_finished` promises that only `add_finished` will add, which needs no gathered X.
+        """
         assert head.weight is not None
         self.head, shard = head, head.shard
         self._needs_source, self._needs_weight, needs_bias = head.needed
-        self._gather = head.start_gather()  # on every rank, whether or not its columns need it
+        # On every rank, whether or not its columns need it.
+        self._gather = None if is_finished else head.start_gather()
         self._block: Block | None = None
         self._weight = _rows(head.weight, slice(0, shard.columns))
         self._reduces = shard.ranks > 1 and head.reduce_hidden_grad
@@ -98,12 +102,10 @@ class LinearGradients:
     def add_finished(self, gradient: FinishedGradient) -> None:
         head, factor = self.head, gradient.factor
         if (sums := gradient.hidden) is not None:
-            scaled = torch.empty_like(sums)
+            # A second backward overwrites `sums`, so scale in place only if a cast will copy it.
+            scaled = torch.empty_like(sums) if sums.dtype == head.source.dtype else sums.data
             head.kernels.scale_rows(sums, factor.expand(len(sums)).contiguous(), scaled)
-            whole = self._spread(scaled, gradient.rows)
-            if head.sequence_parallel:
-                whole = whole.chunk(head.shard.ranks)[head.shard.rank].clone()
-            self._reduced = lambda: whole
+            self._add_hidden_grad(scaled, gradient.rows, last=True)
         if (sums := gradient.weight) is not None and len(sums):
             target = self._weight_target()[: len(sums)]
             if self._adds:
@@ -113,9 +115,12 @@ class LinearGradients:
         if gradient.bias is not None:
             self._bias_grad = gradient.bias * factor
 
-    def hidden_gradient(self) -> Tensor:
-        summed, dtype = (self._reduced or self._start_reduction())(), self.head.source.dtype
-        return summed if summed.dtype == dtype else summed.to(dtype)
+    def take_own_hidden_gradient(self) -> Tensor:
+        """This rank's part of dX so far. It is unrounded if nothing was added as `last`."""
+        part, self._hidden_grad = self._hidden_grad, None
+        if part is None:
+            return self.head.scale.new_zeros(self.head.tokens, self._weight.shape[1])
+        return part
 
     def finish(self) -> InputGradients:
         head = self.head
@@ -125,7 +130,8 @@ class LinearGradients:
         if self._gather:
             self._gather()
         if self._needs_source:
-            hidden_grad = self.hidden_gradient()
+            summed, dtype = (self._reduced or self._start_reduction())(), head.source.dtype
+            hidden_grad = summed if summed.dtype == dtype else summed.to(dtype)
         if head.main_grad is not None:
             weight_grad = head.main_grad.mark_added(head.weight)
         elif self._needs_weight:
@@ -196,10 +202,7 @@ class LinearGradients:
             self._reduced = self._start_reduction()
 
     def _start_reduction(self) -> Pending:
-        head, part = self.head, self._hidden_grad
-        if part is None:
-            part = head.scale.new_zeros(head.tokens, self._weight.shape[1])
-        self._hidden_grad = None
+        head, part = self.head, self.take_own_hidden_gradient()
         if not self._reduces:
             return lambda: part
         self._raise_if_flagged()

@@ -11,6 +11,7 @@ from megatron_xent._call.checks import Checks
 from megatron_xent._call.head import Head
 from megatron_xent._engine.running import Running
 from megatron_xent._engine.saved import restore, save
+from megatron_xent._engine.stream import StreamState
 from megatron_xent._terms import Term
 from megatron_xent.kernels.tables import Results
 
@@ -55,7 +56,10 @@ class _Terms(torch.autograd.Function):
                 ctx.checks.raise_if_flagged()
                 into = DenseGradients(head)
             else:
-                into = LinearGradients(head, main_grad, main_grad is not None, checks=ctx.checks)
+                into = LinearGradients(
+                    head, main_grad, main_grad is not None, checks=ctx.checks,
+                    is_finished=type(states[0]) is StreamState,  # only a lone term streams
+                )  # fmt: skip
             for index in reached:
                 fresh, last = index not in ctx.spent, index == reached[-1]
                 ctx.spent.add(index)

@@ -3,6 +3,8 @@
 Each chunk of tokens is differentiated at once, with the upstream gradient that is expected.
 Backward then only scales the sums by the factor that the real upstream gradient differs by.
 If no one factor does, it streams again with the real gradient.
+
+dX is summed over ranks only in backward, so it crosses the wire once, even after a miss.
 """
 
 from collections.abc import Callable
@@ -61,8 +63,9 @@ class Stream(NamedTuple):
         assumes = head.census is not None and not head.census.is_read
         if assumes:
             head = head._replace(census=None)
+        like = head.scale if sums_over_ranks(head) else block.hidden
         sums = FinishedGradient(
-            block.hidden.new_empty(block.hidden.shape) if head.needed[0] else None,
+            like.new_empty(block.hidden.shape) if head.needed[0] else None,
             head.scale.new_empty(block.weight.shape) if head.needed[1] else None,
             head.scale.new_zeros(head.shard.width) if head.needed[2] else None,
             head.scale.new_ones(()),
@@ -104,9 +107,9 @@ class Stream(NamedTuple):
         results, state = term.forward(head, part)
         upstream = upstream or self._expect(results, chunk)
         into = LinearGradients(head, sums.weight, chunk.start > 0, sums.bias)
-        term.backward(state, upstream, into, True, True)
+        term.backward(state, upstream, into, fresh=True, last=False)  # `last` would send dX
         if sums.hidden is not None:
-            sums.hidden[chunk] = into.hidden_gradient()
+            sums.hidden[chunk] = into.take_own_hidden_gradient()
         return results, upstream
 
     def _expect(self, results: Results, chunk: slice) -> Results:
@@ -135,6 +138,10 @@ class Stream(NamedTuple):
         # NaN compares false, so an overflow passes through the factor and is no miss.
         differs = real.addcmul(factor, guess, value=-1).abs() > _TOLERANCE * real.abs()
         return factor, bool(differs.any())
+
+
+def sums_over_ranks(head: Head) -> bool:
+    return head.shard.ranks > 1 and head.reduce_hidden_grad and head.needed[0]
 
 
 def _any_large_offset(head: Head) -> bool:
