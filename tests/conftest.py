@@ -59,6 +59,8 @@ def cheap_streaming(monkeypatch):
     monkeypatch.setattr("megatron_xent._call.plan._SUMMING_COST", 0)
     monkeypatch.setattr("megatron_xent._call.plan._REREADING_COST", 0)
     monkeypatch.setattr("megatron_xent._call.plan._GUESSING_COST", 0)
+    monkeypatch.setattr("megatron_xent._call.plan._FLOPS_PER_COLLECTIVE", 0)
+    monkeypatch.setattr("megatron_xent._call.plan._FLOPS_PER_SENT_BYTE", 0)
 
 
 @pytest.fixture

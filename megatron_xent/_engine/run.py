@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Plan, StreamPlan, faster_stream
+from megatron_xent._call.plan import Plan, StreamPlan, Traffic, faster_stream
 from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.autograd import differentiate
 from megatron_xent._engine.picked import Picked
 from megatron_xent._engine.skip import counted_rows, start_on_all_tokens
-from megatron_xent._engine.stream import Forecast, Stream
+from megatron_xent._engine.stream import Forecast, Stream, sums_over_ranks
 from megatron_xent._engine.summed import Summed
 from megatron_xent._terms import GemmTerm, Term
+from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.tables import IGNORED, Results
 
 
@@ -52,7 +53,9 @@ def _schedule(
     if rows is not None:
         term = term.pick(rows, term.plan.for_rows(len(rows)))
     chosen: Term = term
-    if forecast is not None and (plan := plan_stream(head, term.plan, forecast)) is not None:
+    # A softmax gathers its statistics. The others also sum listed logits or a divergence.
+    collectives = 1 if type(term) is SoftmaxTerm else 2
+    if forecast is not None and (plan := plan_stream(head, term.plan, forecast, collectives)):
         if not any(head.needed[1:]):
             forecast = Forecast(forecast.loss_of)  # dX alone needs no weights
         labels = tokens.labels if rows is None else tokens.labels[rows]
@@ -60,13 +63,24 @@ def _schedule(
     return chosen if rows is None else Picked(chosen, rows)
 
 
-def plan_stream(head: Head, plan: Plan, forecast: Forecast) -> StreamPlan | None:
+def plan_stream(
+    head: Head, plan: Plan, forecast: Forecast, collectives: int = 1
+) -> StreamPlan | None:
     _, needs_weight, needs_bias = head.needed
     sums_tokens = needs_weight or needs_bias
     if not (plan.recomputes and head.precision.can_stream) or head.weight is None:
         return None
     if sums_tokens and forecast.weights is None:
         return None
-    sum_bytes = head.scale.itemsize * head.shard.most_columns * head.weight.shape[1]
+    hidden_size = head.weight.shape[1]
+    sum_bytes = head.scale.itemsize * head.shard.most_columns * hidden_size
     is_guess = sums_tokens and forecast.on_miss is not None
-    return faster_stream(plan, sum_bytes if needs_weight else 0, is_guess)
+    traffic = _traffic(head, collectives, hidden_size) if head.shard.ranks > 1 else None
+    return faster_stream(plan, sum_bytes if needs_weight else 0, is_guess, traffic)
+
+
+def _traffic(head: Head, collectives: int, hidden_size: int) -> Traffic:
+    """A reduce-scatter sends every slice but a rank's own, and an all-reduce twice as much."""
+    ranks, passes = head.shard.ranks, 1 if head.sequence_parallel else 2
+    whole = head.scale.itemsize * head.tokens * hidden_size if sums_over_ranks(head) else 0
+    return Traffic(collectives, passes * whole * (ranks - 1) // ranks, hidden_size)

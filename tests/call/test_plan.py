@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_xent._call.plan import Demand, Scratch, faster_stream, make_plan
+from megatron_xent._call.plan import Demand, Scratch, Traffic, faster_stream, make_plan
 from megatron_xent.kernels.sizes import MIB, SLAB_STEP
 
 SCRATCH = Scratch(((12, 256),))
@@ -51,3 +51,25 @@ def test_the_budget_that_the_error_names_fills_the_gpu():
 )
 def test_a_plan_describes_itself(budget, text):
     assert str(plan(8192, 128256, budget * MIB)) == text
+
+
+def streams(rows, hidden_size, columns, budget, traffic=None, frozen=False):
+    sum_bytes = 0 if frozen else 4 * hidden_size * columns
+    return faster_stream(plan(rows, columns, budget * MIB), sum_bytes, False, traffic) is not None
+
+
+def test_each_chunk_s_collectives_count_against_streaming():
+    """A head so small that a chunk's GEMM takes about as long as two collectives."""
+    head = 65536, 512, 8192, 96
+    assert streams(*head) and streams(*head, Traffic(1, 0, 512))
+    assert not streams(*head, Traffic(2, 0, 512))
+
+
+def test_sending_dx_counts_only_where_recomputing_would_hide_it():
+    rows, hidden_size = 131072, 4096
+    traffic = Traffic(1, 4 * rows * hidden_size * 7 // 8, hidden_size)
+    nearly_fits = rows, hidden_size, 16384, 3700
+    assert streams(*nearly_fits, traffic._replace(hidden_grad_bytes=0))
+    assert not streams(*nearly_fits, traffic)
+    assert streams(*nearly_fits, traffic, frozen=True)
+    assert streams(rows, hidden_size, 16384, 1024, traffic)
