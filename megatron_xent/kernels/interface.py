@@ -48,6 +48,9 @@ class Kernels(Protocol):
     def summary_bytes(self, weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
         """(bytes, columns) of a tile: the scratch that one row needs for each of its tiles."""
 
+    def describe_forward(self, weight: Tensor) -> str:
+        """For people: the kernel that multiplies by `weight` in forward."""
+
     def read_labels(
         self, labels: Tensor, weights: Tensor | None, ignore_index: int, vocab_size: int,
         dtype: torch.dtype, weight: Tensor | None,

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from megatron_xent.kernels.gpu.divergence import divergence
+from megatron_xent.kernels.gpu.forward.choice import describe_forward
 from megatron_xent.kernels.gpu.forward.summary import summarize, summary_bytes
 from megatron_xent.kernels.gpu.gradient import gradient_from_exponentials, softmax_gradient
 from megatron_xent.kernels.gpu.inputs import read_labels

@@ -30,6 +30,23 @@ class Linear(NamedTuple):
 
 
 @triton.jit
+def claim(claims: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Ask the counter for a tile. `claimed_tile` gives the answer.
+
+    With fixed shares of tiles, a program whose SM is held by another stream would start when
+    the others end. `lanes` numbers the threads: a scalar atomic would stall until it returns.
+    """
+    # With one address for all lanes, ptxas would merge their atomics and wait for the result.
+    return tl.atomic_add(claims + lanes, lanes + 1, lanes == 0, sem="relaxed")
+
+
+@triton.jit
+def claimed_tile(ticket: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Each program's first tile is its own id, so the counter deals out those after them."""
+    return tl.max(tl.where(lanes == 0, ticket, 0), 0) + tl.num_programs(0)
+
+
+@triton.jit
 def tile_position(
     tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -111,7 +128,7 @@ def launch_gemm(function: Kernel, block: Product, tile: GemmTile, *own: Any) -> 
         min(tiles, tile.programs_per_sm * gpu.sms),
         x, w, Linear(*strides, block.bias, block.softcap, weight.shape[1]), block.scale,
         block.first_id, rows, columns, tile.rows, tile.columns, tile.depth, tile.group,
-        tile.flatten, _DTYPES[weight.dtype], "tf32" if tf32 else "ieee", *own,
+        32 * tile.warps, _DTYPES[weight.dtype], "tf32" if tf32 else "ieee", *own,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 

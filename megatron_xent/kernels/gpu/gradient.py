@@ -10,6 +10,8 @@ from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.constants import COEFFICIENT, LOG2E
 from megatron_xent.kernels.gpu.gemm import (
     Linear,
+    claim,
+    claimed_tile,
     destination,
     launch_gemm,
     product_tile,
@@ -21,6 +23,7 @@ from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import (
     Stored,
     allowed_columns,
+    beyond,
     capped,
     label_columns,
     load_values,
@@ -85,7 +88,8 @@ def _without_skipped(
     is_special = is_dead | ((label >= start) & (label < start + BN))
     if (tl.max(is_special.to(tl.int32)) > 0) | (start + BN > V):
         places, end = tl.arange(0, BN)[None, :], tl.where(is_dead, 0, V - start)[:, None]
-        gradient = tl.where((places == (label - start)[:, None]) | (places >= end), 0.0, gradient)
+        at_label = beyond(places, (label - start)[:, None]) == 0
+        gradient = tl.where(at_label | (beyond(places, end) >= 0), 0.0, gradient)
     return gradient
 
 
@@ -93,13 +97,15 @@ def _without_skipped(
 def _product_gradient(
     x: tl.tensor, w: tl.tensor, linear: Linear, scales: tl.tensor, first_id: tl.tensor,
     N: tl.tensor, V: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    GROUP: tl.constexpr, FLATTEN: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+    GROUP: tl.constexpr, THREADS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
     labels: tl.tensor, bits: tl.tensor, words: tl.tensor, table: tl.tensor, stride: tl.tensor,
-    out: tl.tensor, bounds: tl.tuple, residuals: tl.tensor,
+    out: tl.tensor, bounds: tl.tuple, residuals: tl.tensor, claims: tl.tensor,
     TOLERANCE: tl.constexpr, WHOLE_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles_m, tiles_n = tl.cdiv(N, BM), tl.cdiv(V, BN)
-    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN):
+    tile, lanes = tl.program_id(0), tl.arange(0, THREADS)
+    while tile < tiles_m * tiles_n:
+        ticket = claim(claims, lanes)
         m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
         row, start = m * BM, n * BN
         rows = row + tl.arange(0, BM)
@@ -112,6 +118,7 @@ def _product_gradient(
         residual = tl.sum(widened if WHOLE_SUMS else widened - gradient, 1)
         tl.store(residuals + n.to(tl.int64) * N + rows, residual, rows < N)
         store_tile(out, bounds, row, start, N, rounded)
+        tile = claimed_tile(ticket, lanes)
 
 
 @kernel("stored", "out", "out_stride", "V")
@@ -155,7 +162,8 @@ def softmax_gradient(
         residuals = residual.new_empty(ceil_div(out.shape[1], tile.columns), len(out))
         launch_gemm(
             _product_gradient, block, tile, labels, *with_words(bits), coefficients,
-            coefficients.stride(0), *destination(out, tile), residuals, tolerance, whole_sums,
+            coefficients.stride(0), *destination(out, tile), residuals,
+            labels.new_zeros(1, dtype=torch.int32), tolerance, whole_sums,
         )  # fmt: skip
         torch.sum(residuals, 0, out=residual)
     else:

@@ -90,6 +90,16 @@ def allowed_columns(
 
 
 @triton.jit
+def beyond(places: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """places - column, for the `places` 0, 1, ... of a tile's columns.
+
+    In an MMA's result, bits 1 and 2 of a place come from the thread, and the others are constants.
+    Apart they need one register. Together, the compiler keeps all 64 places alive across tiles.
+    """
+    return (places & -7) - (column - (places & 6))
+
+
+@triton.jit
 def label_columns(
     labels: tl.tensor, rows: tl.tensor, N: tl.tensor, first_id: tl.tensor, V: tl.tensor
 ) -> tl.tensor:

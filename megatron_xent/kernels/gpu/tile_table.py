@@ -4,7 +4,6 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 
@@ -35,7 +34,6 @@ class GemmTile(NamedTuple):
     stages: int
     programs_per_sm: int = 1
     group: int = 8  # so many tiles of rows run side by side, and share W's tiles in L2
-    flatten: bool = False  # start the next tile's loads before this tile's epilogue
     warpgroups: Warpgroups | None = None
 
 
@@ -68,14 +66,3 @@ def gemm_tile(weight: Tensor) -> GemmTile:
     if gpu.major == 9:
         return HOPPER_TILE
     return GemmTile(128, 128, 64 if gpu.shared_bytes >= 160 << 10 else 32, 8, 3)
-
-
-@cache
-def has_gluon() -> bool:
-    """Gluon has no interpreter, and its interface changes with each release of Triton."""
-    if not triton.__version__.startswith("3.6.") or triton.knobs.runtime.interpret:
-        return False
-    from triton.experimental.gluon import language as gl
-
-    # Some containers hold a later snapshot that is still called 3.6. Those renamed this function.
-    return hasattr(gl, "thread_barrier")

@@ -12,6 +12,7 @@ from megatron_xent.kernels.reference.masks import mark_bits, pack_bits
 from megatron_xent.kernels.reference.operands import add_slots, scale_rows, slab_dtype
 from megatron_xent.kernels.reference.rows import coefficients, combine, weighted_sum
 from megatron_xent.kernels.reference.softmax import (
+    describe_forward,
     gradient_from_exponentials,
     softmax_gradient,
     summarize,

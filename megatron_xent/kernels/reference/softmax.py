@@ -30,6 +30,10 @@ def summary_bytes(weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
     return 8, TILE_COLUMNS
 
 
+def describe_forward(weight: Tensor) -> str:
+    return "plain torch"
+
+
 def summarize(
     block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
     exponentials: Tensor | None = None, values: Tensor | None = None, census: Tensor | None = None,

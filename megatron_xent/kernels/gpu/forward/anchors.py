@@ -17,9 +17,10 @@ _ROWS, _DEPTH = 4, 1024
 def _anchors(
     x: tl.tensor, x_stride: tl.tensor, w: tl.tensor, w_strides: tl.tuple, bias: tl.tensor,
     scales: tl.tensor, softcap: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
-    bits: tl.tensor, words: tl.tensor, out: tl.tensor, census: tl.tensor, obeys: tl.tensor,
-    N: tl.tensor, V: tl.tensor, H: tl.tensor, BM: tl.constexpr, BH: tl.constexpr,
+    bits: tl.tensor, words: tl.tensor, out: tl.tensor, claims: tl.tensor, census: tl.tensor,
+    obeys: tl.tensor, N: tl.tensor, V: tl.tensor, H: tl.tensor, BM: tl.constexpr, BH: tl.constexpr,
 ) -> None:  # fmt: skip
+    tl.store(claims, 0, tl.program_id(0) == 0)
     N = rows_to_compute(N, census, obeys)
     rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     columns = label_columns(labels, rows, N, first_id, V)
@@ -49,13 +50,17 @@ def _anchors(
 
 
 def find_anchors(
-    block: Product, labels: Tensor, bits: Tensor | None, table: Tensor, gate: tuple[Tensor, int]
-) -> None:
-    """-inf for a row without a usable logit, whose tiles then take their own maxima as bases."""
+    block: Product, labels: Tensor, bits: Tensor | None, table: Tensor, claims: Tensor,
+    gate: tuple[Tensor, int],
+) -> None:  # fmt: skip
+    """-inf for a row without a usable logit, whose tiles then take their own maxima as bases.
+
+    It also zeroes the GEMM's counter of `claims`, which saves a launch.
+    """
     hidden, weight, bias, scale, softcap, first_id = block
     rows = hidden.shape[0]
     _anchors(
         ceil_div(rows, _ROWS), hidden, hidden.stride(0), weight, weight.stride(), bias,
-        scale, softcap, labels, first_id, *with_words(bits), table, *gate,
+        scale, softcap, labels, first_id, *with_words(bits), table, claims, *gate,
         rows, *weight.shape, _ROWS, _DEPTH,
     )  # fmt: skip

@@ -17,6 +17,8 @@ from megatron_xent.kernels.gpu.forward.tile_statistics import (
 )
 from megatron_xent.kernels.gpu.gemm import (
     Linear,
+    claim,
+    claimed_tile,
     destination,
     launch_gemm,
     product_tile,
@@ -77,13 +79,15 @@ def _summarize_tile(
 def _summarize_product(
     x: tl.tensor, w: tl.tensor, linear: Linear, scales: tl.tensor, first_id: tl.tensor,
     N: tl.tensor, V: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    GROUP: tl.constexpr, FLATTEN: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+    GROUP: tl.constexpr, THREADS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
     labels: tl.tensor, bits: tl.tensor, words: tl.tensor, out: tl.tensor, bounds: tl.tuple,
-    table: tl.tensor, census: tl.tensor, obeys: tl.tensor, FIELDS: tl.constexpr,
+    table: tl.tensor, claims: tl.tensor, census: tl.tensor, obeys: tl.tensor, FIELDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out` receives E if FIELDS has RESIDUAL, and otherwise the raw logits."""
     tiles_m, tiles_n = tl.cdiv(rows_to_compute(N, census, obeys), BM), tl.cdiv(V, BN)
-    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN):
+    tile, lanes = tl.program_id(0), tl.arange(0, THREADS)
+    while tile < tiles_m * tiles_n:
+        ticket = claim(claims, lanes)
         m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
         row, start = m * BM, n * BN
         rows = row + tl.arange(0, BM)
@@ -106,13 +110,14 @@ def _summarize_product(
             at = plane(table, FIELDS, TILE.RESIDUAL, tiles_n, N) + n.to(tl.int64) * N + rows
             tl.store(at, tl.sum(widened, 1) - total, rows < N)
             store_tile(out, bounds, row, start, N, rounded)
+        tile = claimed_tile(ticket, lanes)
 
 
 def summarize_product(
     block: Product, tile: GemmTile, labels: Tensor, bits: Tensor | None, out: Tensor | None,
-    table: Tensor, fields: int, gate: tuple[Tensor, int],
+    table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
 ) -> None:  # fmt: skip
-    own = labels, *with_words(bits), *destination(out, tile), table, *gate, fields
+    own = labels, *with_words(bits), *destination(out, tile), table, claims, *gate, fields
     launch_gemm(_summarize_product, block, tile, *own)
 
 

@@ -1,9 +1,10 @@
 """The forward GEMM on Hopper, warp-specialised so that the tensor cores rarely idle.
 
-One warp issues TMA loads into a ring of stages, and runs ahead across tiles. Two warpgroups each
-multiply half of a tile's rows. The second finishes a tile LAG steps after the first, so that most
-of one's epilogue overlaps the other's MMAs. Ping-pong over whole tiles would overlap all of it, but
-those tiles would be half the size, and L2 can't feed them fast enough.
+One warp claims tiles, issues their TMA loads into a ring of stages, and runs ahead across tiles.
+A tile's number travels with its first stage. Two warpgroups each multiply half of a tile's rows.
+The second finishes a tile LAG steps after the first, so that most of one's epilogue overlaps the
+other's MMAs. Ping-pong over whole tiles would overlap all of it, but those tiles would be half the
+size, and L2 can't feed them fast enough.
 
 A barrier is waited on by the parity of its phase, so no waiter may fall two phases behind.
 """
@@ -18,10 +19,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from megatron_xent.kernels.blocks import Product
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.constants import LOG2E
+from megatron_xent.kernels.gpu.forward.gluon_features import Accumulator, barrier, tma_load
 from megatron_xent.kernels.gpu.forward.hopper_epilogue import summarize_tile
 from megatron_xent.kernels.gpu.forward.tile_statistics import rows_to_compute
-from megatron_xent.kernels.gpu.gemm import tile_position
+from megatron_xent.kernels.gpu.gemm import claim, claimed_tile, tile_position
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
+from megatron_xent.kernels.gpu.logit_tiles import capped
 from megatron_xent.kernels.gpu.tile_table import GemmTile
 from megatron_xent.kernels.sizes import ceil_div
 
@@ -38,54 +41,75 @@ def _advance(
 
 
 @gluon.jit
+def _announce(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, tile: gl.tensor) -> None:
+    _, _, numbers, _, freed = ring
+    mbarrier.wait(freed.index(stage), phase)
+    numbers.index(stage).store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    barrier()
+
+
+@gluon.jit
+def _announced(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> gl.tensor:
+    _, _, numbers, filled, _ = ring
+    mbarrier.wait(filled.index(stage), phase)
+    return gl.max(numbers.index(stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
 def _load(
     x: tma.tensor_descriptor, w: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple,
-    GROUP: gl.constexpr,
+    claims: gl.tensor, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
-    xs, ws, filled, freed = ring
+    xs, ws, _, filled, freed = ring
     N, V, H = sizes
     BM: gl.constexpr = xs.shape[1]
     BN: gl.constexpr = ws.shape[1]
     BK: gl.constexpr = ws.shape[2]
     tiles_m, tiles_n = gl.cdiv(N, _TEAM * BM), gl.cdiv(V, BN)
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # a new barrier lets parity 1 pass
-    for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
+    tile, lanes = gl.program_id(0), gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+    while tile < tiles_m * tiles_n:
         m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
+        _announce(ring, stage, phase, tile)
+        ticket = claim(claims, lanes)
         for depth in range(0, H, BK):
             mbarrier.wait(freed.index(stage), phase)
             arrival = filled.index(stage)
             mbarrier.expect(arrival, 2 * BK * (_TEAM * BM + BN))
-            tma.async_copy_global_to_shared(w, [n * BN, depth], arrival, ws.index(stage))
+            tma_load(w, [n * BN, depth], arrival, ws.index(stage))
             for member in gl.static_range(_TEAM):
                 row, slot = (m * _TEAM + member) * BM, stage * _TEAM + member
-                tma.async_copy_global_to_shared(x, [row, depth], arrival, xs.index(slot))
+                tma_load(x, [row, depth], arrival, xs.index(slot))
             stage, phase = _advance(stage, phase, ws.shape[0])
+        tile = claimed_tile(ticket, lanes)
+    # An empty stage, whose number is past the last tile, stops the warpgroups.
+    _announce(ring, stage, phase, tile)
+    mbarrier.arrive(filled.index(stage))
 
 
 @gluon.jit
 def _multiply(
-    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, z: gl.tensor, ME: gl.constexpr,
-    ADD: gl.constexpr,
-) -> hopper.warpgroup_mma_accumulator:  # fmt: skip
-    xs, ws, filled, _ = ring
-    mbarrier.wait(filled.index(stage), phase)
+    ring: gl.tuple, stage: gl.tensor, z: gl.tensor, ME: gl.constexpr, ADD: gl.constexpr
+) -> Accumulator:
+    xs, ws, _, _, _ = ring
     left, right = xs.index(stage * _TEAM + ME), ws.index(stage).permute((1, 0))
     return hopper.warpgroup_mma(left, right, z, use_acc=ADD, is_async=True)
 
 
 @gluon.jit
-def _release(barrier: gl.shared_memory_descriptor) -> None:
-    gl.thread_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(barrier)
+def _release(signal: gl.shared_memory_descriptor) -> None:
+    barrier()  # one thread arrives for all of the partition's
+    mbarrier.arrive(signal)
 
 
 @gluon.jit
 def _compute(
     ring: gl.tuple, issued: gl.shared_memory_descriptor, sizes: gl.tuple, inputs: gl.tuple,
     exponentials: tma.tensor_descriptor, stagings: gl.shared_memory_descriptor, table: gl.tensor,
-    FIELDS: gl.constexpr, GROUP: gl.constexpr, LAG: gl.constexpr, ME: gl.constexpr,
+    bias: gl.tensor, softcap: gl.tensor, FIELDS: gl.constexpr, GROUP: gl.constexpr,
+    LAG: gl.constexpr, ME: gl.constexpr,
 ) -> None:  # fmt: skip
-    xs, ws, _, freed = ring
+    xs, ws, _, filled, freed = ring
     N, V, H = sizes
     scales, labels, first_id = inputs
     STAGES: gl.constexpr = ws.shape[0]
@@ -97,8 +121,9 @@ def _compute(
     # With fewer steps than stages, the first warpgroup could get two tiles ahead.
     pause = gl.where(steps >= STAGES, steps - LAG, -1)
 
-    for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
-        z = _multiply(ring, stage, phase, gl.zeros((BM, BN), gl.float32, layout), ME, False)
+    tile = _announced(ring, stage, phase)
+    while tile < tiles_m * tiles_n:
+        z = _multiply(ring, stage, gl.zeros((BM, BN), gl.float32, layout), ME, False)
         # These arrive during the GEMM, as long as nothing reads them before its end.
         m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
         row = (m * _TEAM + ME) * BM
@@ -111,7 +136,8 @@ def _compute(
             stage, phase = _advance(stage, phase, STAGES)
             if ME == 1:
                 mbarrier.wait(issued, turn & 1, pred=step == pause)
-            z = _multiply(ring, stage, phase, z, ME, True)
+            mbarrier.wait(filled.index(stage), phase)
+            z = _multiply(ring, stage, z, ME, True)
             z = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [z]))
             _release(freed.index(previous))
         if ME == 0:
@@ -121,22 +147,29 @@ def _compute(
         label = gl.where((label >= 0) & (label < V), label, -1).to(gl.int32)
         has_label = (label >= n * BN) & (label < n * BN + BN)
         needs_masking = (gl.max(has_label.to(gl.int32), 0) > 0) | (n * BN + BN > V)
+        if bias is not None:
+            columns = n * BN + gl.arange(0, BN, gl.SliceLayout(0, layout))
+            offsets = gl.load(bias + columns, columns < V, other=0.0)
         raw = hopper.warpgroup_mma_wait(0, [z])
         _release(freed.index(stage))
         stage, phase = _advance(stage, phase, STAGES)
         turn += 1
+        if bias is not None:
+            raw += offsets[None, :]
         summarize_tile(
-            raw, row, n, scale * LOG2E, anchor, label, needs_masking,
-            exponentials, stagings.index(ME), table, N, V, FIELDS,
+            capped(raw, softcap), row, n, scale * LOG2E, anchor, label, needs_masking,
+            exponentials, stagings.index(ME), table, N, V, softcap, FIELDS,
         )  # fmt: skip
+        tile = _announced(ring, stage, phase)
     if exponentials is not None:
         tma.store_wait(0)
 
 
 @kernel("x", "w", "exponentials", jit=gluon.jit, num_warps=4, **SAME_BITS)
 def _summarize_on_hopper(
-    x: tma.tensor_descriptor, w: tma.tensor_descriptor, scales: gl.tensor, labels: gl.tensor,
-    first_id: gl.tensor, exponentials: tma.tensor_descriptor, table: gl.tensor, census: gl.tensor,
+    x: tma.tensor_descriptor, w: tma.tensor_descriptor, bias: gl.tensor, softcap: gl.tensor,
+    scales: gl.tensor, labels: gl.tensor, first_id: gl.tensor,
+    exponentials: tma.tensor_descriptor, table: gl.tensor, claims: gl.tensor, census: gl.tensor,
     obeys: gl.tensor, N: gl.tensor, V: gl.tensor, H: gl.tensor, FIELDS: gl.constexpr,
     STAGES: gl.constexpr, GROUP: gl.constexpr, LAG: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -147,6 +180,9 @@ def _summarize_on_hopper(
     xs = gl.allocate_shared_memory(gl.bfloat16, [STAGES * _TEAM, BM, BK], x.layout)
     ws = gl.allocate_shared_memory(gl.bfloat16, [STAGES, BN, BK], w.layout)
     stagings = gl.allocate_shared_memory(gl.bfloat16, [_TEAM, BM, BN // 2], x.layout)
+    numbers = gl.allocate_shared_memory(
+        gl.int32, [STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     # Signalled when the first warpgroup has issued the last MMA of a tile.
@@ -157,20 +193,20 @@ def _summarize_on_hopper(
     mbarrier.init(issued, 1)
     hopper.fence_async_shared()
 
-    ring, inputs = (xs, ws, filled, freed), (scales, labels, first_id)
+    ring, inputs = (xs, ws, numbers, filled, freed), (scales, labels, first_id)
     sizes = rows_to_compute(N, census, obeys), V, H
     # Spelled out twice, because a variable can't hold a None or a constant.
     gl.warp_specialize(
         [
             (_compute, (
-                ring, issued, sizes, inputs, exponentials, stagings, table,
+                ring, issued, sizes, inputs, exponentials, stagings, table, bias, softcap,
                 FIELDS, GROUP, LAG, gl.constexpr(0),
             )),
             (_compute, (
-                ring, issued, sizes, inputs, exponentials, stagings, table,
+                ring, issued, sizes, inputs, exponentials, stagings, table, bias, softcap,
                 FIELDS, GROUP, LAG, gl.constexpr(1),
             )),
-            (_load, (x, w, ring, sizes, GROUP)),
+            (_load, (x, w, ring, sizes, claims, GROUP)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
@@ -179,9 +215,9 @@ def _summarize_on_hopper(
 
 def summarize_on_hopper(
     block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None, table: Tensor,
-    fields: int, gate: tuple[Tensor, int],
+    claims: Tensor, fields: int, gate: tuple[Tensor, int],
 ) -> None:  # fmt: skip
-    """`summarize_product` for bf16 operands that TMA can address, with no bias, softcap or mask."""
+    """`summarize_product` for bf16 operands that TMA can address, with no mask."""
     (rows, columns), weight, warpgroups = block.shape, block.weight, tile.warpgroups
     assert warpgroups is not None
     height = tile.rows // _TEAM.value
@@ -190,9 +226,9 @@ def summarize_on_hopper(
         min(tiles, tile_table.gpu_of(weight.device).sms),
         _Descriptor(block.hidden, height, tile.depth),
         _Descriptor(weight, tile.columns, tile.depth),
-        block.scale, labels, block.first_id,
+        block.bias, block.softcap, block.scale, labels, block.first_id,
         None if exponentials is None else _Descriptor(exponentials, height, tile.columns // 2),
-        table, *gate, rows, columns, weight.shape[1], fields,
+        table, claims, *gate, rows, columns, weight.shape[1], fields,
         warpgroups.stages, warpgroups.group, warpgroups.lag,
     )  # fmt: skip
 

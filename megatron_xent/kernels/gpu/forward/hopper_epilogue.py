@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from megatron_xent.kernels.gpu.constants import FLOOR
+from megatron_xent.kernels.gpu.forward.gluon_features import barrier, tma_store
 from megatron_xent.kernels.gpu.forward.tile_statistics import (
     TILE,
     base_of,
@@ -14,6 +15,7 @@ from megatron_xent.kernels.gpu.forward.tile_statistics import (
     without_label,
 )
 from megatron_xent.kernels.gpu.instructions import round_to
+from megatron_xent.kernels.gpu.logit_tiles import times_slope
 
 
 @gluon.jit
@@ -35,11 +37,11 @@ def _store(
     column: gl.tensor, values: gl.tensor,
 ) -> None:  # fmt: skip
     tma.store_wait(0)
-    gl.thread_barrier()
+    barrier()
     staging.store(values)
     hopper.fence_async_shared()
-    gl.thread_barrier()
-    tma.async_copy_shared_to_global(out, [row, column], staging)
+    barrier()
+    tma_store(out, [row, column], staging)
 
 
 @gluon.jit
@@ -47,7 +49,7 @@ def summarize_tile(
     z: gl.tensor, row: gl.tensor, n: gl.tensor, to_log2: gl.tensor, anchor: gl.tensor,
     label: gl.tensor, needs_masking: gl.tensor, exponentials: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor, table: gl.tensor, N: gl.tensor, V: gl.tensor,
-    FIELDS: gl.constexpr,
+    softcap: gl.tensor, FIELDS: gl.constexpr,
 ) -> None:  # fmt: skip
     BM: gl.constexpr = z.shape[0]
     BN: gl.constexpr = z.shape[1]
@@ -69,6 +71,7 @@ def summarize_tile(
     halves = z.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
     powers: gl.tuple = ()
     weighted: gl.tuple = ()
+    sloped: gl.tuple = ()
     kept: gl.tuple = ()
     for side in gl.static_range(2):
         half = halves[side]
@@ -78,14 +81,15 @@ def summarize_tile(
             below = gl.minimum(_per_row(gl.maximum(top, FLOOR), half) - half, -FLOOR)
             weighted += (power * below,)
         if exponentials is not None:
-            rounded, widened = round_to(power, gl.bfloat16)
+            sloped += (times_slope(power, half, softcap),)
+            rounded, widened = round_to(sloped[side], gl.bfloat16)
             kept += (widened,)
         if side == 1:
             total = _row_sums(powers, z)
             if FIELDS & TILE.GAP:
                 gap = _row_sums(weighted, z)
             if exponentials is not None:
-                residual = _row_sums(kept, z) - total
+                residual = _row_sums(kept, z) - (total if softcap is None else _row_sums(sloped, z))
         if exponentials is not None:
             _store(exponentials, staging, row, start + side * (BN // 2), rounded)
 

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.gpu import tile_table
+from megatron_xent.kernels.gpu.forward import choice
 from megatron_xent.kernels.gpu.forward.anchors import find_anchors
 from megatron_xent.kernels.gpu.forward.general import summarize_product, summarize_values
 from megatron_xent.kernels.gpu.forward.tile_statistics import tile_fields
-from megatron_xent.kernels.gpu.gemm import aligned_rows, is_addressable
+from megatron_xent.kernels.gpu.gemm import aligned_rows
 from megatron_xent.kernels.gpu.merge import merge_tiles
-from megatron_xent.kernels.gpu.tile_table import GemmTile
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.tables import Wanted
 
@@ -37,20 +37,14 @@ def summarize(
         assert tile is not None
         if (hidden := aligned_rows(block.hidden)) is not block.hidden:
             block = block._replace(hidden=hidden)
-        find_anchors(block, labels, bits, table, gate)
-        if bits is None and values is None and suits_warpgroups(block, tile):
-            from megatron_xent.kernels.gpu.forward import hopper  # only Triton 3.6 can import it
-
-            hopper.summarize_on_hopper(block, tile, labels, exponentials, table, fields, gate)
-        else:
+        # Each launch has its own counter, so other streams and graphs can't disturb it.
+        claims = labels.new_empty(1, dtype=torch.int32)
+        find_anchors(block, labels, bits, table, claims, gate)
+        shared = table, claims, fields, gate
+        suits_hopper = bits is None and values is None and not choice.why_not_hopper(block.weight)
+        if not (
+            suits_hopper and choice.launched_on_hopper(block, tile, labels, exponentials, *shared)
+        ):
             stored = values if exponentials is None else exponentials
-            summarize_product(block, tile, labels, bits, stored, table, fields, gate)
+            summarize_product(block, tile, labels, bits, stored, *shared)
     merge_tiles(block, labels, table, fields, width, out, exponentials, gate)
-
-
-def suits_warpgroups(block: Product, tile: GemmTile) -> bool:
-    """Whether `hopper` can compute this product."""
-    weight = block.weight
-    is_plain = weight.dtype == torch.bfloat16 and block.bias is None and block.softcap is None
-    is_hopper = tile.warpgroups is not None and tile_table.gpu_of(weight.device).major == 9
-    return is_hopper and is_plain and tile_table.has_gluon() and is_addressable(weight, 8)

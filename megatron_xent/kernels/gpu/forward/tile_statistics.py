@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from megatron_xent.kernels.gpu.constants import CENSUS, EMPTY, INF, fields
+from megatron_xent.kernels.gpu.logit_tiles import beyond
 from megatron_xent.kernels.tables import Wanted
 
 # A row's anchor is floor(one of its logits) + LIFT, in log2. A tile whose maximum exceeds the
@@ -69,10 +70,10 @@ def without_label(
 
     With the label out of the sums, 1 - p is a sum and not a difference.
     """
-    at_label = places == label[:, None]
+    at_label = beyond(places, label[:, None]) == 0
     has_label = (label >= 0) & (label < z.shape[1])
     tl.store(label_logits, tl.sum(tl.where(at_label, z, 0.0), 1), has_label)
-    return tl.where(at_label | (places >= end), -INF, z)
+    return tl.where(at_label | (beyond(places, end) >= 0), -INF, z)
 
 
 @triton.jit

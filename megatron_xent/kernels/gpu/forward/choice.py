@@ -1,0 +1,58 @@
+"""Which of the two forward GEMM kernels takes a weight. Both give the same bits."""
+
+import warnings
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from megatron_xent.kernels.gpu import tile_table
+from megatron_xent.kernels.gpu.gemm import is_addressable
+
+_build_failure: str | None = None
+
+
+def why_not_hopper(weight: Tensor) -> str | None:
+    """None if the Hopper kernel takes this weight."""
+    if tile_table.gpu_of(weight.device).major != 9:
+        return "the GPU is not a Hopper"
+    if weight.dtype != torch.bfloat16 or tile_table.gemm_tile(weight).warpgroups is None:
+        return "the Hopper kernel has tiles only for bf16"
+    if not is_addressable(weight, 8):
+        return "TMA can't address the weight"
+    if triton.knobs.runtime.interpret:
+        return "Gluon has no interpreter"
+    return _build_failure
+
+
+def launched_on_hopper(*arguments: Any) -> bool:
+    """False if the kernel can't be built, in which case nothing ran and it is not tried again."""
+    global _build_failure
+    try:
+        from megatron_xent.kernels.gpu.forward import hopper
+
+        hopper.summarize_on_hopper(*arguments)
+    except Exception as error:  # Gluon is experimental, and its compiler raises errors of any type
+        cause = f"{type(error).__name__}: {_last_line(error)}"
+        _build_failure = f"Triton {triton.__version__} can't build the Hopper kernel ({cause})"
+        warnings.warn(
+            f"megatron_xent: {_build_failure}. The general kernel takes over: it gives the same "
+            "results, a little more slowly.",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def describe_forward(weight: Tensor) -> str:
+    tile, obstacle = tile_table.gemm_tile(weight), why_not_hopper(weight)
+    sizes = f"{tile.rows} x {tile.columns} x {tile.depth} tiles, {tile.stages} stages"
+    return f"the general kernel, {sizes}: {obstacle}" if obstacle else f"the Hopper kernel, {sizes}"
+
+
+def _last_line(error: BaseException) -> str:
+    """Triton chains one error for each device function, and starts each with its source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().rpartition("\n")[2]
