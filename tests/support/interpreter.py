@@ -17,8 +17,15 @@ from megatron_xent import kernels
 from megatron_xent.kernels.gpu import tile_table
 from tests.support.memory_check import check_accesses
 
-HOPPER = tile_table.Gpu(major=9, sms=3, shared_bytes=227 << 10)
-AMPERE = tile_table.Gpu(major=8, sms=4, shared_bytes=163 << 10)
+# By compute capability. With so few SMs, small problems have more tiles than programs.
+GPUS = {
+    80: tile_table.Gpu(major=8, sms=4, shared_bytes=163 << 10),
+    86: tile_table.Gpu(major=8, sms=4, shared_bytes=99 << 10),
+    90: tile_table.Gpu(major=9, sms=3, shared_bytes=227 << 10),
+    100: tile_table.Gpu(major=10, sms=3, shared_bytes=227 << 10),
+    120: tile_table.Gpu(major=12, sms=3, shared_bytes=99 << 10),
+}
+AMPERE, HOPPER = GPUS[80], GPUS[90]
 
 
 def route_to_kernels(patch, gpu=HOPPER):
@@ -74,6 +81,7 @@ def repair(patch):
     patch.setattr(builder, "create_fma", fused_multiply_add)
     patch.setattr(interpreter, "_patch_lang_tensor", with_loop_bounds)
     patch.setattr(tl, "inline_asm_elementwise", round_to_bf16)  # the kernels' only assembly
+    patch.setattr(libdevice, "fast_dividef", lambda above, below: above / below)
     patch.setattr(libdevice, "fast_log2f", lambda value: tl.log2(value))
     _repair_older_releases(patch)
     _skip_idle_work(patch)

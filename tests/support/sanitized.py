@@ -43,8 +43,8 @@ def rare_cases():
 def kernel_names():
     """Of those that this GPU and Triton can launch."""
     names = [it.name for it in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}.")]
-    if not (torch.cuda.get_device_capability() == (9, 0) and triton.__version__.startswith("3.6.")):
-        names = [name for name in names if "hopper" not in name]
+    if torch.cuda.get_device_capability() != (9, 0) or triton.__version__.startswith("3.5."):
+        names = [name for name in names if "hopper" not in name and "gluon" not in name]
     modules = map(importlib.import_module, names)
     values = (it for module in modules for it in vars(module).values())
     return {it.function.__name__ for it in values if isinstance(it, Kernel)}

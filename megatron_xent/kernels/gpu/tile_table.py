@@ -50,6 +50,11 @@ DIVERGENCE_TILE = RowTile(2048, 4)
 
 # The fastest on an H100 for H from 512 to 4096. scripts/tune.py times the candidates.
 HOPPER_TILE = GemmTile(128, 256, 64, 8, 4, warpgroups=Warpgroups(stages=4, lag=3, group=16))
+# The tiles of Triton's own matmuls. They have not been timed here.
+BLACKWELL_TILE = GemmTile(128, 256, 64, 8, 4)
+AMPERE_TILE = GemmTile(128, 256, 64, 8, 3)
+# For consumer Blackwell and whatever else has little shared memory.
+SMALL_TILE = GemmTile(128, 128, 32, 8, 3)
 
 
 @cache
@@ -65,4 +70,6 @@ def gemm_tile(weight: Tensor) -> GemmTile:
         return GemmTile(64, 64, 32, 4, 3, programs_per_sm=2)
     if gpu.major == 9:
         return HOPPER_TILE
-    return GemmTile(128, 128, 64 if gpu.shared_bytes >= 160 << 10 else 32, 8, 3)
+    if gpu.major == 8:
+        return AMPERE_TILE
+    return BLACKWELL_TILE if gpu.shared_bytes >= 227 << 10 else SMALL_TILE
