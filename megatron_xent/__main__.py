@@ -3,6 +3,8 @@
     torchrun ... -m megatron_xent pretrain_gpt.py <its arguments> --fused-lm-head
 
 `-m megatron_xent SCRIPT --help` lists the flags. Without any, the script runs as it would alone.
+
+    python -m megatron_xent --check [--tokens N] [--hidden H] [--vocab V]
 """
 
 import argparse
@@ -10,10 +12,13 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from megatron_xent._self_check import run_check
+from megatron_xent._self_check.speed import DEFAULT
 
+_COMMAND = "python -m megatron_xent"
 _FLAG = "--fused-lm-head"
 
 
@@ -66,9 +71,28 @@ def _run_script(script: str, arguments: list[str]) -> None:
         )
 
 
+def _size(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"must be a whole number in [1, 2^31), got {text!r}")
+    return int(text)
+
+
+def _shape_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"{_COMMAND} --check", add_help=False, allow_abbrev=False)
+    add = partial(
+        parser.add_argument_group("the shape that --check times").add_argument, type=_size
+    )
+    add("--tokens", metavar="N", help=f"default: {DEFAULT.tokens}, or fewer if memory is short")
+    add("--hidden", metavar="H", dest="hidden_size", help=f"default: {DEFAULT.hidden_size}")
+    add("--vocab", metavar="V", help=f"vocabulary rows on one GPU; default: {DEFAULT.vocab}")
+    return parser
+
+
 def main() -> None:
+    shape_parser = _shape_parser()
     parser = argparse.ArgumentParser(
-        prog="python -m megatron_xent",
+        prog=_COMMAND,
+        parents=[shape_parser],
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -78,17 +102,24 @@ def main() -> None:
     job.add_argument(
         "--check",
         action="store_true",
-        help="compare the fused layer with the unsharded one on this hardware, over all ranks",
+        help="compare the fused layer with the unsharded one on this hardware, over all ranks; "
+        "then time it on one GPU, beside the floor and stock Megatron",
     )
     # Everything after the script's name is the script's own.
-    own, rest = sys.argv[1:2], sys.argv[2:]
+    words, sizes = sys.argv[1:], {}
+    if words and words[0].startswith("-") and not _has_flag(words[:1]):
+        shape, words = shape_parser.parse_known_args(words)
+        sizes = {name: size for name, size in vars(shape).items() if size is not None}
+    own, rest = words[:1], words[1:]
     if _has_flag(own):
         parser.error(f"{own[0]} goes after the script's name")
     chosen = parser.parse_args(own)
     if chosen.check:
         if rest:
-            parser.error(f"--check takes no other arguments, got {' '.join(rest)}")
-        sys.exit(run_check())
+            parser.error(f"but for a shape, --check takes no other arguments, got {' '.join(rest)}")
+        sys.exit(run_check(**sizes))
+    if sizes:
+        parser.error("--tokens, --hidden and --vocab go with --check")
     if not os.path.isfile(chosen.script):
         parser.error(f"no such script: {chosen.script}")
     _run_script(chosen.script, rest)

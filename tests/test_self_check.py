@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from megatron_xent.__main__ import main
 from megatron_xent._self_check import comparisons, run_check
 from tests.support.jobs import python, torchrun
 from tests.support.schedules import schedule_of
@@ -21,6 +22,10 @@ def test_it_reports_the_set_up_and_passes():
     back_end = "Triton" if torch.cuda.is_available() else "plain torch"
     assert f"back end {back_end}" in " ".join(result.output.split())
     assert torch.__version__.split("+")[0] in result.output
+    if torch.cuda.is_available():
+        assert "of stock's time" in result.output and "kernel, " in result.output, result.output
+    else:
+        assert result.output.endswith("Time and memory: skipped, since there is no GPU.\n")
 
 
 @pytest.mark.slow
@@ -29,11 +34,12 @@ def test_a_fault_on_the_last_rank_alone_fails_the_run(tmp_path):
     script.write_text(
         "import os, runpy, torch\n"
         "from megatron_xent._backward.linear import LinearGradients\n"
-        "sound = LinearGradients.hidden_gradient\n"
+        "sound = LinearGradients.finish\n"
         "def faulty(self):\n"
         "    is_hit = os.environ['RANK'] == '1' and self.head.source.dtype == torch.float16\n"
-        "    return sound(self) * (1.01 if is_hit else 1)\n"
-        "LinearGradients.hidden_gradient = faulty\n"
+        "    hidden_grad, *others = sound(self)\n"
+        "    return hidden_grad * (1.01 if is_hit else 1), *others\n"
+        "LinearGradients.finish = faulty\n"
         "runpy.run_module('megatron_xent', run_name='__main__')\n"
     )
     result = torchrun(2, script, "--check")
@@ -41,12 +47,14 @@ def test_a_fault_on_the_last_rank_alone_fails_the_run(tmp_path):
     assert result.code == 1 and found.pop("cross-entropy, fp16") == "MISMATCH", result.output
     assert set(found.values()) == {"ok"}
     assert result.output.count("FAILED: do not train") == 1
+    assert "Time and memory" not in result.output and "x floor" not in result.output
 
 
 def test_tf32_is_off_whatever_the_environment_says():
     code = (
         "import torch, megatron_xent._self_check as check;"
         "check.comparisons = lambda *_: print(torch.backends.cuda.matmul.fp32_precision) or {};"
+        "check.report_speed = lambda device: 0;"
         "check.run_check()"
     )
     assert "\nieee\n" in python("-c", code, TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="1").output
@@ -63,3 +71,50 @@ def test_each_schedule_is_the_one_it_names(schedule):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     comparison = comparisons(device, None)[f"cross-entropy, {schedule} schedule"]
     assert schedule_of(comparison).startswith(f"{schedule} schedule")
+
+
+@pytest.mark.parametrize(
+    ("line", "sizes"),
+    [
+        ("--check", {}),
+        ("--check --tokens 7 --hidden=8 --vocab 9", {"tokens": 7, "hidden_size": 8, "vocab": 9}),
+        ("--vocab 9 --check", {"vocab": 9}),
+    ],
+)
+def test_a_shape_reaches_the_timing(monkeypatch, line, sizes):
+    timed = []
+    monkeypatch.setattr("sys.argv", ["megatron_xent", *line.split()])
+    monkeypatch.setattr("megatron_xent._self_check.comparisons", lambda *_: {})
+    monkeypatch.setattr(
+        "megatron_xent._self_check.report_speed", lambda _, **given: timed.append(given) or 0
+    )
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert timed == [sizes]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--check --tokens 0", "--tokens: must be a whole number in [1, 2^31), got '0'"),
+        ("--check --hidden -8", "--hidden: must be a whole number"),
+        ("--check --vocab 128k", "got '128k'"),
+        ("--check --vocab 2147483648", "got '2147483648'"),
+        ("--check --tokens", "--tokens: expected one argument"),
+        ("--check --token 8", "no other arguments, got --token 8"),
+        ("--tokens 8 train.py", "go with --check"),
+    ],
+)
+def test_a_bad_shape_is_explained(monkeypatch, capsys, line, message):
+    monkeypatch.setattr("sys.argv", ["megatron_xent", *line.split()])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert message in capsys.readouterr().err
+
+
+def test_a_script_keeps_its_own_shape_options(monkeypatch):
+    started = []
+    monkeypatch.setattr("sys.argv", ["megatron_xent", __file__, "--tokens", "many"])
+    monkeypatch.setattr("megatron_xent.__main__._run_script", lambda *it: started.append(it))
+    main()
+    assert started == [(__file__, ["--tokens", "many"])]

@@ -1,4 +1,4 @@
-"""`python -m megatron_xent --check`: the fused layer against the unsharded one, on this machine."""
+"""`python -m megatron_xent --check`: is the fused layer right on this machine, and how fast?"""
 
 import importlib.metadata
 import os
@@ -9,17 +9,23 @@ import torch.distributed as dist
 
 from megatron_xent._self_check.cases import GRADIENT_LIMIT, VALUE_LIMIT, comparisons
 from megatron_xent._self_check.devices import claim_device
+from megatron_xent._self_check.speed import report_speed
 from megatron_xent.kernels import uses_triton
 
 _PACKAGES = ("megatron-xent", "torch", "triton", "megatron-core", "transformer-engine")
 
 
-def run_check() -> int:
-    """Print the report on rank 0, and return the exit status on every rank."""
+def run_check(**sizes: int) -> int:
+    """Print the report on rank 0, and return the exit status. `sizes` are fields of a `Shape`."""
     device = claim_device()
     torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on, which is coarser
-    if "RANK" not in os.environ:
-        return _report(device, None)
+    status = _report_on_all_ranks(device) if "RANK" in os.environ else _report(device, None)
+    if status or int(os.environ.get("RANK", 0)):
+        return status
+    return report_speed(device, **sizes)
+
+
+def _report_on_all_ranks(device: torch.device) -> int:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     status = _report(device, dist.group.WORLD)
     dist.barrier()  # torchrun stops rank 0, report or not, as soon as another rank fails

@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_xent import LinearLogits, cross_entropy, distillation_loss, token_stats
+from megatron_xent._call import plan
 from megatron_xent.kernels.sizes import MIB, round_up
 
 VALUE_LIMIT, GRADIENT_LIMIT = 1e-3, 5e-3
@@ -34,7 +36,7 @@ def comparisons(
     found = {
         "cross-entropy, keep schedule": case(_losses, hidden_size=1280),
         "cross-entropy, recompute schedule": case(_losses, memory_budget=MIB),
-        "cross-entropy, stream schedule": case(_mean_loss, tokens=4000, memory_budget=10 * MIB),
+        "cross-entropy, stream schedule": case(_streamed, tokens=4000, memory_budget=10 * MIB),
         "cross-entropy, sequence parallel": case(_losses, sequence_parallel=True),
         "cross-entropy, fp16": case(_losses, dtype=torch.float16),
         "cross-entropy, fp32": case(_losses, dtype=torch.float32),
@@ -83,8 +85,10 @@ def _losses(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor
     return cross_entropy(logits, labels, reduction="none"), _exact_losses(whole, labels)
 
 
-def _mean_loss(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    return cross_entropy(logits, labels), F.cross_entropy(whole, labels)
+def _streamed(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    # On several ranks, so small a head would recompute rather than wait for more collectives.
+    with mock.patch.multiple(plan, _FLOPS_PER_COLLECTIVE=0, _FLOPS_PER_SENT_BYTE=0):
+        return cross_entropy(logits, labels), F.cross_entropy(whole, labels)
 
 
 def _log_probs_and_entropy(

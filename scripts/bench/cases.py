@@ -7,11 +7,11 @@ from functools import partial
 import torch
 
 import megatron_xent as mx
+from megatron_xent._self_check.timing import Step
 from scripts.bench import peers
 from scripts.bench.accuracy import Head, Reference
 from scripts.bench.inputs import Inputs, Shape
 from scripts.bench.megatron_head import patched_head
-from scripts.bench.timing import Step
 
 MIB = 1 << 20
 DEFAULT = mx.LinearLogits.memory_budget

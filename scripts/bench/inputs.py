@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from scripts.bench.timing import Step
+from megatron_xent._self_check.timing import Step
 
 DEVICE = "cuda"
 FLOOR_CHUNK = 32768  # tokens; bounds the floor's logits, and is too long to slow its GEMMs

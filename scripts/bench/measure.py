@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from megatron_xent._self_check.timing import Step, Timing, time_steps
 from scripts.bench.cases import MIB, Contender
-from scripts.bench.timing import Step, Timing, graphed, time_steps
+from scripts.bench.timing import graphed
 
 Result = dict[str, Any]
 

@@ -1,23 +1,9 @@
-"""Megatron on one GPU: its groups, and the head of a patched model."""
-
-from functools import cache
+"""The head of a patched Megatron model, on one GPU."""
 
 import torch
-import torch.distributed as dist
 
+from megatron_xent._self_check.timing import Step
 from scripts.bench.inputs import Inputs
-from scripts.bench.timing import Step
-
-
-@cache
-def lone_group(device: torch.device) -> dist.ProcessGroup:
-    """The tensor-parallel group at TP = 1."""
-    from megatron.core import parallel_state
-
-    backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    return parallel_state.get_tensor_model_parallel_group()
 
 
 def patched_head(inputs: Inputs, budget: int) -> Step:
@@ -57,6 +43,8 @@ def _last_stage(inputs: Inputs) -> torch.nn.Module:
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import TransformerConfig
+
+    from megatron_xent.mcore._stock_head import lone_group
 
     lone_group(inputs.weight.device)
     vocab, hidden_size = inputs.weight.shape

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_xent._self_check.timing import Step
 from scripts.bench.accuracy import Head
 from scripts.bench.inputs import Inputs
-from scripts.bench.megatron_head import lone_group
-from scripts.bench.timing import Step
 
 
 def megatron_unfused(inputs: Inputs, reduction: str) -> Tensor:
@@ -114,6 +113,8 @@ def _verl_stats(inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 def _on_logits(loss: Callable[..., Tensor], inputs: Inputs, reduction: str) -> Tensor:
     """What a Megatron model does at TP = 1: a linear layer, then `loss` on [s, b, V] logits."""
+    from megatron_xent.mcore._stock_head import lone_group
+
     group = lone_group(inputs.weight.device)
     logits = (inputs.hidden @ inputs.weight.T)[:, None]
     return _reduce(loss(logits, inputs.labels[:, None], tp_group=group).view(-1), reduction)
