@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Set up, then run the tests: in one process, and under torchrun.
-#   scripts/test.sh                       all but those marked slow, and with 2 ranks
+#   scripts/test.sh                       all but those marked slow, with 2 ranks, and a few with 4
 #   scripts/test.sh --all                 everything, and with 1 to 4 ranks
 #   scripts/test.sh <pytest arguments>    just pytest, with those arguments
 set -euo pipefail
@@ -27,9 +27,12 @@ if (($#)); then
   under_torchrun 1
   # More ranks than cores are slow, so these leave out the Megatron tests that two ranks settle.
   under_torchrun 3 -k "not test_megatron_ or test_megatron_layer"
-  under_torchrun 4 -k "not test_megatron_ or test_trains_as_stock or test_megatron_checkpoints"
+  four="test_trains_as_stock or test_megatron_checkpoints or test_megatron_deferred_dw"
+  under_torchrun 4 -k "not test_megatron_ or $four"
 else
   "$python" -m pytest -q -n 2 --dist worksteal -m "not slow"
+  # What takes a pipeline and a second kind of parallelism.
+  under_torchrun 4 -k "test_dw_waits_for_the_flush[sp] or overlapped_reduction[aligned-sharded-tied]"
 fi
 under_torchrun 2
 echo "All tests passed, in $((SECONDS / 60)) min $((SECONDS % 60)) s."

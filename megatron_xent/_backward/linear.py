@@ -13,8 +13,11 @@ from megatron_xent._backward.gradient import (
     new_slab,
 )
 from megatron_xent._backward.products import WeightProduct, add_hidden_product, bias_product
+from megatron_xent._backward.queue import queued_product
 from megatron_xent._call.checks import Checks
 from megatron_xent._call.head import Head
+from megatron_xent._call.main_grad import Queue
+from megatron_xent._call.plan import Plan
 from megatron_xent._call.shard import Pending
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.interface import Correction
@@ -38,8 +41,11 @@ class LinearGradients:
         assert head.weight is not None
         self.head, shard = head, head.shard
         self._needs_source, self._needs_weight, needs_bias = head.needed
-        # On every rank, whether or not its columns need it.
-        self._gather = None if is_finished else head.start_gather()
+        self._queue = None if head.main_grad is None else head.main_grad.queue_for(weight_grad)
+        if self._queue is not None and shard.vocab_size <= (shard.ranks - 1) * shard.width:
+            self._queue = None  # a rank without real columns would miss the later gathers
+        # On every rank, whether or not its columns need it. A queued dW gathers when it runs.
+        self._gather = None if is_finished or self._queue is not None else head.start_gather()
         self._block: Block | None = None
         self._weight = _rows(head.weight, slice(0, shard.columns))
         self._reduces = shard.ranks > 1 and head.reduce_hidden_grad
@@ -61,12 +67,13 @@ class LinearGradients:
             return
         product = scale.new_empty(scale.shape[0], depth) if self._needs_source else None
         scaled_hidden = None
+        queue = None if self._queue is None else self._queue_or_gather(gradient.plan)
         for columns, slab, residual in self._slabs(gradient):
             if product is not None:
                 weight, short = _rows(self._weight, columns), head.has_large_offset()
                 add_hidden_product(product, slab, weight, columns.start > 0, short)
             unscaled = None
-            if self._needs_weight and scaled_hidden is None:
+            if self._needs_weight and scaled_hidden is None and queue is None:
                 hidden = self._hidden(gradient.rows)
                 scaled_hidden = slab.new_empty(hidden.shape)
                 unscaled = hidden, scaled_hidden
@@ -77,7 +84,10 @@ class LinearGradients:
                 head.kernels.scale_rows(unscaled[0], scale, unscaled[1])
             hidden = unscaled = None  # type: ignore[assignment]
 
-            if scaled_hidden is not None:
+            if queue is not None:
+                target = _rows(self._weight_target(), columns)
+                queue.append(queued_product(head, target, slab, scale, gradient.rows))
+            elif scaled_hidden is not None:
                 target = _rows(self._weight_target(), columns)
                 WeightProduct(target, slab, scaled_hidden, self._adds).run()
             if self._bias_grad is not None:
@@ -169,7 +179,17 @@ class LinearGradients:
         head.kernels.scale_rows(product, gradient.scale, out, correction, second)
         self._add_hidden_grad(out, gradient.rows, last)
 
+    def _queue_or_gather(self, plan: Plan) -> Queue | None:
+        """Only the keep schedule has all of G at once. Every rank has the same plan."""
+        assert self._queue is not None
+        if plan.kept_columns == plan.demand.columns and self._queue.has_room():
+            return self._queue
+        self._gather = self._gather or self.head.start_gather()
+        return None
+
     def _hidden(self, rows: Tensor | None) -> Tensor:
+        if self._queue is not None:
+            self._gather = self._gather or self.head.start_gather()
         hidden = self._gather() if self._gather else self.head.source
         return hidden if rows is None else hidden[rows]
 

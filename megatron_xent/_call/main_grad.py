@@ -1,9 +1,25 @@
 """The weight's `main_grad`, and what Megatron's DDP expects of a layer that adds into it."""
 
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor
 
 from megatron_xent._call.arguments import FLOATS, check_tensor
+
+QUEUE = "megatron_xent_queue"  # the attribute of a weight whose dW may wait
+
+
+class Queue(Protocol):
+    """Takes dW products, and adds them to `main_grad` before anyone reads it."""
+
+    def is_sure_to_drain(self) -> bool:
+        """Asked in forward."""
+
+    def has_room(self) -> bool:
+        """Asked in backward. Every rank of the group gets the same answer."""
+
+    def append(self, product: Any) -> None: ...
 
 
 class MainGrad:
@@ -15,6 +31,8 @@ class MainGrad:
         self._parameter = parameter
         shape, device = parameter.shape, parameter.device
         check_tensor("weight.main_grad", self.buffer, FLOATS, shape=shape, device=device)
+        queue: Queue | None = getattr(parameter, QUEUE, None)
+        self._queue = queue if queue is not None and queue.is_sure_to_drain() else None
 
     @property
     def buffer(self) -> Tensor:
@@ -27,6 +45,14 @@ class MainGrad:
             return torch._C._will_engine_execute_node(node)
         except RuntimeError:  # autograd.grad is asking for this very gradient
             return False
+
+    def queue_for(self, target: Tensor | None) -> Queue | None:
+        """Where a product that adds into `target` may wait."""
+        queue = self._queue
+        if queue is None or target is not self.buffer or not queue.has_room():
+            return None
+        # Another backward through a retained graph would overwrite the slab.
+        return None if torch._C._autograd._get_current_graph_task_keep_graph() else queue
 
     def mark_added(self, weight: Tensor) -> Tensor:
         """Tell Megatron's DDP, and return the stand-in gradient that makes its hook run."""

@@ -7,13 +7,17 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+from megatron.core import ModelParallelConfig
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.tensor_parallel import ColumnParallelLinear
 
 from megatron_xent.kernels.sizes import MIB
+from megatron_xent.mcore._flush import provide_missing_buffers
 from megatron_xent.mcore._options import HeadOptions
+from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._patch import Models, head_of, language_models, patch_model
 from megatron_xent.mcore._patched_head import PatchedHead
+from megatron_xent.mcore._reporter import reporter_of
 from megatron_xent.mcore._resume import omitted_flags, on_resume
 from megatron_xent.mcore._seam import check_construction_seam, head_methods
 from megatron_xent.mcore._stats import log_with_megatron
@@ -93,6 +97,7 @@ def patch_from_arguments(model: Models, arguments: Any) -> Models:
     patch_model(model, skip_masked_tokens=not _value(arguments, "no-skip"), **options)
     for head in filter(None, map(head_of, language_models(model))):
         head.expects_labels = head.loss.announces = True
+        reporter_of(head.model).announces_flush = True
         head.loss.logs_stats = logs_stats
         _patched_from[head] = arguments
     watch_checkpoints()
@@ -155,7 +160,33 @@ def _patch_models_when_built() -> None:
 
     LanguageModule.setup_embeddings_and_output_layer = set_up_and_patch
     for kind in head_methods():
-        kind.__init__ = _without_apex(kind.__init__)  # type: ignore[misc]
+        kind.__init__ = _with_buffers(_without_apex(kind.__init__))  # type: ignore[misc]
+    ModelParallelConfig.__post_init__ = _deferring_without_apex(ModelParallelConfig.__post_init__)
+
+
+def _with_buffers(construct: Callable) -> Callable:
+    """A chunk in the middle of a pipeline sets up no embeddings, and so is never patched."""
+
+    @functools.wraps(construct)
+    def construct_model(model: Any, *args: Any, **kwargs: Any) -> None:
+        construct(model, *args, **kwargs)
+        if _parsed.fused_lm_head:
+            provide_missing_buffers(model)
+
+    return construct_model
+
+
+def _deferring_without_apex(validate: Callable) -> Callable:
+    """Only stock's drain needs `gradient_accumulation_fusion`, and with it Apex."""
+
+    @functools.wraps(validate)
+    def validate_config(config: Any) -> None:
+        if not (_parsed.fused_lm_head and config.defer_embedding_wgrad_compute):
+            return validate(config)
+        with assigned(config, "gradient_accumulation_fusion", True):
+            return validate(config)
+
+    return validate_config
 
 
 def _without_apex(construct: Callable) -> Callable:

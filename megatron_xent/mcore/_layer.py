@@ -9,6 +9,7 @@ from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
 from megatron_xent import DenseLogits, LinearLogits
+from megatron_xent.mcore._flush import take_over_deferral
 from megatron_xent.mcore._labels import count_labels_of
 from megatron_xent.mcore._obstacles import is_megatrons, name_of, projection_obstacle
 from megatron_xent.mcore._options import HeadOptions
@@ -41,6 +42,8 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         options.check_vocabulary(output_size)
         construct = layers.ColumnParallelLinear.__init__
         construct_without_apex(construct, self, input_size, output_size, config=config, **kwargs)
+        if config.defer_embedding_wgrad_compute:
+            take_over_deferral(self)
         is_pipelined = config.pipeline_model_parallel_size > 1
         self._reporter = Reporter(speaks=is_pipelined and get_pg_rank(self.tp_group) == 0)
         self._options, self._is_lent = options, False

@@ -17,12 +17,7 @@ from megatron_xent.mcore._override import Override
 from megatron_xent.mcore._seam import LOSS_METHOD
 
 # These need real logits, or bit-for-bit stock results.
-_CONFIG_OPTIONS = (
-    "defer_embedding_wgrad_compute",
-    "batch_invariant_mode",
-    "mtp_kl_loss_weight",
-    "config_logger_dir",
-)
+_CONFIG_OPTIONS = ("batch_invariant_mode", "mtp_kl_loss_weight", "config_logger_dir")
 # Two of Megatron-FSDP's, which read no values, and ours.
 _HARMLESS_HOOKS = (
     "create_custom_backward_hook.<locals>.forward_hook",

@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch.nn import Module
 
+from megatron_xent.mcore._flush import provide_missing_buffers
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._patched_head import PatchedHead
 from megatron_xent.mcore._reporter import reporter_of
-from megatron_xent.mcore._seam import check_model_seam, head_method
+from megatron_xent.mcore._seam import check_model_seam, check_pipeline_seam, head_method
 
 Models = TypeVar("Models", bound=Module | Sequence[Module])
 
@@ -39,6 +40,7 @@ def patch_model(model: Models, **options: Any) -> Models:
         check_patchable(chunk, asked)
     for chunk in chunks:
         detach_head(chunk)
+        provide_missing_buffers(chunk)
         if not _holds_head(chunk):
             continue
         if head_method(chunk) is None:
@@ -74,6 +76,8 @@ def language_models(model: Module | Sequence[Module]) -> list[Any]:
 def check_patchable(chunk: Any, options: HeadOptions) -> None:
     if head_method(chunk) is not None:
         check_model_seam(chunk)
+        if chunk.config.defer_embedding_wgrad_compute:
+            check_pipeline_seam()
         options.check_vocabulary(chunk.vocab_size)
     elif options.changes_logits or options.loss_terms(training=True):
         raise ValueError(f"{options} cannot be applied: {_unsupported(chunk)}")

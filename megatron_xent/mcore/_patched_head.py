@@ -15,6 +15,7 @@ from torch import Tensor
 from megatron_xent.mcore._capture import Capture
 from megatron_xent.mcore._culprit import method_name
 from megatron_xent.mcore._deferred import DeferredLogits
+from megatron_xent.mcore._flush import take_over_deferral
 from megatron_xent.mcore._head_call import HeadCall, formed_only
 from megatron_xent.mcore._head_loss import HeadLoss
 from megatron_xent.mcore._labels import EarlyCount, drop_masked_outliers
@@ -100,6 +101,8 @@ class PatchedHead:
         if self._hook is not None:
             self._hook.remove()
         self._layer, self._hook = layer, None
+        if layer is not None and self.model.config.defer_embedding_wgrad_compute:
+            self._adopted[:0] = take_over_deferral(layer)
         if isinstance(layer, FusedOutputLayer):
             self.loss.options = dataclasses.replace(layer._options, **self._asked)
             self._adopted.insert(0, (layer, layer._lend(self.options, self._reporter)))

@@ -20,7 +20,7 @@ from megatron_xent.mcore._weight_gradient import claim_main_grad
 
 # The kernels never round the logits, so they meet any output_dtype.
 _UNDERSTOOD = {"bias", "tp_group", "sequence_parallel", "allreduce_dgrad", "output_dtype"}
-_UNDERSTOOD |= {"gradient_accumulation_fusion", "gtp_remat_size"}
+_UNDERSTOOD |= {"gradient_accumulation_fusion", "gtp_remat_size", "wgrad_deferral_limit"}
 
 
 class Product:

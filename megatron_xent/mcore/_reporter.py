@@ -15,6 +15,7 @@ class Reporter:
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks  # for all the ranks that hold the head
         self._causes: set[str] = set()
+        self.announces_flush = False
         # For each kind of call, what the ranks have agreed on: a cause, or None to fuse.
         self.verdicts: dict[tuple, str | None] = {}
 
@@ -38,8 +39,11 @@ class Reporter:
         warnings.warn(f"megatron_xent: the LM head stays stock: {cause}", category, stacklevel=2)
 
     def is_fused(self, how: str) -> None:
+        self.say(f"the LM head is fused: {how}")
+
+    def say(self, news: str) -> None:
         if self._speaks:
-            print(f"megatron_xent: the LM head is fused: {how}", flush=True)
+            print(f"megatron_xent: {news}", flush=True)
 
 
 _REPORTERS: weakref.WeakKeyDictionary[Module, Reporter] = weakref.WeakKeyDictionary()
@@ -50,6 +54,14 @@ def reporter_of(model: Any) -> Reporter:
         groups = model.pg_collection.tp, replica_group(model)
         _REPORTERS[model] = Reporter(speaks=not any(map(get_pg_rank, groups)))
     return _REPORTERS[model]
+
+
+def announce_flush(model: Any, outcome: str) -> None:
+    """Say once what has come of the option to defer dW, if the flag has patched this model."""
+    reporter = _REPORTERS.get(model)
+    if reporter is not None and reporter.announces_flush:
+        reporter.announces_flush = False
+        reporter.say(outcome)
 
 
 def replica_group(model: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from megatron.core import __version__ as megatron_version
 from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.pipeline_parallel import schedules
 from megatron.core.tensor_parallel import layers
 
 # For each kind of model, the method that runs from the output layer to the loss. The fine-grained
@@ -19,6 +20,10 @@ _HEAD_METHODS = (
 PRODUCT_FUNCTIONS = (
     "linear_with_grad_accumulation_and_async_allreduce",
     "linear_with_frozen_weight",
+)
+PIPELINE_SCHEDULES = (
+    "forward_backward_pipelining_with_interleaving",
+    "forward_backward_pipelining_without_interleaving",
 )
 LOSS_METHOD = "compute_language_model_loss"
 _LOSS_SIGNATURES = (["labels", "logits"], ["labels", "logits", "return_argmax"])
@@ -88,6 +93,28 @@ def check_model_seam(model: object) -> None:
                 and {"output_layer", LOSS_METHOD} <= _names_used(method),
                 f"a {kind.__name__}.{name}(labels) that calls output_layer and {LOSS_METHOD}",
             )
+
+
+def check_pipeline_seam() -> None:
+    begin, end = "clear_embedding_activation_buffer", "finish_embedding_wgrad_compute"
+    for name in PIPELINE_SCHEDULES:
+        _require(
+            hasattr(schedules, name) and {begin, end} <= _names_used(getattr(schedules, name)),
+            f"a schedules.{name} that calls {begin} and {end}",
+        )
+    for name, expected in (
+        (begin, ["config", "model"]),
+        (end, ["config", "embedding_module"]),
+        (
+            "drain_embedding_wgrad_compute",
+            ["config", "embedding_activation_buffer", "grad_output_buffer"],
+        ),
+    ):
+        _require(
+            hasattr(schedules, name)
+            and _parameters(getattr(schedules, name))[: len(expected)] == expected,
+            f"schedules.{name}({', '.join(expected)})",
+        )
 
 
 def check_construction_seam() -> None:

@@ -164,7 +164,7 @@ def test_an_option_that_needs_logits_is_named(setup, cause):
 
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
-    [("config", "defer_embedding_wgrad_compute", True), ("output_layer", "gtp_remat_size", 2)],
+    [("config", "batch_invariant_mode", True), ("output_layer", "gtp_remat_size", 2)],
 )
 def test_the_warning_comes_at_start_up(owner, name, value):
     model = build_model()

@@ -118,3 +118,22 @@ def test_what_a_checkpoint_imposes_in_a_pipeline_and_on_the_next_checkpoint(tmp_
     assert len(tuned.plugin_lines) == 1 and stock_tuned.plugin_lines == []
     without_the_flag = pretrain(tmp_path, *load("first", 4))
     assert "trained with --fused-lm-head-softcap 2.0" in without_the_flag.plugin_lines[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["launcher", "patch"])
+def test_deferred_dw_without_apex_beside_an_overlapped_reduction(way, tmp_path):
+    """PP = 2 and DP = 2, where stock would reduce before it drains."""
+    layout = (
+        *("--pipeline-model-parallel-size", 2, "--global-batch-size", 16),
+        *("--overlap-grad-reduce", "--use-distributed-optimizer"),
+    )
+    options = {} if way == "launcher" else {"launcher": False, "path": [patched_tree(tmp_path)]}
+    flags = "--fused-lm-head", "--defer-embedding-wgrad-compute", "--wgrad-deferral-limit", 3
+    fused = pretrain(tmp_path, *layout, *flags, "--fused-lm-head-strict", ranks=4, **options)
+    stock = pretrain(tmp_path, *layout, ranks=4)
+    assert fused.losses == approx(stock.losses, *range(1, 7))
+    assert fused.plugin_lines[1:] == [
+        "megatron_xent: dW waits for the pipeline's flush in 3 of the head's calls, "
+        "which held 1 MiB outside the budget"
+    ]

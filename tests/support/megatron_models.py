@@ -63,6 +63,7 @@ class Setup:
     packed: bool = False
     steps: int = 1
     config: dict = dataclasses.field(default_factory=dict)
+    unchecked: dict = dataclasses.field(default_factory=dict)  # set after the config's checks
     model: dict = dataclasses.field(default_factory=dict)
     ddp: dict = dataclasses.field(default_factory=dict)
     prepare: Callable = lambda chunk: None  # changes a chunk before it is patched and wrapped
@@ -131,7 +132,9 @@ def make_config(setup):
         "fp16": setup.dtype == torch.float16,
         "deallocate_pipeline_outputs": True,
     }
-    return TransformerConfig(**{**fields, **setup.config})
+    config = TransformerConfig(**{**fields, **setup.config})
+    vars(config).update(setup.unchecked)
+    return config
 
 
 def build_chunks(setup, seed=0):
