@@ -10,7 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import megatron_xent as mx
 from megatron_xent._engine.stream import Stream
+from megatron_xent._self_check import comparisons
 from tests.support.reference import make_problem
+from tests.support.schedules import streaming
 
 
 @pytest.fixture
@@ -81,3 +83,8 @@ def test_a_streamed_student_gathers_its_teacher_once(device, group):
         ).loss.backward()
     assert stream.called
     assert [call.args[1].shape for call in gather.call_args_list].count((tokens, 24)) == 1
+
+
+def test_the_self_check_streams_on_every_rank(device, group):
+    with streaming():
+        comparisons(device, group)["cross-entropy, stream schedule"]()
