@@ -15,19 +15,18 @@ import torch
 from triton import OutOfResources
 
 import megatron_xent as mx
+from megatron_xent._self_check.timing import Step, time_steps
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.tile_table import GemmTile, RowTile, Warpgroups
 from scripts.bench.inputs import Inputs, Shape
-from scripts.bench.timing import Step, graphed, time_steps
+from scripts.bench.timing import graphed
 
 WIDE, NARROW = GemmTile(128, 256, 64, 8, 4), GemmTile(128, 128, 64, 4, 3, 2, group=16)
 GEMM_TILES = [
     WIDE,
     WIDE._replace(group=16),
-    WIDE._replace(group=16, flatten=True),
     NARROW,
     NARROW._replace(group=32),
-    NARROW._replace(flatten=True),
     GemmTile(256, 128, 64, 8, 4),
     # Other GPUs than Hopper ignore `warpgroups`.
     *(WIDE._replace(warpgroups=Warpgroups(4, lag, 16)) for lag in (1, 2, 3)),
