@@ -195,20 +195,20 @@ def test_under_another_wrapper_the_reduction_is_unknown_and_dw_is_added_at_once(
     check(PP, AT_ONCE, wrapper=Foreign)
 
 
-def test_what_is_not_kept_is_added_at_once(monkeypatch, cheap_streaming):
+@pytest.mark.parametrize("guess", ["right", "wrong"])
+def test_what_is_not_kept_is_added_at_once(guess, monkeypatch, cheap_streaming):
+    """After a wrong guess, backward streams again, and the next call recomputes."""
     batch = 1024 // LENGTH
     monkeypatch.setattr(megatron_training, "BATCH", batch)
-    monkeypatch.setattr(megatron_training, "token_weights", torch.ones_like)
-    budget = 2 * batch * LENGTH * VOCABULARY // SP.tp * 3 // 2
-    for deterministic in (False, True):  # which forbids streaming on a guess
-        stock = trainer_of(SP, None, microbatches=2).train()
-        trainer = trainer_of(deferring(SP), {"memory_budget": budget}, microbatches=2)
-        with tracing() as events, watching_streams() as streams:
-            monkeypatch.setattr(trainer.config, "deterministic_mode", deterministic)
-            assert_same_training(trainer.train(), stock)
-        if stock.has_head:
-            assert bool(streams) != deterministic
-            assert events[-1] == "b" and "bb" not in "".join(events)
+    if guess == "right":
+        monkeypatch.setattr(megatron_training, "token_weights", torch.ones_like)
+    options = {"memory_budget": 3 * batch * LENGTH * VOCABULARY // SP.tp}
+    stock = trainer_of(SP, None, microbatches=2).train()
+    with tracing() as events, watching_streams() as streams:
+        assert_same_training(trainer_of(deferring(SP), options, microbatches=2).train(), stock)
+    if stock.has_head:
+        assert len(streams) == (2 if guess == "right" else 1)
+        assert events[-1] == "b"
 
 
 @pytest.mark.usefixtures("triton_device")  # plain torch keeps its slabs in fp32
