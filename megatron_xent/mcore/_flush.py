@@ -19,6 +19,7 @@ from torch.nn import Module
 from megatron_xent.mcore._reporter import announce_flush
 from megatron_xent.mcore._seam import check_pipeline_seam
 from megatron_xent.mcore._step_queue import StepQueue
+from megatron_xent.mcore._weight_gradient import hook_takes_gradient
 
 # For each model in a step: its queue, or why it has none.
 _steps: weakref.WeakKeyDictionary[Module, StepQueue | str] = weakref.WeakKeyDictionary()
@@ -88,6 +89,8 @@ def _open_queue(config: Any, chunks: list[Module], weight: Tensor | None) -> Ste
     # Only the plain schedule, with a grad_sync_func, sends its last gradient before it reduces.
     if ddp.ddp_config.overlap_grad_reduce and (len(chunks) > 1 or config.grad_sync_func is None):
         return "overlap_grad_reduce reduces it before the flush"
+    if hook_takes_gradient(weight, config, ddp.tp_group):
+        return "a hook on the head's weight gets its gradient"
     return StepQueue(weight, ddp.param_to_bucket_group[weight], config.wgrad_deferral_limit)
 
 

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
+
+from megatron_xent._call.read_back import is_capturing
 
 
 def claim_main_grad(weight: Tensor, config: Any, is_untied: bool) -> bool:
@@ -31,8 +34,25 @@ def _takes_main_grad(weight: Tensor, config: Any) -> bool:
     if config.gradient_accumulation_fusion:
         return True
     # Megatron's DDP would add it there anyway, unless a hook wants to see or change it first.
-    has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
-    return hasattr(weight, "grad_added_to_main_grad") and not has_hooks
+    return hasattr(weight, "grad_added_to_main_grad") and not _has_hooks(weight)
+
+
+def _has_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def hook_takes_gradient(weight: Tensor, config: Any, group: dist.ProcessGroup) -> bool:
+    """Under sequence parallelism, on any rank of `group`: they must all gather X at one point."""
+    if config.gradient_accumulation_fusion:
+        return False
+    if not config.sequence_parallel:
+        return _has_hooks(weight)
+    # The host can't wait during a CUDA graph's capture, so the warm-up's answer stands.
+    if not is_capturing(weight):
+        hooked = torch.full((1,), int(_has_hooks(weight)), device=weight.device)
+        dist.all_reduce(hooked, group=group)
+        vars(weight)["is_hooked_on_any_rank"] = bool(hooked)
+    return vars(weight).get("is_hooked_on_any_rank", True)
 
 
 def needs_missing_apex(config: Any) -> bool:

@@ -13,6 +13,7 @@ from tests.support import megatron_training
 from tests.support.megatron_models import (
     BATCH,
     LENGTH,
+    ON_GPU,
     RANKS,
     VOCABULARY,
     Setup,
@@ -33,7 +34,9 @@ from tests.support.megatron_training import (
 from tests.support.schedules import watching_streams
 
 # isort: split
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
 from megatron.core.pipeline_parallel import schedules
 
 import megatron_xent as mx
@@ -44,6 +47,7 @@ from megatron_xent.mcore import (
     FusedOutputLayer,
     _flush,
     _step_queue,
+    _weight_gradient,
     model_logits,
     patch_model,
     unpatch_model,
@@ -114,6 +118,7 @@ def case(name, *values, marks=()):
     [
         case("pp", PP.but(steps=2)),
         case("tied-bf16", PP.but(tied=True, dtype=torch.bfloat16)),
+        case("bf16-main-grad", PP.but(dtype=torch.bfloat16, ddp={"grad_reduce_in_fp32": False})),
         case("interleaved", PP.but(vp=2, tied=True)),
         case("hybrid", PP.but(kind="hybrid"), marks=needs_release(0, 18)),
         case("tp", TP, marks=needs_four),
@@ -124,6 +129,15 @@ def case(name, *values, marks=()):
 )
 def test_dw_waits_for_the_flush(setup):
     assert_fused(*check(setup, WAITS))
+
+
+def test_dw_waits_under_accumulation_fusion():
+    stock, trainer = trainer_of(SP, None).train(), trainer_of(deferring(SP), {})
+    # Set late, since the model's other stock layers would ask for Apex.
+    trainer.config.gradient_accumulation_fusion = True
+    with tracing() as events:
+        assert_same_training(trainer.train(), stock)
+    assert "".join(events) == WAITS * stock.has_head
 
 
 def test_the_last_gradient_is_sent_before_the_drain():
@@ -150,6 +164,29 @@ def test_each_mtp_head_is_a_call(tied):
     check(setup, "bbb" + "wb" + "www", limit=3, microbatches=2)
 
 
+@needs_release(0, 21)
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [("mtp_loss_early_backward", "bbbbwwww"), ("mtp_detach_heads", "bbbbww")],
+)
+def test_mtp_heads_with_a_backward_of_their_own(option, expected):
+    check(SP.but(config={"mtp_num_layers": 1, option: True}), expected, microbatches=2)
+
+
+def test_a_call_that_skips_every_token_queues_nothing():
+    def masking_the_second():
+        calls = iter(range(MICROBATCHES))
+
+        def call(model, batch):
+            if next(calls) == 1:
+                batch["loss_mask"].zero_()
+            return call_model(model, batch)
+
+        return call
+
+    check(SP, "bbbbwww", call=masking_the_second(), stock_call=masking_the_second())
+
+
 @pytest.mark.parametrize(
     ("setup", "aligned", "expected"),
     [
@@ -159,9 +196,19 @@ def test_each_mtp_head_is_a_call(tied):
         case("interleaved", PP.but(ddp=OVERLAP, vp=2), True, AT_ONCE),
     ],
 )
-def test_dw_is_in_before_an_overlapped_reduction(setup, aligned, expected):
-    """Over three steps, since DDP overlaps only from the second on."""
-    check(setup.but(steps=3), expected, aligned=aligned)
+def test_dw_is_in_before_an_overlapped_reduction(setup, aligned, expected, monkeypatch):
+    """Over three steps, since DDP overlaps only from the second on. With one replica a late dW
+    leaves the gradient right, so each reduction also counts the products that are missing."""
+    missing, reduce = [], _ParamAndGradBucketGroup.start_grad_sync
+
+    def counting(*args, **kwargs):
+        missing.append(events.count("b") - events.count("w"))
+        return reduce(*args, **kwargs)
+
+    monkeypatch.setattr(_ParamAndGradBucketGroup, "start_grad_sync", counting)
+    with tracing() as events:
+        check(setup.but(steps=3), expected, aligned=aligned)
+    assert set(missing) == {0}
 
 
 def test_a_reduction_in_mid_step_drains_and_closes_the_queue():
@@ -226,7 +273,8 @@ def test_a_rank_of_only_padding_makes_all_add_at_once():
     plain = trainer_of(SP, options, call=call).train()
     with tracing() as events:
         assert_same_training(trainer_of(deferring(SP), options, call=call).train(), plain)
-    assert "".join(events) in ("", "b" * MICROBATCHES, AT_ONCE)
+    has_columns = parallel_state.get_tensor_model_parallel_rank() == 0
+    assert "".join(events) == (AT_ONCE if has_columns else "b" * MICROBATCHES) * plain.has_head
 
 
 def test_a_frozen_head_queues_nothing():
@@ -260,6 +308,8 @@ def test_it_holds_what_stock_would_and_frees_it(dtype, skips, monkeypatch, reque
             held.append((product.nbytes, len(product.slab), [*map(weakref.ref, storages)]))
         drain(products)
 
+    if ON_GPU:  # a kernel's compilation may leave its first arguments in a reference cycle
+        trainer_of(deferring(setup), {}, call=call, microbatches=2).step()
     monkeypatch.setattr(_step_queue, "drain", measuring)
     run, _ = check(setup, "bbww", call=call, microbatches=2)
     tokens, hidden = BATCH * LENGTH, 32 * max(setup.tp, 2)
@@ -312,6 +362,17 @@ def test_a_hook_on_the_weight_gets_its_gradient_at_once():
             chunk.output_layer.weight.register_hook(lambda gradient: 2 * gradient)
 
     check(PP.but(prepare=double), AT_ONCE)
+
+
+@needs_four
+def test_a_hook_on_one_rank_makes_all_add_at_once():
+    """As a logger's would be. Otherwise that rank alone would gather X in backward."""
+
+    def watch_on_one_rank(chunk):
+        if chunk.post_process and parallel_state.get_tensor_model_parallel_rank() == 1:
+            chunk.output_layer.weight.register_hook(lambda gradient: None)
+
+    check(SP.but(prepare=watch_on_one_rank), AT_ONCE)
 
 
 def test_a_retained_graph_keeps_its_slab():
@@ -451,6 +512,18 @@ def test_a_backward_that_is_captured_without_its_drain_adds_at_once(monkeypatch)
     check(PP, AT_ONCE, call=call, stock_call=call_model)
 
 
+@needs_four
+def test_a_captured_step_waits_as_its_warm_up_did(monkeypatch):
+    """The ranks can't ask each other about hooks then, since the host would have to wait."""
+    trainer = trainer_of(deferring(SP), {})
+    trainer.step()
+    monkeypatch.setattr(_weight_gradient, "is_capturing", lambda _: True)
+    monkeypatch.setattr(_weight_gradient, "dist", None)
+    with tracing() as events:
+        trainer.step()
+    assert "".join(events) == WAITS * trainer.run.has_head
+
+
 def test_unpatching_gives_the_layer_its_buffers_back():
     model = unpatch_model(patch_model(build_model(deferring(PP))))
     if model.post_process:
@@ -458,6 +531,22 @@ def test_unpatching_gives_the_layer_its_buffers_back():
         assert model.output_layer.embedding_activation_buffer is model.embedding_activation_buffer
         with pytest.raises(AssertionError, match="Length of activation"):  # stock's drain runs
             schedules.drain_embedding_wgrad_compute(model.config, [None], [], None, None)
+
+
+@pytest.mark.parametrize(
+    ("setup", "news"),
+    [
+        case("waits", PP, "dW waits for the pipeline's flush in 3 of the head's calls"),
+        case("at-once", PP.but(ddp=OVERLAP), "dW is added at once: overlap_grad_reduce"),
+    ],
+)
+def test_the_first_step_says_what_came_of_it(setup, news, parse, capsys):
+    parse("--fused-lm-head")
+    trainer = trainer_of(deferring(setup.but(steps=2), limit=3), None)
+    trainer.train()
+    speaks = trainer.run.has_head and parallel_state.get_data_parallel_rank() == 0
+    printed = capsys.readouterr().out
+    assert printed.count("megatron_xent: dW") == printed.count(news) == speaks
 
 
 def test_the_flag_lifts_the_need_for_accumulation_fusion(parse):
