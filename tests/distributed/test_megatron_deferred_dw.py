@@ -124,11 +124,21 @@ def case(name, *values, marks=()):
         case("tp", TP, marks=needs_four),
         case("sp", SP.but(steps=2), marks=needs_four),
         case("sp-interleaved", SP.but(vp=2, tied=True, dtype=torch.bfloat16), marks=needs_four),
-        case("fine-grained", FINE_GRAINED, marks=needs_four),
     ],
 )
 def test_dw_waits_for_the_flush(setup):
     assert_fused(*check(setup, WAITS))
+
+
+@needs_four
+def test_dw_waits_under_the_fine_grained_plan():
+    """Against the fused head: this plan takes 16 bits, and four MoE layers magnify the rounding of
+    stock's logits."""
+    plain = trainer_of(FINE_GRAINED, {}).train()
+    with tracing() as events:
+        run = trainer_of(deferring(FINE_GRAINED), {}).train()
+    assert_same_training(run, plain, FINE_GRAINED.dtype)
+    assert "".join(events) == WAITS * run.has_head
 
 
 def test_dw_waits_under_accumulation_fusion():
