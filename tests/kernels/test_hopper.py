@@ -27,7 +27,8 @@ def results(problem, loss="log_prob", **options):
         values = (mx.cross_entropy(logits, problem.labels, label_smoothing=0.1, reduction="none"),)
     else:
         wanted = loss == "entropy"
-        values = mx.token_stats(logits, problem.labels, entropy=wanted, argmax=wanted)
+        stats = mx.token_stats(logits, problem.labels, entropy=wanted, argmax=wanted)
+        values = stats.log_prob, stats.entropy, stats.argmax
     total = sum(it for it in values if it is not None and it.requires_grad)
     return *values, *torch.autograd.grad(total.sum(), problem.inputs)
 

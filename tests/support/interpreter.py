@@ -64,7 +64,10 @@ def repair(patch):
         product = widened(a).data.astype(np.float64) @ widened(b).data.astype(np.float64)
         return handle((product + total.data).astype(np.float32), tl.float32)
 
-    def round_to_bf16(*, args, **_):
+    def assembly(*, asm, args, **_):
+        if asm.startswith("rcp."):
+            return 1.0 / args[0]
+        assert asm.startswith("cvt.rn.bf16x2.")
         rounded = args[0].to(tl.bfloat16)
         return rounded, rounded.to(tl.float32)
 
@@ -80,8 +83,7 @@ def repair(patch):
     patch.setattr(builder, "cast_impl", rounding_cast)
     patch.setattr(builder, "create_fma", fused_multiply_add)
     patch.setattr(interpreter, "_patch_lang_tensor", with_loop_bounds)
-    patch.setattr(tl, "inline_asm_elementwise", round_to_bf16)  # the kernels' only assembly
-    patch.setattr(libdevice, "fast_dividef", lambda above, below: above / below)
+    patch.setattr(tl, "inline_asm_elementwise", assembly)
     patch.setattr(libdevice, "fast_log2f", lambda value: tl.log2(value))
     _repair_older_releases(patch)
     _skip_idle_work(patch)

@@ -13,12 +13,11 @@ from megatron_xent.kernels.gpu.instructions import fast_log2, round_to
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import (
     Stored,
-    capped,
     load_values,
     row_and_start,
     stored_arguments,
-    times_slope,
 )
+from megatron_xent.kernels.gpu.softcap import capped, times_slope
 from megatron_xent.kernels.sizes import ceil_div
 
 

@@ -1,4 +1,4 @@
-"""The persistent GEMM that the forward and recompute kernels share, up to their epilogues."""
+"""The GEMM that the forward and recompute kernels share, up to their epilogues."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from megatron_xent.kernels.gpu.tile_table import GemmTile
 from megatron_xent.kernels.sizes import ceil_div, round_up
 
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+NO_TILE = tl.constexpr(2**31 - 1)
 _STORE_BYTES = 256  # a row, in each TMA store: the shared memory that the pipeline leaves free
 
 
@@ -111,8 +112,10 @@ def store_tile(
         store_tile(out, None, row, column + half, N, right)
 
 
-def launch_gemm(function: Kernel, block: Product, tile: GemmTile, *own: Any) -> None:
-    """Launch a kernel that takes the GEMM's arguments first, and then its `own`."""
+def launch_gemm(
+    function: Kernel, block: Product, tile: GemmTile, claims: Tensor, *own: Any
+) -> None:
+    """Launch a kernel that takes the GEMM's arguments first, and then its `own`. `claims` is 0."""
     (rows, columns), hidden, weight = block.shape, aligned_rows(block.hidden), block.weight
     gpu, x, w = tile_table.gpu_of(weight.device), hidden, weight
     if gpu.has_tma:
@@ -125,10 +128,11 @@ def launch_gemm(function: Kernel, block: Product, tile: GemmTile, *own: Any) -> 
     tf32 = weight.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
     tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     function(
-        min(tiles, tile.programs_per_sm * gpu.sms),
+        min(tiles, tile.programs_per_sm * gpu.sms) if tile.programs_per_sm else tiles,
         x, w, Linear(*strides, block.bias, block.softcap, weight.shape[1]), block.scale,
         block.first_id, rows, columns, tile.rows, tile.columns, tile.depth, tile.group,
-        32 * tile.warps, _DTYPES[weight.dtype], "tf32" if tf32 else "ieee", *own,
+        32 * tile.warps, _DTYPES[weight.dtype], "tf32" if tf32 else "ieee",
+        claims if tile.programs_per_sm else None, *own,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 

@@ -9,6 +9,7 @@ from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.constants import COEFFICIENT, LOG2E
 from megatron_xent.kernels.gpu.gemm import (
+    NO_TILE,
     Linear,
     claim,
     claimed_tile,
@@ -24,14 +25,13 @@ from megatron_xent.kernels.gpu.logit_tiles import (
     Stored,
     allowed_columns,
     beyond,
-    capped,
     label_columns,
     load_values,
     row_and_start,
     stored_arguments,
-    times_slope,
     with_words,
 )
+from megatron_xent.kernels.gpu.softcap import capped, caps_quickly, times_slope
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.tables import TOP_TOLERANCE
 
@@ -66,10 +66,10 @@ def _from_powers(
 
 @triton.jit
 def _from_logits(
-    raw: tl.tensor, scales: tl.tensor, softcap: tl.tensor, table: tl.tensor, stride: tl.tensor,
+    z: tl.tensor, scales: tl.tensor, softcap: tl.tensor, table: tl.tensor, stride: tl.tensor,
     rows: tl.tensor, N: tl.tensor, TOLERANCE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    z, to_log2 = capped(raw, softcap), tl.load(scales + rows, rows < N, other=1.0) * LOG2E
+    to_log2 = tl.load(scales + rows, rows < N, other=1.0) * LOG2E
     base = _field(table, stride, COEFFICIENT.BASE, rows, N)
     exponents = tl.fma(z, to_log2[:, None], -base[:, None])
     gradient = _from_powers(tl.exp2(exponents), exponents, table, stride, rows, N, TOLERANCE)
@@ -98,27 +98,29 @@ def _product_gradient(
     x: tl.tensor, w: tl.tensor, linear: Linear, scales: tl.tensor, first_id: tl.tensor,
     N: tl.tensor, V: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     GROUP: tl.constexpr, THREADS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
-    labels: tl.tensor, bits: tl.tensor, words: tl.tensor, table: tl.tensor, stride: tl.tensor,
-    out: tl.tensor, bounds: tl.tuple, residuals: tl.tensor, claims: tl.tensor,
-    TOLERANCE: tl.constexpr, WHOLE_SUMS: tl.constexpr,
+    claims: tl.tensor, labels: tl.tensor, bits: tl.tensor, words: tl.tensor, table: tl.tensor,
+    stride: tl.tensor, out: tl.tensor, bounds: tl.tuple, residuals: tl.tensor,
+    TOLERANCE: tl.constexpr, WHOLE_SUMS: tl.constexpr, QUICK_CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles_m, tiles_n = tl.cdiv(N, BM), tl.cdiv(V, BN)
     tile, lanes = tl.program_id(0), tl.arange(0, THREADS)
     while tile < tiles_m * tiles_n:
-        ticket = claim(claims, lanes)
+        if claims is not None:
+            ticket = claim(claims, lanes)
         m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
         row, start = m * BM, n * BN
         rows = row + tl.arange(0, BM)
         label = label_columns(labels, rows, N, first_id, V)
         is_dead = _field(table, stride, COEFFICIENT.SCALE, rows, N) == 0
         raw = product_tile(x, w, linear, row, start, N, V, BM, BN, BK, PRECISION)
-        gradient = _from_logits(raw, scales, linear.softcap, table, stride, rows, N, TOLERANCE)
+        z = capped(raw, linear.softcap, QUICK_CAP)
+        gradient = _from_logits(z, scales, linear.softcap, table, stride, rows, N, TOLERANCE)
         gradient = _without_skipped(gradient, rows, start, label, is_dead, bits, words, N, V)
         rounded, widened = round_to(gradient, DTYPE)
         residual = tl.sum(widened if WHOLE_SUMS else widened - gradient, 1)
         tl.store(residuals + n.to(tl.int64) * N + rows, residual, rows < N)
         store_tile(out, bounds, row, start, N, rounded)
-        tile = claimed_tile(ticket, lanes)
+        tile = NO_TILE if claims is None else claimed_tile(ticket, lanes)
 
 
 @kernel("stored", "out", "out_stride", "V")
@@ -133,7 +135,8 @@ def _values_gradient(
     rows, columns = row + tl.arange(0, 1), start + tl.arange(0, BN)[None, :]
     loaded = load_values(stored, order, row, columns, V, False)
     if scales is not None:
-        gradient = _from_logits(loaded, scales, stored.softcap, table, stride, rows, N, TOLERANCE)
+        z = capped(loaded, stored.softcap)
+        gradient = _from_logits(z, scales, stored.softcap, table, stride, rows, N, TOLERANCE)
     else:
         is_wide: tl.constexpr = stored.raw.dtype.element_ty == tl.float32
         exponents = tl.log2(loaded) if is_wide else fast_log2(loaded)
@@ -160,10 +163,11 @@ def softmax_gradient(
         assert residual is not None and not add
         tile = tile_table.gemm_tile(block.weight)
         residuals = residual.new_empty(ceil_div(out.shape[1], tile.columns), len(out))
+        claims = labels.new_zeros(1, dtype=torch.int32)
         launch_gemm(
-            _product_gradient, block, tile, labels, *with_words(bits), coefficients,
+            _product_gradient, block, tile, claims, labels, *with_words(bits), coefficients,
             coefficients.stride(0), *destination(out, tile), residuals,
-            labels.new_zeros(1, dtype=torch.int32), tolerance, whole_sums,
+            tolerance, whole_sums, caps_quickly(block),
         )  # fmt: skip
         torch.sum(residuals, 0, out=residual)
     else:

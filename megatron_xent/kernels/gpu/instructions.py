@@ -12,6 +12,19 @@ def fast_log2(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fast_reciprocal(x: tl.tensor) -> tl.tensor:
+    """One instruction, good to the last bit but one. A division also scales its operands."""
+    return tl.inline_asm_elementwise(
+        asm="rcp.approx.ftz.f32 $0, $1;",
+        constraints="=r,r",
+        args=[x],
+        dtype=tl.float32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
 def round_to(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """fp32 `x` rounded to `dtype`, and the same values as fp32 again."""
     if dtype == tl.bfloat16:

@@ -1,4 +1,4 @@
-"""What kernels do to a tile of raw logits before any loss: load it, cap it, mask it."""
+"""What kernels do to a tile of raw logits before any loss: load it and mask it."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,6 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_xent.kernels.blocks import Values
-from megatron_xent.kernels.gpu.constants import LOG2E
 
 
 class Stored(NamedTuple):
@@ -53,30 +52,6 @@ def load_values(
 
 
 @triton.jit
-def capped(raw: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """softcap * tanh(raw / softcap). The hardware's own tanh has only 11 good bits."""
-    if softcap is not None:
-        ratio = raw * (1.0 / softcap)
-        decay = tl.exp2(tl.abs(ratio) * (-2 * LOG2E))
-        large = tl.fdiv(1.0 - decay, 1.0 + decay) * tl.where(raw < 0, -softcap, softcap)
-        # Near 0 that difference cancels, and the series is exact to fp32.
-        square = ratio * ratio
-        series = tl.fma(tl.fma(square, 62 / 2835, -17 / 315), square, 2 / 15)
-        series = tl.fma(tl.fma(series, square, -1 / 3), square, 1.0)
-        raw = tl.where(square < 1 / 16, raw * series, large)
-    return raw
-
-
-@triton.jit
-def times_slope(gradient: tl.tensor, z: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """Carry a gradient back through `capped`, whose result was `z`. A masked `z` gives 0."""
-    if softcap is not None:
-        tanh = z * (1.0 / softcap)
-        gradient *= tl.maximum(tl.fma(-tanh, tanh, 1.0), 0.0)
-    return gradient
-
-
-@triton.jit
 def allowed_columns(
     bits: tl.tensor, words: tl.tensor, rows: tl.tensor, N: tl.tensor, start: tl.tensor,
     BN: tl.constexpr,
@@ -93,7 +68,7 @@ def allowed_columns(
 def beyond(places: tl.tensor, column: tl.tensor) -> tl.tensor:
     """places - column, for the `places` 0, 1, ... of a tile's columns.
 
-    In an MMA's result, bits 1 and 2 of a place come from the thread, and the others are constants.
+    In Hopper's MMA result, bits 1 and 2 of a place come from the thread, and the rest are constant.
     Apart they need one register. Together, the compiler keeps all 64 places alive across tiles.
     """
     return (places & -7) - (column - (places & 6))

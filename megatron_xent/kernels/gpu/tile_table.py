@@ -32,7 +32,8 @@ class GemmTile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    programs_per_sm: int = 1
+    # Persistent programs, which claim their tiles. With None the hardware deals out one a tile.
+    programs_per_sm: int | None = 1
     group: int = 8  # so many tiles of rows run side by side, and share W's tiles in L2
     warpgroups: Warpgroups | None = None
 
@@ -50,11 +51,11 @@ DIVERGENCE_TILE = RowTile(2048, 4)
 
 # The fastest on an H100 for H from 512 to 4096. scripts/tune.py times the candidates.
 HOPPER_TILE = GemmTile(128, 256, 64, 8, 4, warpgroups=Warpgroups(stages=4, lag=3, group=16))
-# The tiles of Triton's own matmuls. They have not been timed here.
-BLACKWELL_TILE = GemmTile(128, 256, 64, 8, 4)
-AMPERE_TILE = GemmTile(128, 256, 64, 8, 3)
+# The tiles of Triton's own matmuls. They have not been timed. A loop over them would spill.
+BLACKWELL_TILE = GemmTile(128, 256, 64, 8, 4, programs_per_sm=None)
+AMPERE_TILE = GemmTile(128, 256, 64, 8, 3, programs_per_sm=None)
 # For consumer Blackwell and whatever else has little shared memory.
-SMALL_TILE = GemmTile(128, 128, 32, 8, 3)
+SMALL_TILE = GemmTile(128, 128, 32, 8, 3, programs_per_sm=None)
 
 
 @cache

@@ -7,7 +7,8 @@ from megatron_xent.kernels.blocks import Product
 from megatron_xent.kernels.gpu.constants import EMPTY, INF, LOG2E
 from megatron_xent.kernels.gpu.forward.tile_statistics import LIFT, rows_to_compute
 from megatron_xent.kernels.gpu.jit import kernel
-from megatron_xent.kernels.gpu.logit_tiles import allowed_columns, capped, label_columns, with_words
+from megatron_xent.kernels.gpu.logit_tiles import allowed_columns, label_columns, with_words
+from megatron_xent.kernels.gpu.softcap import capped
 from megatron_xent.kernels.sizes import ceil_div
 
 _ROWS, _DEPTH = 4, 1024

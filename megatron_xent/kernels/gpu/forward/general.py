@@ -9,6 +9,7 @@ from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.constants import FLOOR, INF, LOG2E
 from megatron_xent.kernels.gpu.forward.tile_statistics import (
     TILE,
+    TileField,
     base_of,
     first_at_top,
     plane,
@@ -16,6 +17,7 @@ from megatron_xent.kernels.gpu.forward.tile_statistics import (
     without_label,
 )
 from megatron_xent.kernels.gpu.gemm import (
+    NO_TILE,
     Linear,
     claim,
     claimed_tile,
@@ -30,14 +32,13 @@ from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import (
     Stored,
     allowed_columns,
-    capped,
     label_columns,
     load_values,
     row_and_start,
     stored_arguments,
-    times_slope,
     with_words,
 )
+from megatron_xent.kernels.gpu.softcap import capped, caps_quickly, times_slope
 from megatron_xent.kernels.gpu.tile_table import GemmTile
 from megatron_xent.kernels.sizes import ceil_div
 
@@ -80,14 +81,16 @@ def _summarize_product(
     x: tl.tensor, w: tl.tensor, linear: Linear, scales: tl.tensor, first_id: tl.tensor,
     N: tl.tensor, V: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     GROUP: tl.constexpr, THREADS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
-    labels: tl.tensor, bits: tl.tensor, words: tl.tensor, out: tl.tensor, bounds: tl.tuple,
-    table: tl.tensor, claims: tl.tensor, census: tl.tensor, obeys: tl.tensor, FIELDS: tl.constexpr,
+    claims: tl.tensor, labels: tl.tensor, bits: tl.tensor, words: tl.tensor, out: tl.tensor,
+    bounds: tl.tuple, table: tl.tensor, census: tl.tensor, obeys: tl.tensor, FIELDS: tl.constexpr,
+    QUICK_CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out` receives E if FIELDS has RESIDUAL, and otherwise the raw logits."""
     tiles_m, tiles_n = tl.cdiv(rows_to_compute(N, census, obeys), BM), tl.cdiv(V, BN)
     tile, lanes = tl.program_id(0), tl.arange(0, THREADS)
     while tile < tiles_m * tiles_n:
-        ticket = claim(claims, lanes)
+        if claims is not None:
+            ticket = claim(claims, lanes)
         m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
         row, start = m * BM, n * BN
         rows = row + tl.arange(0, BM)
@@ -99,7 +102,7 @@ def _summarize_product(
         if out is not None and not FIELDS & TILE.RESIDUAL:
             store_tile(out, bounds, row, start, N, raw)
         z, powers, total = _summarize_tile(
-            capped(raw, linear.softcap), rows, n, to_log2, anchor, label, bits, words,
+            capped(raw, linear.softcap, QUICK_CAP), rows, n, to_log2, anchor, label, bits, words,
             table, N, V, FIELDS,
         )  # fmt: skip
         if FIELDS & TILE.RESIDUAL:
@@ -110,15 +113,17 @@ def _summarize_product(
             at = plane(table, FIELDS, TILE.RESIDUAL, tiles_n, N) + n.to(tl.int64) * N + rows
             tl.store(at, tl.sum(widened, 1) - total, rows < N)
             store_tile(out, bounds, row, start, N, rounded)
-        tile = claimed_tile(ticket, lanes)
+        tile = NO_TILE if claims is None else claimed_tile(ticket, lanes)
 
 
 def summarize_product(
     block: Product, tile: GemmTile, labels: Tensor, bits: Tensor | None, out: Tensor | None,
     table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
 ) -> None:  # fmt: skip
-    own = labels, *with_words(bits), *destination(out, tile), table, claims, *gate, fields
-    launch_gemm(_summarize_product, block, tile, *own)
+    # Stored raw logits are capped again by the long formula, and must meet their own sums.
+    quick_cap = caps_quickly(block) and (out is None or bool(fields & TileField.RESIDUAL))
+    own = labels, *with_words(bits), *destination(out, tile), table, *gate, fields, quick_cap
+    launch_gemm(_summarize_product, block, tile, claims, *own)
 
 
 @kernel("stored", "V", **SAME_BITS)

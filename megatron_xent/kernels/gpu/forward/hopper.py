@@ -24,7 +24,7 @@ from megatron_xent.kernels.gpu.forward.hopper_epilogue import summarize_tile
 from megatron_xent.kernels.gpu.forward.tile_statistics import rows_to_compute
 from megatron_xent.kernels.gpu.gemm import claim, claimed_tile, tile_position
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
-from megatron_xent.kernels.gpu.logit_tiles import capped
+from megatron_xent.kernels.gpu.softcap import capped, caps_quickly
 from megatron_xent.kernels.gpu.tile_table import GemmTile
 from megatron_xent.kernels.sizes import ceil_div
 
@@ -106,8 +106,8 @@ def _release(signal: gl.shared_memory_descriptor) -> None:
 def _compute(
     ring: gl.tuple, issued: gl.shared_memory_descriptor, sizes: gl.tuple, inputs: gl.tuple,
     exponentials: tma.tensor_descriptor, stagings: gl.shared_memory_descriptor, table: gl.tensor,
-    bias: gl.tensor, softcap: gl.tensor, FIELDS: gl.constexpr, GROUP: gl.constexpr,
-    LAG: gl.constexpr, ME: gl.constexpr,
+    bias: gl.tensor, softcap: gl.tensor, QUICK_CAP: gl.constexpr, FIELDS: gl.constexpr,
+    GROUP: gl.constexpr, LAG: gl.constexpr, ME: gl.constexpr,
 ) -> None:  # fmt: skip
     xs, ws, _, filled, freed = ring
     N, V, H = sizes
@@ -157,7 +157,7 @@ def _compute(
         if bias is not None:
             raw += offsets[None, :]
         summarize_tile(
-            capped(raw, softcap), row, n, scale * LOG2E, anchor, label, needs_masking,
+            capped(raw, softcap, QUICK_CAP), row, n, scale * LOG2E, anchor, label, needs_masking,
             exponentials, stagings.index(ME), table, N, V, softcap, FIELDS,
         )  # fmt: skip
         tile = _announced(ring, stage, phase)
@@ -171,7 +171,7 @@ def _summarize_on_hopper(
     scales: gl.tensor, labels: gl.tensor, first_id: gl.tensor,
     exponentials: tma.tensor_descriptor, table: gl.tensor, claims: gl.tensor, census: gl.tensor,
     obeys: gl.tensor, N: gl.tensor, V: gl.tensor, H: gl.tensor, FIELDS: gl.constexpr,
-    STAGES: gl.constexpr, GROUP: gl.constexpr, LAG: gl.constexpr,
+    QUICK_CAP: gl.constexpr, STAGES: gl.constexpr, GROUP: gl.constexpr, LAG: gl.constexpr,
 ) -> None:  # fmt: skip
     BM: gl.constexpr = x.block_shape[0]
     BN: gl.constexpr = w.block_shape[0]
@@ -200,11 +200,11 @@ def _summarize_on_hopper(
         [
             (_compute, (
                 ring, issued, sizes, inputs, exponentials, stagings, table, bias, softcap,
-                FIELDS, GROUP, LAG, gl.constexpr(0),
+                QUICK_CAP, FIELDS, GROUP, LAG, gl.constexpr(0),
             )),
             (_compute, (
                 ring, issued, sizes, inputs, exponentials, stagings, table, bias, softcap,
-                FIELDS, GROUP, LAG, gl.constexpr(1),
+                QUICK_CAP, FIELDS, GROUP, LAG, gl.constexpr(1),
             )),
             (_load, (x, w, ring, sizes, claims, GROUP)),
         ],
@@ -228,7 +228,7 @@ def summarize_on_hopper(
         _Descriptor(weight, tile.columns, tile.depth),
         block.bias, block.softcap, block.scale, labels, block.first_id,
         None if exponentials is None else _Descriptor(exponentials, height, tile.columns // 2),
-        table, claims, *gate, rows, columns, weight.shape[1], fields,
+        table, claims, *gate, rows, columns, weight.shape[1], fields, caps_quickly(block),
         warpgroups.stages, warpgroups.group, warpgroups.lag,
     )  # fmt: skip
 

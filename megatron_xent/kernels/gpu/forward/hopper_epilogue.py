@@ -15,7 +15,7 @@ from megatron_xent.kernels.gpu.forward.tile_statistics import (
     without_label,
 )
 from megatron_xent.kernels.gpu.instructions import round_to
-from megatron_xent.kernels.gpu.logit_tiles import times_slope
+from megatron_xent.kernels.gpu.softcap import times_slope
 
 
 @gluon.jit

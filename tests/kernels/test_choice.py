@@ -1,0 +1,30 @@
+"""A Triton that lacks what the Hopper kernel needs costs one warning, and no result."""
+
+import sys
+import warnings
+
+import torch
+
+import megatron_xent as mx
+from megatron_xent.kernels.gpu import forward
+from megatron_xent.kernels.gpu.forward import choice
+from tests.support import reference
+
+
+def test_without_gluons_features_the_general_kernel_takes_over(triton_device, monkeypatch):
+    monkeypatch.setattr(choice, "_build_failure", None)
+    monkeypatch.setattr(choice, "why_not_hopper", lambda weight: choice._build_failure)
+    monkeypatch.delattr(forward, "hopper", raising=False)
+    monkeypatch.delitem(sys.modules, f"{forward.__name__}.hopper", raising=False)
+    monkeypatch.setitem(sys.modules, f"{forward.__name__}.gluon_features", None)
+    problem = reference.make_problem((5,), 16, 300, torch.bfloat16, triton_device)
+    expected = reference.log_prob(problem.exact().logits(), problem.labels)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            stats = mx.token_stats(mx.LinearLogits(*problem.inputs), problem.labels)
+            reference.assert_values(stats.log_prob, expected, torch.bfloat16)
+    (message,) = (str(it.message) for it in caught if "megatron_xent:" in str(it.message))
+    assert "can't build the Hopper kernel" in message and "gluon_features" in message
+    assert "gluon_features" in choice.describe_forward(problem.weight)
