@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# All that CI has no time for. Takes about half an hour on two cores, and needs no GPU.
+# All that CI has no time for. Takes hours on two cores, and needs no GPU.
 #   scripts/test_before_release.sh [path ...]    with Megatron-LM checkouts to test too
 set -euo pipefail
 
@@ -23,12 +23,14 @@ if (($#)); then
   "$scripts/test_releases.sh" --patch "$@"
 fi
 
+stage "Every variant of the kernels, on each Triton"
+"$scripts/test_tritons.sh"
+
 for torch in oldest newest; do
-  stage "Kernels, autograd, torch.compile and Megatron, on the $torch torch and Triton"
+  stage "Autograd, torch.compile and Megatron, on the $torch torch and Triton"
   export MEGATRON_XENT_TORCH=$torch
   "$scripts/test.sh" -q -n 2 --dist worksteal --disable-warnings \
-    "tests/kernels/test_ahead_of_time.py::test_builds[80]" tests/engine/test_skipping.py \
-    tests/losses/test_{compile,cross_entropy}.py
+    tests/engine/test_skipping.py tests/losses/test_{compile,cross_entropy}.py
   "$scripts/test_releases.sh" 0.21.0 # the only one that imports with the newest torch
 done
 

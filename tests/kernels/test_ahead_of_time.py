@@ -8,28 +8,43 @@ import sys
 import pytest
 import triton
 
-from tests.support.ahead_of_time import SHARED_BYTES
+from tests.support.interpreter import GPUS
 
-MMA_INSTRUCTIONS = {80: "mma.sync", 90: "wgmma", 100: "tcgen05"}
-IS_TUNED = triton.__version__.startswith("3.6.")  # the only one that gets Hopper's own kernel
+MMA_INSTRUCTIONS = {80: "mma.sync", 86: "mma.sync", 90: "wgmma", 100: "tcgen05", 120: "mma.sync"}
+GEMMS = "_summarize_on_hopper", "_summarize_product", "_product_gradient"
+LACKS_GLUON_FEATURES = triton.__version__.startswith("3.5.")
 
 
-@pytest.mark.parametrize("capability", MMA_INSTRUCTIONS)
-@pytest.mark.slow_if("80", "100")
-def test_builds(capability):
+def build(capability, *calls):
+    """The GEMM kernels that the calls add, after checking what holds for every kernel."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.support.ahead_of_time", str(capability)]
-    report = json.loads(subprocess.check_output(command, env=environment))
-    kernels = report["kernels"]
-    assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
-    specialised = ["_summarize_on_hopper"] if capability == 90 and IS_TUNED else []
-    assert len(set(report["counts"])) == 1, "a new number of tokens compiled a kernel"
-    spills = {}
-    for name in ("_summarize_product", "_product_gradient", *specialised):
-        plainest = next(kernel for kernel in kernels if kernel["name"] == name)
-        assert MMA_INSTRUCTIONS[capability] in plainest["units"]
-        if plainest["stack"]:
-            spills[name] = plainest["stack"]
-    if spills and not IS_TUNED:
-        pytest.xfail(f"the tiles are tuned for Triton 3.6, and this one spills bytes: {spills}")
-    assert not spills
+    command = [sys.executable, "-m", "tests.support.ahead_of_time", str(capability), *calls]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    gives_way = capability == 90 and LACKS_GLUON_FEATURES
+    assert run.stderr.count("can't build the Hopper kernel") == gives_way, run.stderr
+    print(run.stdout)
+    kernels = [json.loads(line) for line in run.stdout.splitlines()]
+    assert max(it["shared"] for it in kernels) <= GPUS[capability].shared_bytes
+    assert not [it for it in kernels if it["call"] == "other numbers of tokens"]
+    gemms = [it for it in kernels if it["name"] in GEMMS and it["call"] != "torch.float32"]
+    assert all(MMA_INSTRUCTIONS[capability] in it["units"] for it in gemms)
+    assert any(it["name"] == GEMMS[0] for it in gemms) == (capability == 90 and not gives_way)
+    return gemms
+
+
+@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.slow_if("80", "86", "100", "120")
+def test_every_kernel_builds(capability):
+    gemms = build(capability, "every_kernel", "every_token_count")
+    spills = [it["stack"] for it in gemms if it["call"] == "log-probs, recompute"]
+    assert len(spills) == 2 and max(spills) < (1 if capability == 90 else 100)
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.slow
+def test_every_variant_builds(capability):
+    gemms = build(capability, "every_variant")
+    if capability == 90 and not LACKS_GLUON_FEATURES:
+        general = {it["call"].split(",")[0] for it in gemms if it["name"] == "_summarize_product"}
+        assert general <= {"mask", "top-k teacher", "linear teacher"}
