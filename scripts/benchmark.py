@@ -19,13 +19,15 @@ from pathlib import Path
 import torch
 import triton
 
+from megatron_xent._self_check.measure import reason
 from scripts.bench.cases import CASES, Contender
 from scripts.bench.inputs import MODELS, SHAPES, Shape
-from scripts.bench.measure import Result, measure, reason
+from scripts.bench.measure import Result, measure
 
 DOCUMENTED = [
     *SHAPES,
     *("graph:C", "graph:E", "long:D", "long:131072x4096x128256", "masked:A", "frozen:D"),
+    *("held_sms:A", "options:A", "options:B"),
     *("gpt2", "8192x768x50304", "gemma2-2b"),
     *(f"{tokens}x4096x128256" for tokens in (512, 2048, 4096, 16384, 65536)),
     *("rl:A", "rl:B", "rl_forward:A", "dense:8192x1x76032", "distillation:A"),

@@ -20,6 +20,7 @@ LINES = {  # contender: legend, colour, marker
     OURS: ("megatron_xent, default budget", "#D55E00", "o"),
     "Megatron": ("Megatron", "#555555", "s"),
     "TE": ("Megatron with Transformer Engine's loss", "#009E73", "^"),
+    "quack": ("quack", "#CC79A7", "v"),
     "Liger": ("Liger", "#0072B2", "D"),
 }
 EXTRAS = {  # what only some records have: title, format

@@ -10,6 +10,7 @@ import megatron_xent as mx
 from megatron_xent._self_check.timing import Step
 from scripts.bench import peers
 from scripts.bench.accuracy import Head, Reference
+from scripts.bench.held_sms import with_held_sms
 from scripts.bench.inputs import Inputs, Shape
 from scripts.bench.megatron_head import patched_head
 
@@ -87,6 +88,42 @@ def host(shape: Shape) -> list[Contender]:
         "TE": peers.transformer_engine,
     }
     return [replace(_head(*head, inputs), counts_launches=True) for head in heads.items()]
+
+
+def held_sms(shape: Shape) -> list[Contender]:
+    """Cross-entropy while another stream holds 16 SMs, as a collective does, and on an idle GPU."""
+    inputs = Inputs.random(shape)
+    idle = [
+        _head("idle", partial(_fused, DEFAULT), inputs),
+        Contender("floor", inputs.floor),
+        *(_head(name, peers.CROSS_ENTROPY[name], inputs) for name in ("TE", "quack")),
+    ]
+
+    def held(contender: Contender) -> Contender:
+        name = "held" if contender is idle[0] else f"{contender.name}, held"
+        return replace(contender, name=name, build=lambda: with_held_sms(contender.build()))
+
+    return [it for contender in idle for it in (contender, held(contender))]
+
+
+def options(shape: Shape) -> list[Contender]:
+    """Cross-entropy with Gemma 2's softcap of 30, or with a trained bias, at the default budget."""
+    inputs = Inputs.random(shape)
+    logits, bias = _logits(inputs), torch.randn_like(inputs.weight[:, 0]).requires_grad_()
+
+    def capped() -> torch.Tensor:
+        return mx.cross_entropy(replace(logits, softcap=30.0), inputs.labels)
+
+    def biased() -> object:
+        loss = mx.cross_entropy(replace(logits, bias=bias), inputs.labels)
+        return torch.autograd.grad(loss, (inputs.hidden, inputs.weight, bias))
+
+    return [
+        Contender("floor", inputs.floor),
+        _head("plain", partial(_fused, DEFAULT), inputs),
+        _ours("softcap", inputs, capped),
+        Contender("bias", lambda: biased),
+    ]
 
 
 def long(shape: Shape) -> list[Contender]:
@@ -213,5 +250,5 @@ def distillation(shape: Shape) -> list[Contender]:
     ]
 
 
-_CASES = cross_entropy, graph, host, long, masked, frozen, rl, rl_forward, dense, distillation
-CASES = {case.__name__: case for case in _CASES}
+_CROSS_ENTROPY = cross_entropy, graph, host, held_sms, options, long, masked, frozen
+CASES = {case.__name__: case for case in (*_CROSS_ENTROPY, rl, rl_forward, dense, distillation)}

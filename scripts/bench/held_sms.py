@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 
-from scripts.bench.timing import Step
+from megatron_xent._self_check.timing import Step
 
 HELD_SMS = 16  # each by a block of 512 threads, as NCCL's channels are
 # Loading a kernel waits for the whole GPU, so a step that does would otherwise never end.

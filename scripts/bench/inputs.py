@@ -1,25 +1,14 @@
-"""Shapes, random inputs, and the floor."""
+"""The shapes that have names, and a batch of inputs."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_xent._self_check.timing import Step
+from megatron_xent._self_check.workload import Shape, floor, random_inputs
 
 DEVICE = "cuda"
-FLOOR_CHUNK = 32768  # tokens; bounds the floor's logits, and is too long to slow its GEMMs
-
-
-class Shape(NamedTuple):
-    tokens: int
-    hidden_size: int
-    vocab: int
-
-    def __str__(self) -> str:
-        return " x ".join(map(str, self))
-
 
 SHAPES = {
     "A": Shape(8192, 4096, 128256),
@@ -42,22 +31,13 @@ MODELS = {  # hidden size, vocabulary
 
 @dataclass(frozen=True)
 class Inputs:
-    """bf16, with logits of standard deviation 3. Zeros would draw less power and run faster."""
-
     hidden: Tensor
     weight: Tensor
     labels: Tensor
 
     @classmethod
     def random(cls, shape: Shape, seed: int = 0) -> "Inputs":
-        torch.manual_seed(seed)
-        hidden, weight = (
-            torch.randn(rows, shape.hidden_size, device=DEVICE, dtype=torch.bfloat16)
-            for rows in (shape.tokens, shape.vocab)
-        )
-        weight *= 3 / shape.hidden_size**0.5
-        labels = torch.randint(shape.vocab, (shape.tokens,), device=DEVICE)
-        return cls(hidden.requires_grad_(), weight.requires_grad_(), labels)
+        return cls(*random_inputs(shape, DEVICE, seed))
 
     def masked(self, share: float) -> "Inputs":
         """The same, with this share of the tokens ignored, at random."""
@@ -70,20 +50,4 @@ class Inputs:
         return torch.autograd.grad(loss, trained)
 
     def floor(self, *, forward_only: bool = False) -> Step:
-        """The three GEMMs in bare cuBLAS, or the first alone."""
-        chunks, weight = self.hidden.detach().split(FLOOR_CHUNK), self.weight.detach()
-
-        def gemms() -> object:
-            hidden_grads, weight_grad = [], None
-            for hidden in chunks:
-                logits = hidden @ weight.T
-                if not forward_only:
-                    hidden_grads.append(logits @ weight)
-                    if weight_grad is None:
-                        weight_grad = logits.T @ hidden
-                    else:
-                        weight_grad.addmm_(logits.T, hidden)
-                del logits
-            return hidden_grads, weight_grad
-
-        return gemms
+        return floor(self.hidden, self.weight, forward_only=forward_only)

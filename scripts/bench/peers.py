@@ -1,7 +1,6 @@
 """Other LM heads, with their default options. Each raises ImportError if its peer is missing."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -54,11 +53,15 @@ def verl(inputs: Inputs, reduction: str) -> Tensor:
     return _reduce(-log_probs, reduction)
 
 
-def quack(inputs: Inputs, reduction: str, **options: bool) -> Tensor:
+def quack(inputs: Inputs, reduction: str) -> Tensor:
     """It has no per-token losses."""
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
-    return chunked_linear_cross_entropy(inputs.hidden, inputs.weight, inputs.labels, **options)
+    # Its default is the first of these, but it refuses a chunk of exactly H tokens.
+    tokens, hidden_size = inputs.hidden.shape
+    sizes = 4096, 8192, 2048, 512
+    chunk = next(it for it in sizes if hidden_size not in (min(it, tokens), tokens % it))
+    return chunked_linear_cross_entropy(inputs.hidden, inputs.weight, inputs.labels, chunk)
 
 
 def pytorch(inputs: Inputs, reduction: str) -> Tensor:
@@ -83,7 +86,6 @@ CROSS_ENTROPY: dict[str, Head] = {
     "CCE": cut_cross_entropy,
     "verl": verl,
     "quack": quack,
-    "quack without scaled exp": partial(quack, use_scaled_exp=False),
     "PyTorch": pytorch,
 }
 

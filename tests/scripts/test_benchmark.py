@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from megatron_xent._self_check import timing, workload
 from scripts import benchmark, plot_benchmarks
-from scripts.bench import cases, inputs, measure, peers, timing
+from scripts.bench import cases, inputs, measure, peers
 from scripts.bench.accuracy import Reference
 from scripts.bench.cases import Contender
 from scripts.bench.inputs import Inputs, Shape
@@ -40,6 +41,7 @@ class Event:
 def without_gpu(monkeypatch):
     monkeypatch.setattr(inputs, "DEVICE", "cpu")
     monkeypatch.setattr(measure, "graphed", lambda step: step)
+    monkeypatch.setattr(cases, "with_held_sms", lambda step: step)
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
@@ -161,7 +163,7 @@ def test_errors_show_a_wrong_head():
 
 
 def test_the_floor_in_chunks_does_all_the_work(monkeypatch):
-    monkeypatch.setattr(inputs, "FLOOR_CHUNK", 16)
+    monkeypatch.setattr(workload, "FLOOR_CHUNK", 16)
     batch = Inputs.random(SMALL)
     hidden, weight = batch.hidden.double(), batch.weight.double()
     hidden_grads, weight_grad = Inputs(hidden, weight, batch.labels).floor()()
