@@ -18,7 +18,8 @@ class Kernel:
     """Called with the grid, then the kernel's arguments in order."""
 
     def __init__(self, function: Any, options: dict[str, Any]) -> None:
-        self.function, self._options = function, options
+        # Triton 3.9 warns unless a kernel states this, since its default is about to change.
+        self.function, self._options = function, {"enable_fp_fusion": True, **options}
         self._variants: dict[tuple, tuple] = {}
         self._is_interpreted = not isinstance(function, triton.JITFunction)
 
