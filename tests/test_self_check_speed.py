@@ -106,7 +106,7 @@ def test_only_a_broken_head_fails(report, use_as_stock, monkeypatch, error, why,
     ("part", "line"),
     [
         ("random_inputs", "Time and memory: skipped, since the inputs alone run out of memory."),
-        ("floor", "megatron_xent not timed: it runs, but the floor does not"),
+        ("floor", "megatron_xent not timed: it runs in 10 MiB, but the floor does not"),
     ],
 )
 def test_a_shape_that_is_too_large_is_no_failure(report, use_as_stock, monkeypatch, part, line):

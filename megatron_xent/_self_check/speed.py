@@ -81,7 +81,9 @@ def _table(names: list[str], measured: Measured) -> Iterator[str]:
     yield f"{'':<30}{'ms':>9}{'x floor':>9}{'(range)':>16}{'MiB':>9}"
     for name in names:
         if (timing := measured.timings.get(name)) is None:
-            why = measured.failures.get(name, "it runs, but the floor does not")
+            why = measured.failures.get(name) or (
+                f"it runs in {measured.peak_bytes[name] / MIB:.0f} MiB, but the floor does not"
+            )
             yield f"{name:<30}not timed: {why}"
             continue
         spread = f"({timing.least_ratio:.2f} to {timing.most_ratio:.2f})"

@@ -13,9 +13,11 @@ _LONGEST_HOLD_NS = tl.constexpr(10**9)
 
 
 @triton.jit
-def _hold(is_over: tl.tensor) -> None:
+def _meet(arrivals: tl.tensor, ALL: tl.constexpr) -> None:
+    """Arrive, and sleep until so many have."""
+    tl.atomic_add(arrivals, 1)
     deadline = globaltimer() + _LONGEST_HOLD_NS
-    while (tl.load(is_over, volatile=True) == 0) & (globaltimer() < deadline):
+    while (tl.load(arrivals, volatile=True) < ALL) & (globaltimer() < deadline):
         tl.inline_asm_elementwise(
             "nanosleep.u32 10000; mov.u32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
         )
@@ -23,16 +25,18 @@ def _hold(is_over: tl.tensor) -> None:
 
 def with_held_sms(step: Step) -> Step:
     """The SMs are held from before the step's first kernel until after its last."""
-    side, is_over = torch.cuda.Stream(), torch.zeros(1, dtype=torch.int32, device="cuda")
+    side, arrivals = torch.cuda.Stream(), torch.zeros(1, dtype=torch.int32, device="cuda")
     step()
 
     def held() -> object:
-        is_over.fill_(0)
+        arrivals.zero_()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            _hold[HELD_SMS,](is_over, num_warps=16)
+            _meet[HELD_SMS,](arrivals, HELD_SMS + 2, num_warps=16)
+        # The step's stream arrives twice: to wait for the holders, and to let them go.
+        _meet[1,](arrivals, HELD_SMS + 1, num_warps=1)
         result = step()
-        is_over.fill_(1)
+        arrivals.add_(1)
         torch.cuda.current_stream().wait_stream(side)
         return result
 

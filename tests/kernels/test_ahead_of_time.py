@@ -45,6 +45,9 @@ def test_every_kernel_builds(capability):
 @pytest.mark.slow
 def test_every_variant_builds(capability):
     gemms = build(capability, "every_variant")
+    if capability != 90:
+        plain = [it for it in gemms if "softcap" not in it["call"] and "bias" not in it["call"]]
+        assert max(it["stack"] for it in plain) < 100
     if capability == 90 and not LACKS_GLUON_FEATURES:
         general = {it["call"].split(",")[0] for it in gemms if it["name"] == "_summarize_product"}
         assert general <= {"mask", "top-k teacher", "linear teacher"}

@@ -97,19 +97,21 @@ def store_tile(
     tile: tl.tensor,
 ) -> None:  # fmt: skip
     """Drops what is out of bounds. `out` and `bounds` are as `destination` gives them."""
-    if bounds is not None:
+    # A plain store copies registers into another layout, and a whole fp32 tile would spill.
+    PLAIN: tl.constexpr = 256 if tile.dtype.primitive_bitwidth == 16 else 64
+    if tile.shape[1] > (out.block_shape[1] if bounds is None else PLAIN):
+        half: tl.constexpr = tile.shape[1] // 2
+        left, right = tile.reshape(tile.shape[0], 2, half).permute(0, 2, 1).split()
+        store_tile(out, bounds, row, column, N, left)
+        store_tile(out, bounds, row, column + half, N, right)
+    elif bounds is None:
+        out.store([row, column], tile)
+    else:
         rows = row + tl.arange(0, tile.shape[0])[:, None]
         columns = column + tl.arange(0, tile.shape[1])[None, :]
         tl.store(
             out + rows.to(tl.int64) * bounds[0] + columns, tile, (rows < N) & (columns < bounds[1])
         )
-    elif tile.shape[1] == out.block_shape[1]:
-        out.store([row, column], tile)
-    else:
-        half: tl.constexpr = tile.shape[1] // 2
-        left, right = tile.reshape(tile.shape[0], 2, half).permute(0, 2, 1).split()
-        store_tile(out, None, row, column, N, left)
-        store_tile(out, None, row, column + half, N, right)
 
 
 def launch_gemm(

@@ -1,16 +1,19 @@
 """Which of the two forward GEMM kernels takes a weight. Both give the same bits."""
 
 import warnings
-from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from megatron_xent.kernels.blocks import Product
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.gemm import is_addressable
+from megatron_xent.kernels.gpu.softcap import caps_quickly
+from megatron_xent.kernels.gpu.tile_table import GemmTile
 
 _build_failure: str | None = None
+_built_variants: set[tuple] = set()
 
 
 def why_not_hopper(weight: Tensor) -> str | None:
@@ -26,14 +29,20 @@ def why_not_hopper(weight: Tensor) -> str | None:
     return _build_failure
 
 
-def launched_on_hopper(*arguments: Any) -> bool:
+def launched_on_hopper(
+    block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None, table: Tensor,
+    claims: Tensor, fields: int, gate: tuple[Tensor, int],
+) -> bool:  # fmt: skip
     """False if the kernel can't be built, in which case nothing ran and it is not tried again."""
     global _build_failure
+    variant = tile, fields, block.bias is None, block.softcap is None, caps_quickly(block)
     try:
         from megatron_xent.kernels.gpu.forward import hopper
 
-        hopper.summarize_on_hopper(*arguments)
+        hopper.summarize_on_hopper(block, tile, labels, exponentials, table, claims, fields, gate)
     except Exception as error:  # Gluon is experimental, and its compiler raises errors of any type
+        if variant in _built_variants:
+            raise
         cause = f"{type(error).__name__}: {_last_line(error)}"
         _build_failure = f"Triton {triton.__version__} can't build the Hopper kernel ({cause})"
         warnings.warn(
@@ -42,6 +51,7 @@ def launched_on_hopper(*arguments: Any) -> bool:
             stacklevel=2,
         )
         return False
+    _built_variants.add(variant)
     return True
 
 

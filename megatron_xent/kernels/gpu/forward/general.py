@@ -63,16 +63,17 @@ def _summarize_tile(
         z = without_label(z, places, label - start, V - start, table + N + rows)
 
     top = tl.max(z, 1)
-    powers = tl.exp2(tl.fma(z, to_log2[:, None], -base_of(top * to_log2, anchor)[:, None]))
-    total = tl.sum(powers, 1)
-    tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
-    tl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
-    if FIELDS & TILE.GAP:
-        below = tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
-        tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
+    # What needs z comes first: registers can't hold both z and E across a reduction.
     if FIELDS & TILE.ARGMAX:
         first = first_at_top(z, top, places)
         tl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
+    powers = tl.exp2(tl.fma(z, to_log2[:, None], -base_of(top * to_log2, anchor)[:, None]))
+    if FIELDS & TILE.GAP:
+        below = tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
+        tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
+    total = tl.sum(powers, 1)
+    tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
+    tl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
     return z, powers, total
 
 
