@@ -44,6 +44,11 @@ from megatron_xent.kernels.sizes import ceil_div
 
 
 @triton.jit
+def _below_top(z: tl.tensor, top: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
+
+
+@triton.jit
 def _summarize_tile(
     z: tl.tensor, rows: tl.tensor, n: tl.tensor, to_log2: tl.tensor, anchor: tl.tensor,
     label: tl.tensor, bits: tl.tensor, words: tl.tensor, table: tl.tensor,
@@ -63,17 +68,24 @@ def _summarize_tile(
         z = without_label(z, places, label - start, V - start, table + N + rows)
 
     top = tl.max(z, 1)
-    # What needs z comes first: registers can't hold both z and E across a reduction.
-    if FIELDS & TILE.ARGMAX:
+    # After a GEMM, what needs z comes first: registers can't hold both z and E across a reduction.
+    EARLY: tl.constexpr = FIELDS if z.shape[0] > 1 else 0
+    if EARLY & TILE.ARGMAX:
         first = first_at_top(z, top, places)
         tl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
     powers = tl.exp2(tl.fma(z, to_log2[:, None], -base_of(top * to_log2, anchor)[:, None]))
-    if FIELDS & TILE.GAP:
-        below = tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
+    if EARLY & TILE.GAP:
+        below = _below_top(z, top)
         tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
     total = tl.sum(powers, 1)
     tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
     tl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
+    if (FIELDS - EARLY) & TILE.GAP:
+        below = _below_top(z, top)
+        tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
+    if (FIELDS - EARLY) & TILE.ARGMAX:
+        first = first_at_top(z, top, places)
+        tl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
     return z, powers, total
 
 

@@ -70,14 +70,20 @@ def without_label(
 
     With the label out of the sums, 1 - p is a sum and not a difference.
     """
-    at_label = beyond(places, label[:, None]) == 0
-    has_label = (label >= 0) & (label < z.shape[1])
-    # Summed as integers: Blackwell adds floats in pairs of registers, and would spill here.
-    picked = tl.sum(tl.where(at_label, z.to(tl.int32, bitcast=True), 0), 1)
-    tl.store(label_logits, picked.to(tl.float32, bitcast=True), has_label)
-    z = tl.where(at_label, -INF, z)
-    if end < z.shape[1]:
-        z = tl.where(beyond(places, end) >= 0, -INF, z)
+    if z.shape[0] == 1:  # a piece of a stored row, which the other branch would slow by a tenth
+        at_label = places == label[:, None]
+        has_label = (label >= 0) & (label < z.shape[1])
+        tl.store(label_logits, tl.sum(tl.where(at_label, z, 0.0), 1), has_label)
+        z = tl.where(at_label | (places >= end), -INF, z)
+    else:
+        at_label = beyond(places, label[:, None]) == 0
+        has_label = (label >= 0) & (label < z.shape[1])
+        # Summed as integers: Blackwell adds floats in pairs of registers, and would spill here.
+        picked = tl.sum(tl.where(at_label, z.to(tl.int32, bitcast=True), 0), 1)
+        tl.store(label_logits, picked.to(tl.float32, bitcast=True), has_label)
+        z = tl.where(at_label, -INF, z)
+        if end < z.shape[1]:
+            z = tl.where(beyond(places, end) >= 0, -INF, z)
     return z
 
 
