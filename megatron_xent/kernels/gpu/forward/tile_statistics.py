@@ -70,7 +70,7 @@ def without_label(
 
     With the label out of the sums, 1 - p is a sum and not a difference.
     """
-    if z.shape[0] == 1:  # a piece of a stored row, which the other branch would slow by a tenth
+    if z.shape[0] == 1:  # a piece of a stored row, which has no need to save registers
         at_label = places == label[:, None]
         has_label = (label >= 0) & (label < z.shape[1])
         tl.store(label_logits, tl.sum(tl.where(at_label, z, 0.0), 1), has_label)
