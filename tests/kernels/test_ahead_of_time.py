@@ -15,13 +15,8 @@ GEMMS = "_summarize_on_hopper", "_summarize_product", "_product_gradient"
 TRITON = triton.__version__.rsplit(".", 1)[0]
 LACKS_GLUON_FEATURES = TRITON == "3.5"
 SPILL_LIMIT = 100
-ARGMAXES = {"argmax", "entropy, argmax", "smoothing, argmax"}
 # Losses that miss the limit, by Triton and GPU. The list is exact, so mending one shows here too.
-KNOWN_SPILLS = {
-    ("3.7", 100): ARGMAXES,
-    ("3.8", 100): ARGMAXES,
-    ("3.9", 100): ARGMAXES | {"linear teacher"},
-}
+KNOWN_SPILLS = {("3.9", 100): {"linear teacher"}}
 
 
 def build(capability, *calls):

@@ -357,6 +357,16 @@ def test_a_tie_goes_to_the_lowest_id(device, label):
     assert Rows(device, [3, 0, 0, 3], [label, -100]).stats(argmax=True).argmax.tolist() == [0, -1]
 
 
+@pytest.mark.parametrize("form", ["linear", "dense"])
+def test_a_tie_across_tiles_and_their_halves(device, form):
+    ties = [(127, 128), (130, 200), (200, 260), (2047, 2048), (2050, 4000), (3000, 4100)]
+    z = torch.zeros(len(ties), 4200, dtype=torch.bfloat16).scatter(1, torch.tensor(ties), 3)
+    z, hidden = z.to(device), torch.eye(len(ties), dtype=z.dtype, device=device)
+    logits = mx.LinearLogits(hidden, z.T.contiguous()) if form == "linear" else mx.DenseLogits(z)
+    stats = mx.token_stats(logits, torch.full((len(ties),), 5, device=device), argmax=True)
+    assert stats.argmax.tolist() == [first for first, _ in ties]
+
+
 def test_the_label_logit_alone(device):
     """log_prob + logsumexp: the factor on p is 0, and the label's is not."""
     rows = Rows(device, BASE, [1])

@@ -88,12 +88,8 @@ def _without_skipped(
     is_special = is_dead | ((label >= start) & (label < start + BN))
     if (tl.max(is_special.to(tl.int32)) > 0) | (start + BN > V):
         places, end = tl.arange(0, BN)[None, :], tl.where(is_dead, 0, V - start)[:, None]
-        if gradient.shape[0] == 1:  # only a GEMM's tile needs the registers that `beyond` saves
-            is_skipped = (places == (label - start)[:, None]) | (places >= end)
-        else:
-            at_label = beyond(places, (label - start)[:, None]) == 0
-            is_skipped = at_label | (beyond(places, end) >= 0)
-        gradient = tl.where(is_skipped, 0.0, gradient)
+        at_label = beyond(places, (label - start)[:, None]) == 0
+        gradient = tl.where(at_label | (beyond(places, end) >= 0), 0.0, gradient)
     return gradient
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from megatron_xent.kernels.blocks import Values
 
+_WIDEST_MMA = tl.constexpr(256)  # columns
+
 
 class Stored(NamedTuple):
     """Raw logits in memory, as a kernel takes them."""
@@ -70,8 +72,10 @@ def beyond(places: tl.tensor, column: tl.tensor) -> tl.tensor:
 
     In Hopper's MMA result, bits 1 and 2 of a place come from the thread, and the rest are constant.
     Apart they need one register. Together, the compiler keeps all 64 places alive across tiles.
+    A piece of a stored row is laid out otherwise, and parting its places would cost registers.
     """
-    return (places & -7) - (column - (places & 6))
+    FROM_THREAD: tl.constexpr = 0b110 if places.shape[1] <= _WIDEST_MMA else 0
+    return (places & ~FROM_THREAD) - (column - (places & FROM_THREAD))
 
 
 @triton.jit

@@ -11,7 +11,6 @@ from megatron_xent.kernels.gpu.forward.tile_statistics import (
     TILE,
     TileField,
     base_of,
-    first_at_top,
     plane,
     rows_to_compute,
     without_label,
@@ -44,8 +43,12 @@ from megatron_xent.kernels.sizes import ceil_div
 
 
 @triton.jit
-def _below_top(z: tl.tensor, top: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
+def _first_at_top(z: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """By halves: a Blackwell thread holds half a row, whose places then need no registers."""
+    HALF: tl.constexpr = z.shape[1] // 2
+    is_top = (z == top[:, None]).reshape(z.shape[0], 2, HALF)
+    in_half = tl.min(tl.where(is_top, tl.arange(0, HALF)[None, None, :], 2 * HALF), 2)
+    return tl.min(in_half + HALF * tl.arange(0, 2)[None, :], 1).to(tl.float32)
 
 
 @triton.jit
@@ -68,24 +71,17 @@ def _summarize_tile(
         z = without_label(z, places, label - start, V - start, table + N + rows)
 
     top = tl.max(z, 1)
-    # After a GEMM, what needs z comes first: registers can't hold both z and E across a reduction.
-    EARLY: tl.constexpr = FIELDS if z.shape[0] > 1 else 0
-    if EARLY & TILE.ARGMAX:
-        first = first_at_top(z, top, places)
+    # What needs z comes first: registers can't hold both z and E across a reduction.
+    if FIELDS & TILE.ARGMAX:
+        first = _first_at_top(z, top)
         tl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
     powers = tl.exp2(tl.fma(z, to_log2[:, None], -base_of(top * to_log2, anchor)[:, None]))
-    if EARLY & TILE.GAP:
-        below = _below_top(z, top)
+    if FIELDS & TILE.GAP:
+        below = tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
         tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
     total = tl.sum(powers, 1)
     tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
     tl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
-    if (FIELDS - EARLY) & TILE.GAP:
-        below = _below_top(z, top)
-        tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
-    if (FIELDS - EARLY) & TILE.ARGMAX:
-        first = first_at_top(z, top, places)
-        tl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
     return z, powers, total
 
 

@@ -7,13 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from megatron_xent.kernels.gpu.constants import FLOOR
 from megatron_xent.kernels.gpu.forward.gluon_features import barrier, tma_store
-from megatron_xent.kernels.gpu.forward.tile_statistics import (
-    TILE,
-    base_of,
-    first_at_top,
-    plane,
-    without_label,
-)
+from megatron_xent.kernels.gpu.forward.tile_statistics import TILE, base_of, plane, without_label
 from megatron_xent.kernels.gpu.instructions import round_to
 from megatron_xent.kernels.gpu.softcap import times_slope
 
@@ -63,7 +57,7 @@ def summarize_tile(
 
     top = gl.max(z, 1)
     if FIELDS & TILE.ARGMAX:
-        first = first_at_top(z, top, places)
+        first = gl.min(gl.where(z == top[:, None], places, BN), 1).to(gl.float32)
         gl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
     base = base_of(top * to_log2, anchor)
 

@@ -70,23 +70,14 @@ def without_label(
 
     With the label out of the sums, 1 - p is a sum and not a difference.
     """
-    if z.shape[0] == 1:  # a piece of a stored row, which has no need to save registers
-        at_label = places == label[:, None]
-        has_label = (label >= 0) & (label < z.shape[1])
-        tl.store(label_logits, tl.sum(tl.where(at_label, z, 0.0), 1), has_label)
-        z = tl.where(at_label | (places >= end), -INF, z)
-    else:
-        at_label = beyond(places, label[:, None]) == 0
-        has_label = (label >= 0) & (label < z.shape[1])
-        # Summed as integers: Blackwell adds floats in pairs of registers, and would spill here.
-        picked = tl.sum(tl.where(at_label, z.to(tl.int32, bitcast=True), 0), 1)
-        tl.store(label_logits, picked.to(tl.float32, bitcast=True), has_label)
-        z = tl.where(at_label, -INF, z)
-        if end < z.shape[1]:
-            z = tl.where(beyond(places, end) >= 0, -INF, z)
+    at_label = beyond(places, label[:, None]) == 0
+    has_label = (label >= 0) & (label < z.shape[1])
+    # Blackwell adds floats in pairs of registers, so a GEMM's tile would spill. A stored row takes
+    # fewer registers with floats.
+    SUMMED_AS: tl.constexpr = tl.int32 if z.shape[0] > 1 else tl.float32
+    picked = tl.sum(tl.where(at_label, z.to(SUMMED_AS, bitcast=True), 0), 1)
+    tl.store(label_logits, picked.to(tl.float32, bitcast=True), has_label)
+    z = tl.where(at_label, -INF, z)
+    if end < z.shape[1]:
+        z = tl.where(beyond(places, end) >= 0, -INF, z)
     return z
-
-
-@triton.jit
-def first_at_top(z: tl.tensor, top: tl.tensor, places: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(z == top[:, None], places, z.shape[1]), 1).to(tl.float32)
