@@ -17,6 +17,8 @@ LACKS_GLUON_FEATURES = TRITON == "3.5"
 SPILL_LIMIT = 100
 # Losses that miss the limit, by Triton and GPU. The list is exact, so mending one shows here too.
 KNOWN_SPILLS = {("3.9", 100): {"linear teacher"}}
+# A bias or a softcap misses it too. These are the bounds in docs/algorithm.md.
+MOST_SPILL, MOST_SPILL_OF_LONG_SOFTCAP = 312, 1352
 
 
 def build(capability, *calls):
@@ -53,6 +55,9 @@ def test_every_variant_builds(capability):
         plain = [it for it in gemms if "softcap" not in it["call"] and "bias" not in it["call"]]
         spilling = {it["call"].rsplit(", ", 1)[0] for it in plain if it["stack"] >= SPILL_LIMIT}
         assert spilling == KNOWN_SPILLS.get((TRITON, capability), set())
+        for it in gemms:
+            limit = MOST_SPILL_OF_LONG_SOFTCAP if "softcap 1000" in it["call"] else MOST_SPILL
+            assert it["stack"] <= limit, it
     if capability == 90 and not LACKS_GLUON_FEATURES:
         general = {it["call"].split(",")[0] for it in gemms if it["name"] == "_summarize_product"}
         assert general <= {"mask", "top-k teacher", "linear teacher"}
