@@ -24,7 +24,7 @@ from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
 from megatron_xent._losses.operator import ABSENT, DETACHED, DIFFERENTIABLE, compilable
-from megatron_xent._losses.top_k import top_k_losses
+from megatron_xent._losses.top_k_teacher import top_k_losses
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
 from megatron_xent.kernels import kernels_for
