@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 INTEGERS += (torch.uint16, torch.uint32)  # type: ignore[assignment]
+_FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+REALS = (*FLOATS, *_FP8, torch.float8_e8m0fnu, *INTEGERS, torch.uint64, torch.bool)
 _LARGEST_FP32 = 2.0**126  # whose reciprocal is not denormal
 
 
@@ -33,6 +35,14 @@ def check_tensor(
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {tuple(shape)}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on device {value.device}, but the logits are on {device}")
+
+
+def check_broadcasts(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
+    """Dimensions are never added: [B] for labels [B, S] would pass as [1, S] when B equals S."""
+    sizes = tuple(value.shape)
+    fits = [size == 1 or size == full for size, full in zip(sizes, shape, strict=False)]
+    if len(sizes) != len(shape) or not all(fits):
+        raise ValueError(f"{name} has shape {sizes}, expected {shape}, or that with some sizes 1")
 
 
 def check_number(

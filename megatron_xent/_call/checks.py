@@ -29,14 +29,15 @@ class Checks:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._unsent: list[Rule] = []
-        self._sent: dict[tuple[str, str], tuple[Rule, ReadBack, int]] = {}
+        self._sent: dict[tuple[str, str, int], tuple[Rule, ReadBack, int]] = {}
 
     def add(self, name: str, demand: str, values: Tensor, bad: Tensor) -> None:
         """Flag the entries of `values` where `bad` is set."""
         self._unsent.append(Rule(name, demand, values, lambda: bad))
 
     def add_sent(self, rule: Rule, flags: ReadBack, index: int) -> None:
-        self._sent[rule[:2]] = rule, flags, index  # replaces that of an earlier backward
+        # Replaces that of an earlier backward. The index keeps a teacher's beside its student's.
+        self._sent[rule.name, rule.demand, index] = rule, flags, index
 
     def send(self) -> None:
         if self._unsent:

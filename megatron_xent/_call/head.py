@@ -118,7 +118,8 @@ def _scale(logits: Logits, like: Tensor, tokens: Tokens) -> Tensor:
         return torch.full_like(tokens.ones, 1 / float(temperature), dtype=dtype)
     # In fp64, so that a tensor and a number give the same scale.
     temperature = temperature.to(like.device, torch.float64).expand(tokens.shape)
-    scale = temperature.reciprocal().to(dtype)
+    # Samplers record 0 for padding. An ignored token's row may still be computed, so it gets 1.
+    scale = temperature.reciprocal().to(dtype).where(tokens.counted.view(tokens.shape), 1)
     bad = ~((scale > 0) & scale.isfinite())
     tokens.checks.add("temperature", "must be finite and greater than 0", temperature, bad)
     return scale.masked_fill(bad, math.nan).contiguous().view(-1)

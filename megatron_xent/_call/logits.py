@@ -1,6 +1,7 @@
 """The two descriptions of logits that users build. Every loss takes either."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,8 @@ from torch.distributed import ProcessGroup
 
 from megatron_xent._call.arguments import (
     FLOATS,
-    INTEGERS,
+    REALS,
+    check_broadcasts,
     check_fits_fp32,
     check_integer,
     check_no_gradient,
@@ -20,15 +22,34 @@ from megatron_xent._call.shard import Shard
 DEFAULT_BUDGET = 4 << 30
 
 
+class _LikeATensor:
+    """What code that is written for real logits asks of them."""
+
+    @property
+    def shape(self: Any) -> torch.Size:
+        """The labels' shape and this rank's V, padding included."""
+        return torch.Size((*token_shape(self), shard_width(self)))
+
+    @property
+    def device(self: Any) -> torch.device:
+        return per_token_input(self).device
+
+    @property
+    def dtype(self: Any) -> torch.dtype:
+        """That of `hidden` or `values`, whatever autocast does."""
+        return per_token_input(self).dtype
+
+
 @dataclass(frozen=True, eq=False)
-class LinearLogits:
+class LinearLogits(_LikeATensor):
     """softcap * tanh((hidden @ weight.T + bias) / softcap) / temperature, as a description.
 
     Attributes:
         hidden: [..., H]. With `sequence_parallel`, this rank's slice of dimension 0.
         weight: [V, H], this rank's rows. Rank r of `group` owns the ids from r * V.
         bias: [V].
-        temperature: A positive number, or a tensor shaped like the labels.
+        temperature: A positive number, or a tensor that is 0-dim or has as many dimensions as
+            the labels and broadcasts to them. An ignored token's may be anything.
         vocab_size: The real, global size. Later ids get no probability and a gradient of 0.
         group: The tensor-parallel group. None means no tensor parallelism.
         reduce_hidden_grad: False leaves the sum of `hidden`'s gradient over ranks to the caller.
@@ -79,7 +100,7 @@ class LinearLogits:
 
 
 @dataclass(frozen=True, eq=False)
-class DenseLogits:
+class DenseLogits(_LikeATensor):
     """softcap * tanh(values / softcap) / temperature, for callers who already hold logits.
 
     `values` is [..., V], this rank's columns. The options are those of `LinearLogits`.
@@ -137,11 +158,11 @@ def _check_shared_options(logits: Logits) -> None:
     if logits.group is not None and not isinstance(logits.group, ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup of this rank or None, got {logits.group!r}")
     if isinstance(temperature := logits.temperature, Tensor):
-        check_tensor("temperature", temperature, FLOATS + INTEGERS)
+        device = logits.device if temperature.dim() else None
+        check_tensor("temperature", temperature, REALS, device=device)
         check_no_gradient("temperature", temperature)
         if temperature.dim():
-            shape, device = token_shape(logits), per_token_input(logits).device
-            check_tensor("temperature", temperature, FLOATS + INTEGERS, shape=shape, device=device)
+            check_broadcasts("temperature", temperature, token_shape(logits))
     else:
         check_number("temperature", temperature, 0, strict=True)
     if logits.softcap is not None:

@@ -159,10 +159,12 @@ class HeadLoss:
     def describe(self, logits: DeferredLogits, temperature: float | Tensor = 1.0) -> LinearLogits:
         """Sequence first, whichever way the stand-in is turned."""
         product, transform = logits.shared.projection.product, logits.shared.transform
+        if isinstance(temperature, Tensor) and transform.scale != 1:
+            temperature = temperature.double()  # a 16-bit one would round the quotient
         return product.describe(
             self.model.config,
             self._is_untied(product.weight),
-            temperature=temperature / transform.scale,
+            temperature=temperature if transform.scale == 1 else temperature / transform.scale,
             softcap=transform.softcap,
             vocab_size=transform.vocab_size,
             memory_budget=self.options.memory_budget,

@@ -15,6 +15,7 @@ def test_a_group_goes_into_the_graph(device, sequence_parallel):
 
     def losses(hidden, weight, labels):
         logits = mx.LinearLogits(hidden, weight, group=group, sequence_parallel=sequence_parallel)
+        assert logits.shape == (*labels.shape, len(weight))
         return mx.cross_entropy(logits, labels, reduction="none")
 
     torch.compiler.reset()

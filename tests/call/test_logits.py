@@ -1,0 +1,36 @@
+"""Both kinds of logits answer as the tensor that they stand for would."""
+
+import pytest
+import torch
+
+import megatron_xent as mx
+
+
+def describe(kind, hidden, weight):
+    if kind == "linear":
+        return mx.LinearLogits(hidden, weight, vocab_size=10)
+    return mx.DenseLogits(hidden @ weight.T, vocab_size=10)
+
+
+@pytest.mark.parametrize("kind", ["linear", "dense"])
+@pytest.mark.parametrize("tokens", [(), (0,), (5,), (3, 2)])
+def test_shape_device_and_dtype(kind, tokens):
+    hidden, weight = torch.ones(*tokens, 8).bfloat16(), torch.ones(12, 8).bfloat16()
+    logits, real = describe(kind, hidden, weight), hidden @ weight.T
+    assert (logits.shape, logits.device, logits.dtype) == (real.shape, real.device, real.dtype)
+    assert logits.shape.numel() == real.numel()
+
+
+@pytest.mark.parametrize("kind", ["linear", "dense"])
+def test_they_can_be_read_in_one_graph_for_any_length(kind):
+    def zeros_like_logits(hidden, weight):
+        logits = describe(kind, hidden, weight)
+        return torch.zeros(logits.shape, device=logits.device, dtype=logits.dtype)
+
+    torch.compiler.reset()
+    compiled = torch.compile(zeros_like_logits, backend="eager", fullgraph=True, dynamic=True)
+    weight = torch.zeros(12, 8).double()
+    for tokens, stance in ((5, "default"), (7, "fail_on_recompile")):
+        hidden = torch.zeros(tokens, 3, 8).double()
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(hidden, weight), hidden @ weight.T)
