@@ -12,12 +12,16 @@ class Support:
     """One list of global ids per token: token i has `ids[offsets[i]:offsets[i + 1]]`.
 
     Tokens count in the order of `labels.flatten()`. An empty list means no restriction.
+    With `include_label`, every other list also holds its token's label.
     """
 
     ids: Tensor
     offsets: Tensor
+    include_label: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.include_label, bool):
+            raise TypeError(f"include_label must be True or False, got {self.include_label!r}")
         for name, value in (("Support.ids", self.ids), ("Support.offsets", self.offsets)):
             check_tensor(name, value, INTEGERS)
             if value.dim() != 1:
@@ -26,7 +30,7 @@ class Support:
 
 @dataclass(frozen=True, eq=False)
 class TopK:
-    """A teacher's [..., K] global ids (-1 is padding) and their log-probabilities."""
+    """A model's [..., K] global ids (-1 is padding) and their log-probabilities."""
 
     ids: Tensor
     log_probs: Tensor

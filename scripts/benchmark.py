@@ -31,6 +31,7 @@ DOCUMENTED = [
     *("gpt2", "8192x768x50304", "gemma2-2b"),
     *(f"{tokens}x4096x128256" for tokens in (512, 2048, 4096, 16384, 65536)),
     *("rl:A", "rl:B", "rl_forward:A", "dense:8192x1x76032", "distillation:A"),
+    *("log_probs_at:A", "log_probs_at:B", "top_k:A", "top_k:B"),
     "host:128x256x4096",  # last, since its profiler slows the launches that follow
 ]
 DEFAULT_TOKENS = 8192

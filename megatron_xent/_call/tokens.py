@@ -25,7 +25,7 @@ from megatron_xent._call.precision import SHORT_SUM
 from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._call.shard import Shard
 from megatron_xent.kernels import kernels_for
-from megatron_xent.kernels.tables import BAD, IGNORED, Census, accumulator_dtype
+from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Census, accumulator_dtype
 
 REDUCTIONS = ("none", "sum", "mean")
 MASK_DTYPES = (torch.bool, *FLOATS, *INTEGERS)
@@ -75,26 +75,34 @@ class Tokens(NamedTuple):
 
 def count_tokens(
     logits: Logits,
-    labels: Tensor,
+    labels: Tensor | None,
     ignore_index: int,
     loss_mask: Tensor | None = None,
     budget: int | None = None,
+    sizes: dict[str, int] | None = None,
 ) -> Tokens:
-    """Check the labels against the logits, and take their census. `budget` overrides theirs."""
+    """Check the labels against the logits, and take their census.
+
+    `budget` overrides the logits'. `sizes` names more numbers that all ranks must share.
+    """
     source, shape, shard = per_token_input(logits), token_shape(logits), shard_of(logits)
-    check_tensor("labels", labels, INTEGERS, shape=shape, device=source.device)
     check_integer("ignore_index", ignore_index)
+    if labels is None:
+        zeros = source.new_zeros(shape, dtype=torch.int64)
+        tokens = count_tokens(logits, zeros, -1, loss_mask, budget, sizes)
+        return tokens._replace(labels=tokens.labels.clamp(max=NO_LABEL))
+    check_tensor("labels", labels, INTEGERS, shape=shape, device=source.device)
     if loss_mask is not None:
         check_tensor("loss_mask", loss_mask, MASK_DTYPES, shape=shape, device=source.device)
         check_no_gradient("loss_mask", loss_mask)
     budget = budget_of(logits) if budget is None else budget
     weight = weight_to_sample(logits, shard)
-    return take_census(source, shard, budget, labels, int(ignore_index), loss_mask, weight)
+    return take_census(source, shard, budget, labels, int(ignore_index), loss_mask, weight, sizes)
 
 
 def take_census(
     like: Tensor, shard: Shard, budget: int, labels: Tensor, ignore_index: int,
-    loss_mask: Tensor | None, weight: Tensor | None = None,
+    loss_mask: Tensor | None, weight: Tensor | None = None, sizes: dict[str, int] | None = None,
 ) -> Tokens:  # fmt: skip
     """Needs no logits, so it can run ahead of the model. `like` has their device and dtype."""
     dtype, shape, weights = accumulator_dtype(like.dtype), tuple(labels.shape), None
@@ -106,7 +114,7 @@ def take_census(
             flat, weights, ignore_index, shard.vocab_size, dtype, weight
         )
     read_back, checks, ids = (
-        _send(read.census, shard, flat.shape[0], budget),
+        _send(read.census, shard, flat.shape[0], budget, sizes),
         Checks(shard),
         read.ids,
     )
@@ -125,7 +133,9 @@ def weight_to_sample(logits: Logits, shard: Shard) -> Tensor | None:
     return logits.weight if shard.columns == shard.width else logits.weight[: shard.columns or 1]
 
 
-def _send(census: Tensor, shard: Shard, tokens: int, budget: int) -> ReadBack:
+def _send(
+    census: Tensor, shard: Shard, tokens: int, budget: int, sizes: dict[str, int] | None
+) -> ReadBack:
     """Ranks that differ in any of these would start different collectives, or shift the ids."""
     if shard.ranks == 1 or is_capturing(census):
         return ReadBack(census)
@@ -136,6 +146,7 @@ def _send(census: Tensor, shard: Shard, tokens: int, budget: int) -> ReadBack:
         "vocab_size must be the same on every rank, got {}": shard.vocab_size,
         f"labels {same}, but they have {{}} tokens": tokens,
         f"memory_budget {same}, got {budget} here": min(budget, 2**62),
+        **{f"{name} {same}, got {{}}": int(size) for name, size in (sizes or {}).items()},
     }
     counts = f"labels and loss_mask {same}, but they leave {{}} tokens that are not ignored"
     agreements = [*enumerate(arguments, len(census)), (Census.COUNT, counts)]

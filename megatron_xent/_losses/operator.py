@@ -20,7 +20,7 @@ from megatron_xent._engine.saved import private_graph, without_selective_checkpo
 from megatron_xent._losses.call_encoding import decode, encode
 from megatron_xent.kernels.tables import accumulator_dtype
 
-# The kinds of result, a letter each.
+# The kinds of result, a letter each. In upper case it has one more dimension, as `top_k` does.
 DIFFERENTIABLE, DETACHED, IDS, ABSENT = "g", "d", "i", "-"
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # a call reads counts on the host
@@ -32,9 +32,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 def compilable(
-    kinds: Callable[[dict[str, Any]], str], result: Callable[..., Any]
+    kinds: Callable[[dict[str, Any]], str],
+    result: Callable[..., Any],
+    widths: Callable[[dict[str, Any]], list[int]] = lambda arguments: [],
 ) -> Callable[[F], F]:
-    """Makes a public loss. `kinds` gives its result's fields for some arguments, by name."""
+    """Makes a public loss, whose result `result` builds from its tensors.
+
+    For some arguments, by name, `kinds` describes those tensors, and `widths` gives the last
+    dimension of each one in upper case.
+    """
 
     def decorate(function: F) -> F:
         name, defaults = function.__name__, function.__kwdefaults__ or {}
@@ -50,7 +56,8 @@ def compilable(
             if twice := [key for key in given if key in kwargs]:
                 raise TypeError(f"{name} got multiple values for argument '{twice[0]}'")
             arguments = {**dict.fromkeys(positional), **defaults, **given, **kwargs}
-            return result(*_call_traced(name, kinds(arguments), arguments))
+            check_logits(positional[0], arguments[positional[0]])
+            return result(*_call_traced(name, kinds(arguments), widths(arguments), arguments))
 
         # Dynamo counts recompilations by code object, so each loss needs its own.
         loss.__code__ = loss.__code__.replace(co_name=name)
@@ -60,10 +67,11 @@ def compilable(
     return decorate
 
 
-def _call_traced(function: str, kinds: str, arguments: dict[str, Any]) -> Sequence[Any]:
+def _call_traced(
+    function: str, kinds: str, widths: list[int], arguments: dict[str, Any]
+) -> Sequence[Any]:
     """The fields of a public function's result. The first argument is the logits it trains."""
-    name, logits = next(iter(arguments.items()))
-    check_logits(name, logits)
+    logits = next(iter(arguments.values()))
     if isinstance(logits, LinearLogits) and logits.accumulate_into_main_grad:
         torch._dynamo.graph_break(
             "accumulate_into_main_grad=True writes to weight.main_grad, which a graph can't see"
@@ -82,7 +90,7 @@ def _call_traced(function: str, kinds: str, arguments: dict[str, Any]) -> Sequen
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     shape = token_shape(logits) if arguments.get("reduction", "none") == "none" else ()
     # The 1 keeps the list from being empty, which would be taken for one of tensors.
-    results = iter(forward(call, tensors, numbers, autocast, trains, [1, *shape]))
+    results = iter(forward(call, tensors, numbers, autocast, trains, [1, *widths, *shape]))
     return [None if kind == ABSENT else next(results) for kind in kinds]
 
 
@@ -119,7 +127,10 @@ def _run(
 
 
 def _fields(result: Any) -> Sequence[Tensor | None]:
-    return [result] if isinstance(result, Tensor) else list(vars(result).values())
+    """With a record within the result, such as a `TopK`, spread out."""
+    if result is None or isinstance(result, Tensor):
+        return [result]
+    return [tensor for field in vars(result).values() for tensor in _fields(field)]
 
 
 def _kinds_given(call: str) -> str:
@@ -173,8 +184,16 @@ def _fake_forward(
     call: str, tensors: list[Tensor], numbers: Any, autocast: Any, trains: bool, shape: list[int]
 ) -> list[Tensor]:
     like, floats = tensors[0], accumulator_dtype(tensors[0].dtype)
-    dtypes = [torch.int64 if kind == IDS else floats for kind in _kinds_given(call)]
-    return [*(like.new_empty(shape[1:], dtype=dtype) for dtype in dtypes), like.new_empty(1)]
+    kinds, widths = _kinds_given(call), iter(shape[1:])
+    tokens = shape[1 + sum(map(str.isupper, kinds)) :]
+    results = [
+        like.new_empty(
+            [*tokens, next(widths)] if kind.isupper() else tokens,
+            dtype=torch.int64 if kind.lower() == IDS else floats,
+        )
+        for kind in kinds
+    ]
+    return [*results, like.new_empty(1)]
 
 
 @backward.register_fake
@@ -187,7 +206,7 @@ def _fake_backward(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.call, tensors, ctx.numbers, ctx.autocast, *_ = inputs
     ctx.needed = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
-    kinds = _kinds_given(ctx.call) + DETACHED
+    kinds = _kinds_given(ctx.call).lower() + DETACHED
     ctx.mark_non_differentiable(
         *(x for x, kind in zip(output, kinds, strict=True) if kind != DIFFERENTIABLE)
     )

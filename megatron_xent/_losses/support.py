@@ -1,8 +1,10 @@
-"""Log-probabilities renormalised over each token's own list of ids.
+"""Log-probabilities renormalised over each token's own ids, given as a list or as a mask.
 
 A short list costs just its own logits. A long one takes the masked GEMM, and an empty one the
 plain GEMM. The choice depends on the row alone, so a token's result doesn't depend on its batch.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from megatron_xent._call.arguments import INTEGERS, check_tensor
 from megatron_xent._call.checks import Checks
 from megatron_xent._call.head import Head
 from megatron_xent._call.logits import DEFAULT_BUDGET
-from megatron_xent._call.masks import ListMask
+from megatron_xent._call.masks import BoolMask, ListMask
 from megatron_xent._call.precision import precision_of
 from megatron_xent._call.read_back import is_capturing
 from megatron_xent._call.shard import Shard
@@ -20,7 +22,7 @@ from megatron_xent._engine.autograd import differentiate
 from megatron_xent._engine.picked import Picked
 from megatron_xent._engine.run import run
 from megatron_xent._targets import Support
-from megatron_xent._terms import Term
+from megatron_xent._terms import GemmTerm, Term
 from megatron_xent._terms.listed import ListedTerm
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.sizes import round_up
@@ -29,16 +31,37 @@ from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Results, Wanted
 LONGEST_SHORT_LIST = 768  # about where gathering rows of the weight costs as much as the GEMM
 _WIDTH_STEP = 16  # padded widths then all get one compiled kernel, with one order of summation
 
+WholeTerm = Callable[[int], GemmTerm]  # the unrestricted pass, as one of so many
+
+
+def restricted_to_mask(
+    head: Head, tokens: Tokens, support: Tensor, whole_term: WholeTerm
+) -> tuple[Tensor, Results]:
+    """The log-probabilities, and the results over the whole vocabulary."""
+    shard = head.shard
+    shape, device = (*tokens.shape, shard.width), head.source.device
+    check_tensor("support", support, (torch.bool,), shape=shape, device=device)
+    tokens.require_agreement()
+    unrestricted = ~shard.stack(support[..., : shard.columns].any(-1).reshape(-1)).any(0)
+    mask = BoolMask(support, unrestricted, shard.first_id)
+    restricted = SoftmaxTerm(plan_softmax(head, Wanted(), mask, passes=2), tokens.labels, mask=mask)
+    among, whole = run(head, tokens, [restricted, whole_term(2)])
+    assert among.log_prob is not None
+    return among.log_prob, whole
+
 
 def restricted_to_lists(
-    head: Head, tokens: Tokens, support: Support, wanted: Wanted
+    head: Head, tokens: Tokens, support: Support, whole_term: WholeTerm | None
 ) -> tuple[Tensor, Results]:
-    """The log-probabilities, and the results over the whole vocabulary if any are wanted."""
+    """Likewise, but nothing is computed over the whole vocabulary unless it is wanted."""
     tokens.require_agreement()
-    labels, (ids, offsets) = tokens.labels, _checked_lists(head, support)
+    labels, (ids, offsets) = tokens.labels, _checked_lists(head, tokens, support)
     starts, stops = offsets[:-1], offsets[1:]
     lengths = stops - starts
     is_long, is_empty = lengths > LONGEST_SHORT_LIST, lengths == 0
+    if support.include_label:
+        ids, starts, stops = _with_labels(ids, offsets, labels)
+        lengths = lengths + 1
     # Ignored tokens give 0 on any route, so they take the cheapest.
     is_long, is_empty = is_long & (labels != IGNORED), is_empty & (labels != IGNORED)
     is_short = ~(is_long | is_empty)
@@ -46,7 +69,7 @@ def restricted_to_lists(
     longest = short_lengths.max() if head.tokens else lengths.sum()
     width, long_rows, empty_rows = torch.stack([longest, is_long.sum(), is_empty.sum()]).tolist()
 
-    wants_whole = wanted != Wanted()
+    wants_whole = whole_term is not None
     passes = bool(long_rows) + bool(wants_whole or empty_rows)
     listed = _padded_lists(ids, starts, short_lengths, round_up(max(width, 1), _WIDTH_STEP))
     terms: list[Term] = [ListedTerm(listed)]
@@ -58,9 +81,7 @@ def restricted_to_lists(
         routes.append(is_empty)
     if empty_rows and not wants_whole:
         terms.append(_term_for(head, labels, is_empty, passes))
-    whole = []
-    if wants_whole:
-        whole.append(SoftmaxTerm(plan_softmax(head, wanted, passes=passes), labels, wanted))
+    whole = [] if whole_term is None else [whole_term(passes)]
 
     short, *others = run(head, tokens, whole, unscheduled=terms)
     assert short.listed is not None
@@ -71,7 +92,7 @@ def restricted_to_lists(
     return log_prob, others[-1] if wants_whole else Results()
 
 
-def _checked_lists(head: Head, support: Support) -> tuple[Tensor, Tensor]:
+def _checked_lists(head: Head, tokens: Tokens, support: Support) -> tuple[Tensor, Tensor]:
     checks = Checks(head.shard)
     device, vocab_size = head.source.device, head.shard.vocab_size
     check_tensor("support.ids", support.ids, INTEGERS, device=device)
@@ -84,6 +105,8 @@ def _checked_lists(head: Head, support: Support) -> tuple[Tensor, Tensor]:
         )
     ids, offsets = support.ids.long().contiguous(), support.offsets.long().contiguous()
     out_of_range = (ids < 0) | (ids >= vocab_size)
+    if head.tokens:
+        out_of_range &= tokens.counted[_owners(ids, offsets)]
     checks.add("support.ids", f"must be in [0, {vocab_size})", ids, out_of_range)
     misfit = offsets != offsets.clamp(0, len(ids))
     misfit[0] |= offsets[0] != 0
@@ -96,15 +119,29 @@ def _checked_lists(head: Head, support: Support) -> tuple[Tensor, Tensor]:
     return ids, offsets
 
 
+def _owners(ids: Tensor, offsets: Tensor) -> Tensor:
+    """The token that each id belongs to. It is some token even if the offsets are bad."""
+    return torch.searchsorted(offsets[1:-1], torch.arange(len(ids), device=ids.device), right=True)
+
+
+def _with_labels(ids: Tensor, offsets: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids, starts and stops, with each label put after its token's list."""
+    longer = ids.new_empty(len(ids) + len(labels))
+    moved = offsets + torch.arange(len(offsets), device=ids.device)
+    longer[torch.arange(len(ids), device=ids.device) + _owners(ids, offsets)] = ids
+    longer[moved[1:] - 1] = labels
+    return longer, moved[:-1], moved[1:]
+
+
 def _padded_lists(ids: Tensor, starts: Tensor, lengths: Tensor, width: int) -> Tensor:
-    """[N, width]: each list in falling order, with -1 for repeats and after its end."""
+    """[N, width]: each list's distinct ids in falling order, and then -1."""
     if not len(ids):
         return ids.new_full((len(starts), width), -1)
     places = torch.arange(width, device=ids.device)
     padded = ids[(starts[:, None] + places).clamp_(max=len(ids) - 1)]
     padded = padded.masked_fill_(places >= lengths[:, None], -1).sort(descending=True).values
     padded[:, 1:].masked_fill_(padded[:, 1:] == padded[:, :-1], -1)
-    return padded
+    return padded.sort(descending=True).values
 
 
 def _term_for(

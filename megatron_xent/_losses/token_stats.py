@@ -1,101 +1,169 @@
-"""Per-token statistics for RL and evaluation."""
+"""Per-token statistics for RL, distillation and evaluation."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_xent._call.arguments import check_tensor
+from megatron_xent._call.arguments import INTEGERS, check_integer, check_number, check_tensor
 from megatron_xent._call.head import Head, make_head
-from megatron_xent._call.logits import Logits, check_logits
-from megatron_xent._call.masks import BoolMask
-from megatron_xent._call.tokens import Tokens, count_tokens
+from megatron_xent._call.logits import Logits, check_logits, per_token_input, token_shape
+from megatron_xent._call.tokens import MASK_DTYPES, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
 from megatron_xent._losses.operator import ABSENT, DIFFERENTIABLE, IDS, compilable
-from megatron_xent._losses.support import restricted_to_lists
-from megatron_xent._targets import Support
+from megatron_xent._losses.support import restricted_to_lists, restricted_to_mask
+from megatron_xent._targets import Support, TopK
+from megatron_xent._terms import GemmTerm
+from megatron_xent._terms.log_probs import LogProbsTerm
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.tables import Results, Wanted
 
 
 @dataclass(frozen=True, eq=False)
 class TokenStats:
-    """Results in the labels' shape; None for what was not asked. All but `argmax` have gradients.
+    """Results in the labels' shape; None for what was not asked. All but ids have gradients.
 
-    Ignored tokens give 0, and -1 in `argmax`.
+    `log_probs_at` and `top_k` have one more dimension. Ignored tokens give 0, and -1 as ids.
     """
 
-    log_prob: Tensor
+    log_prob: Tensor | None
     logsumexp: Tensor | None
     entropy: Tensor | None
     argmax: Tensor | None
+    log_probs_at: Tensor | None = None
+    top_k: TopK | None = None
 
 
 def _kinds(arguments: dict[str, Any]) -> str:
-    entropy, argmax = arguments["entropy"], arguments["argmax"]
-    is_dense = entropy or argmax or not isinstance(arguments["support"], Support)
-    kinds = DIFFERENTIABLE + (DIFFERENTIABLE if is_dense else ABSENT)
-    return kinds + (DIFFERENTIABLE if entropy else ABSENT) + (IDS if argmax else ABSENT)
+    entropy, argmax = bool(arguments["entropy"]), bool(arguments["argmax"])
+    lists, ranks = arguments["log_probs_at"] is not None, arguments["top_k"] is not None
+    is_whole = entropy or argmax or lists or ranks or not isinstance(arguments["support"], Support)
+    present = arguments["labels"] is not None, is_whole, entropy, argmax, lists, ranks, ranks
+    kinds = 3 * DIFFERENTIABLE + IDS + (DIFFERENTIABLE + IDS + DIFFERENTIABLE).upper()
+    return "".join([kinds[index] if is_it else ABSENT for index, is_it in enumerate(present)])
 
 
-@compilable(_kinds, TokenStats)
+def _widths(arguments: dict[str, Any]) -> list[int]:
+    ids, top_k = arguments["log_probs_at"], arguments["top_k"]
+    _check_lists(arguments["logits"], ids, top_k)
+    return ([] if ids is None else [ids.shape[-1]]) + ([] if top_k is None else [top_k, top_k])
+
+
+def _from_tensors(*fields: Any) -> TokenStats:
+    top_k = None if fields[5] is None else TopK(fields[5], fields[6])
+    return TokenStats(fields[0], fields[1], fields[2], fields[3], fields[4], top_k)
+
+
+@compilable(_kinds, _from_tensors, _widths)
 def token_stats(
     logits: Logits,
-    labels: Tensor,
+    labels: Tensor | None,
     *,
     ignore_index: int = -100,
     entropy: bool = False,
     argmax: bool = False,
     support: Support | Tensor | None = None,
+    loss_mask: Tensor | None = None,
+    log_probs_at: Tensor | None = None,
+    top_k: int | None = None,
 ) -> TokenStats:
     """Each label's log-probability, with other statistics of its token's distribution.
 
     A token's results are the same bits whatever the batch, budget or other statistics.
 
     Args:
+        labels: With None, every token counts, and `log_prob` is None.
         support: The ids that the sampler could draw: `Support` lists, or a bool mask shaped like
             this rank's logits. It renormalises `log_prob` only. An empty list or all-False row
             means no restriction. A label outside its support gives -inf and no gradient. With
-            lists and neither `entropy` nor `argmax`, `logsumexp` is None.
+            lists and no other statistic, `logsumexp` is None.
+        loss_mask: Tokens are ignored where it is 0. It weights nothing.
+        log_probs_at: [..., K] global ids, whose log-probabilities over the whole vocabulary are
+            wanted. They may repeat, or be the label. An id of -1 gives 0 and no gradient.
+        top_k: Asks for so many of the likeliest ids, likeliest first, and their log-probabilities.
+            Ties go to the lowest id. Places beyond `vocab_size` hold -1 and -inf.
     """
     check_logits("logits", logits)
-    tokens = count_tokens(logits, labels, ignore_index)
-    head = make_head(logits, tokens)
+    sizes = _check_lists(logits, log_probs_at, top_k)
+    if support is not None and labels is None:
+        raise ValueError("support renormalises log_prob, so it needs labels, got labels=None")
+    if loss_mask is not None:
+        check_tensor("loss_mask", loss_mask, MASK_DTYPES)
+        loss_mask = loss_mask != 0
+    tokens = count_tokens(logits, labels, ignore_index, loss_mask, sizes=sizes)
+    head, ids = make_head(logits, tokens), None
+    if log_probs_at is not None:
+        ids, tokens = _checked_ids(head, tokens, log_probs_at)
     wanted = Wanted(entropy=bool(entropy), argmax=bool(argmax))
+    whole_term = partial(_whole_term, head, tokens, wanted, ids, int(top_k or 0))
 
+    only_log_prob = not (entropy or sizes)
     if support is None:
-        term = SoftmaxTerm(plan_softmax(head, wanted), tokens.labels, wanted)
-        forecast = None if entropy else Forecast(lambda results, rows: results.log_prob)
-        (whole,) = run(head, tokens, [term], forecast)
-        log_prob = whole.log_prob
-    elif isinstance(support, Support):
-        log_prob, whole = restricted_to_lists(head, tokens, support, wanted)
+        can_stream = only_log_prob and labels is not None
+        forecast = Forecast(lambda results, rows: results.log_prob) if can_stream else None
+        (whole,) = run(head, tokens, [whole_term(1)], forecast)
+        log_prob = None if labels is None else whole.log_prob
     else:
-        log_prob, whole = _restricted_to_mask(head, tokens, support, wanted)
-
-    assert log_prob is not None
-    if support is not None:
+        if isinstance(support, Support):
+            others = None if only_log_prob and not argmax else whole_term
+            among, whole = restricted_to_lists(head, tokens, support, others)
+        else:
+            among, whole = restricted_to_mask(head, tokens, support, whole_term)
         # A label outside its support is -inf whatever the logits are, so it has no gradient.
-        log_prob = log_prob.masked_fill(log_prob == -torch.inf, -torch.inf)
-    others = (
-        None if x is None else x.view(tokens.shape)
-        for x in (whole.logsumexp, whole.entropy, whole.argmax)
-    )
-    return TokenStats(log_prob.view(tokens.shape), *others)
+        log_prob = among.masked_fill(among == -torch.inf, -torch.inf)
+
+    each = log_prob, whole.logsumexp, whole.entropy, whole.argmax if argmax else None
+    shaped = [None if x is None else x.view(tokens.shape) for x in each]
+    return _from_tensors(*shaped, *_listed_results(whole, tokens.shape, ids))
 
 
-def _restricted_to_mask(
-    head: Head, tokens: Tokens, support: Tensor, wanted: Wanted
-) -> tuple[Tensor | None, Results]:
-    shard = head.shard
-    shape, device = (*tokens.shape, shard.width), head.source.device
-    check_tensor("support", support, (torch.bool,), shape=shape, device=device)
-    tokens.require_agreement()
-    unrestricted = ~shard.stack(support[..., : shard.columns].any(-1).reshape(-1)).any(0)
-    mask = BoolMask(support, unrestricted, shard.first_id)
-    restricted = SoftmaxTerm(plan_softmax(head, Wanted(), mask, passes=2), tokens.labels, mask=mask)
-    plain = SoftmaxTerm(plan_softmax(head, wanted, passes=2), tokens.labels, wanted)
-    among, whole = run(head, tokens, [restricted, plain])
-    return among.log_prob, whole
+def _check_lists(logits: Logits, ids: Tensor | None, top_k: int | None) -> dict[str, int]:
+    """The sizes that every rank must share."""
+    sizes = {}
+    if ids is not None:
+        check_tensor("log_probs_at", ids, INTEGERS, device=per_token_input(logits).device)
+        if not ids.dim() or ids.shape[:-1] != token_shape(logits):
+            raise ValueError(
+                f"log_probs_at has shape {tuple(ids.shape)}, expected the labels' shape "
+                f"{token_shape(logits)} and one more dimension"
+            )
+        sizes["the last dimension of log_probs_at"] = ids.shape[-1]
+    if top_k is not None:
+        check_integer("top_k", top_k)
+        check_number("top_k", top_k, 1)
+        sizes["top_k"] = top_k
+    return sizes
+
+
+def _checked_ids(head: Head, tokens: Tokens, given: Tensor) -> tuple[Tensor, Tokens]:
+    vocab_size = head.shard.vocab_size
+    ids = given.long().masked_fill(~tokens.counted.view(*tokens.shape, 1), -1)
+    bad = (ids < -1) | (ids >= vocab_size)
+    tokens.checks.add("log_probs_at", f"must be in [0, {vocab_size}), or -1 as padding", ids, bad)
+    flat = ids.masked_fill(bad, 0).reshape(head.tokens, given.shape[-1]).contiguous()
+    return flat, tokens.spoiled(bad.any(-1).reshape(-1))
+
+
+def _whole_term(
+    head: Head, tokens: Tokens, wanted: Wanted, ids: Tensor | None, top_k: int, passes: int
+) -> GemmTerm:
+    """The pass over the whole vocabulary, as one of so many that share the budget."""
+    if ids is None and not top_k:
+        return SoftmaxTerm(plan_softmax(head, wanted, passes=passes), tokens.labels, wanted)
+    return LogProbsTerm.of(head, tokens.labels, wanted, ids, top_k, passes)
+
+
+def _listed_results(
+    whole: Results, shape: tuple[int, ...], ids: Tensor | None
+) -> list[Tensor | None]:
+    """`log_probs_at`, then the ids and log-probabilities of `top_k`."""
+    if whole.listed is None:
+        return [None, None, None]
+    at, top = (None, whole.listed) if ids is None else (whole.listed, None)
+    if ids is not None and whole.top_ids is not None:
+        at, top = whole.listed[:, : ids.shape[1]], whole.listed[:, ids.shape[1] :]
+    parts = at, whole.top_ids, top
+    return [None if x is None else x.contiguous().view(*shape, x.shape[1]) for x in parts]

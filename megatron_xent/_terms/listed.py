@@ -14,18 +14,22 @@ from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.tables import Results
 
 
+def raw_logits_at(head: Head, block: Block, ids: Tensor) -> Tensor:
+    """Before softcap and temperature, from whichever rank has each id."""
+    if block.shape[1] and ids.numel():
+        raw = head.kernels.listed_logits(block, ids)
+    else:
+        raw = head.scale.new_zeros(ids.shape)
+    return head.shard.start_sum(raw)()  # exact in any order: all but one rank add 0
+
+
 class ListedTerm(NamedTuple):
     """Gives [N, K] logits for `ids`, which don't repeat within a row. An id of -1 gives -inf."""
 
     ids: Tensor
 
     def forward(self, head: Head, block: Block) -> tuple[Results, Tensor | None]:
-        if block.shape[1] and self.ids.numel():
-            raw = head.kernels.listed_logits(block, self.ids)
-        else:
-            raw = head.scale.new_zeros(self.ids.shape)
-        raw = head.shard.start_sum(raw)()  # exact in any order: all but one rank add 0
-        slope = None
+        raw, slope = raw_logits_at(head, block, self.ids), None
         if head.softcap is not None:
             tanh = torch.tanh(raw / head.softcap)
             raw, slope = tanh * head.softcap, 1 - tanh.square()

@@ -9,12 +9,11 @@ from megatron_xent._backward.gradient import Collector, LogitGradient, first_col
 from megatron_xent._call.head import Head
 from megatron_xent._call.masks import MASK_BYTES, Mask
 from megatron_xent._call.plan import Demand, Plan, Scratch, make_plan
-from megatron_xent.kernels.blocks import Block, Rows
+from megatron_xent.kernels.blocks import Block, Rows, Values
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import MIB
 from megatron_xent.kernels.tables import (
-    LN2,
     LOG2E,
     NO_LABEL,
     Coefficient,
@@ -26,28 +25,33 @@ from megatron_xent.kernels.tables import (
 
 # Dense logits gain nothing from large chunks, and their callers are short of memory.
 _DENSE_SCRATCH = 32 * MIB
-_SUMMARY_FIELDS = len(Summary)
+_SUMMARY_FIELDS = int(Summary.BELOW_TOP)
 
 
 def plan_softmax(
-    head: Head, wanted: Wanted, mask: Mask | None = None, rows: int | None = None, passes: int = 1
-) -> Plan:
+    head: Head, wanted: Wanted, mask: Mask | None = None, rows: int | None = None, passes: int = 1,
+    more: Scratch | None = None,
+) -> Plan:  # fmt: skip
+    """`more` is what the caller needs for each chunk besides."""
     tiles = head.kernels.summary_bytes(head.weight, wanted)
     parts = (tiles,) if mask is None else (tiles, MASK_BYTES)
     scratch = Scratch(parts, _DENSE_SCRATCH) if head.weight is None else Scratch(parts)
+    if more is not None:
+        most = _DENSE_SCRATCH if head.weight is None else more.most
+        scratch = Scratch(parts + more.parts, most, more.share)
     # What is kept has the softcap's slope folded in, so G's constant term can't be added to it.
     can_keep = head.precision.defers_scale and not (head.softcap and wanted.total)
     shape = head.tokens if rows is None else rows, head.shard.most_columns
     return make_plan(Demand(*shape, head.budget, scratch, head.slab_itemsize, can_keep, passes))
 
 
-def new_summary(block: Block) -> Tensor:
+def new_summary(block: Block, below_top: bool = False) -> Tensor:
     """A table to be filled, or the finished one of a block that has no columns."""
     rows, columns = block.shape
-    summary = block.scale.new_empty(_SUMMARY_FIELDS, rows, dtype=torch.float64)
+    summary = block.scale.new_empty(_SUMMARY_FIELDS + below_top, rows, dtype=torch.float64)
     if not columns:
         summary.zero_()
-        for field in (Summary.REST, Summary.LABEL, Summary.TOP):
+        for field in (Summary.REST, Summary.LABEL, Summary.TOP, slice(Summary.BELOW_TOP, None)):
             summary[field] = -torch.inf
     return summary
 
@@ -57,6 +61,34 @@ class Slots(NamedTuple):
 
     ids: Tensor
     values: Tensor
+
+    def sizes(self) -> Tensor:
+        return self.values.abs().amax(1)
+
+    def over(self, scale: Tensor) -> "Slots":
+        return Slots(self.ids, _over(self.values, scale))
+
+
+class Replacements(NamedTuple):
+    """Whole gradients of raw logits that are in the softmax, and so in G already.
+
+    Adding their own part to a rounded entry would leave mostly rounding where the two cancel.
+    """
+
+    ids: Tensor  # neither repeats nor labels
+    values: Tensor
+    changes: Tensor  # their own part: what G lacks
+    restarts: Tensor  # rows whose residual is nearly all that of an entry which is replaced
+
+    def sizes(self) -> Tensor:
+        return self.changes.abs().amax(1)
+
+    def over(self, scale: Tensor) -> "Replacements":
+        return self._replace(values=_over(self.values, scale), changes=_over(self.changes, scale))
+
+
+def _over(gradients: Tensor, scale: Tensor) -> Tensor:
+    return (gradients / scale[:, None]).where(scale[:, None] != 0, 0).to(scale.dtype)
 
 
 class SoftmaxTerm(NamedTuple):
@@ -72,14 +104,18 @@ class SoftmaxTerm(NamedTuple):
         mask = None if self.mask is None else self.mask.pick(rows)
         return SoftmaxTerm(plan, self.labels[rows], self.wanted, mask)
 
+    def allocate(self, head: Head, block: Block) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The `Summary` table, the slab, and the slab without its padding."""
+        rows, columns = block.shape
+        kept_columns = min(self.plan.kept_columns, columns)
+        slab = new_slab(head, rows, kept_columns) if kept_columns else None
+        return new_summary(block, self.wanted.below_top), slab, first_columns(slab, kept_columns)
+
     def summarize(
         self, head: Head, block: Block, census: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The part of forward that needs no other rank: the `Summary` table, and the kept slab."""
-        rows, columns = block.shape
-        kept_columns = min(self.plan.kept_columns, columns)
-        slab = new_slab(head, rows, kept_columns) if kept_columns else None
-        summary, kept = new_summary(block), first_columns(slab, kept_columns)
+        (rows, columns), (summary, slab, kept) = block.shape, self.allocate(head, block)
         for chunk in self.plan.chunks(rows, columns):
             part, labels, out, exponentials = block, self.labels, summary, kept
             if chunk.stop - chunk.start < rows:  # views cost the host about as much as launches
@@ -104,7 +140,7 @@ class SoftmaxTerm(NamedTuple):
 
     def backward(
         self, state: SoftmaxRows, upstream: Results, into: Collector, fresh: bool, last: bool,
-        slots: Slots | None = None, factor: Tensor | None = None,
+        slots: Slots | Replacements | None = None, factor: Tensor | None = None,
     ) -> None:  # fmt: skip
         head = into.head
         # Without these two, the gradient is E itself but for one factor and one entry a row.
@@ -118,12 +154,12 @@ class SoftmaxTerm(NamedTuple):
         coefficients = head.kernels.coefficients(
             SoftmaxRows(state.summary, state.softmax, kept if needs_only_labels else None),
             self.labels, head.scale, head.softcap, head.shard.first_id, upstream,
-            None if slots is None else slots.values.abs().amax(1),
+            None if slots is None else slots.sizes(),
             is_plain and head.precision.defers_scale, factor,
         )  # fmt: skip
         scale = coefficients.select(0, Coefficient.SCALE)
         if slots is not None:
-            slots = Slots(slots.ids, (slots.values / scale[:, None]).where(scale[:, None] != 0, 0))
+            slots = slots.over(scale)
         # G from a 16-bit E is rounded twice. Only the row's exact sum shows the first rounding.
         whole_sums = kept is not None and not is_plain and kept.itemsize == 2
         slabs = _GradientSlabs(self, into, coefficients, slots, is_plain, whole_sums)
@@ -146,13 +182,19 @@ class _GradientSlabs(NamedTuple):
     term: SoftmaxTerm
     into: Collector
     coefficients: Tensor
-    slots: Slots | None  # None if only the labels have slots
+    slots: Slots | Replacements | None  # None if only the labels have slots
     is_plain: bool  # G is E but for the slots
     whole_sums: bool  # kernels give each stored row's sum, and the residual is that less the exact
 
     def compute(self, columns: slice, slab: Tensor, add: bool) -> Tensor | None:
         term, head, block = self.term, self.into.head, self.into.block().columns(columns)
         residual = None if head.weight is None else torch.empty_like(head.scale)
+        slots = self.slots
+        if add and isinstance(slots, Replacements):  # what is there already must stay
+            there = Values(slab, block.scale, None, block.first_id)
+            slots = slots._replace(
+                values=slots.values + head.kernels.listed_logits(there, slots.ids)
+            )
         for chunk in term.plan.chunks(*block.shape):
             part = block.rows(chunk)
             head.kernels.softmax_gradient(
@@ -160,7 +202,7 @@ class _GradientSlabs(NamedTuple):
                 self.coefficients[:, chunk], self.is_plain, slab[chunk], add,
                 None if residual is None else residual[chunk], self.whole_sums,
             )  # fmt: skip
-        self._add_slots(slab, block.first_id, residual)
+        self._fill(slots, slab, block.first_id, residual)
         return residual
 
     def finish_kept(self, state: SoftmaxRows, slab: Tensor, residual: Tensor) -> None:
@@ -173,16 +215,23 @@ class _GradientSlabs(NamedTuple):
                 )
         if self.whole_sums:
             residual -= self._exact_sums(state)
-        self._add_slots(slab, head.shard.first_id, residual)
+        self._fill(self.slots, slab, head.shard.first_id, residual)
 
-    def _add_slots(self, slab: Tensor, first_id: int, residual: Tensor | None) -> None:
-        own = self.term.labels[:, None], self.coefficients[Coefficient.SLOT, :, None]
-        self.into.head.kernels.add_slots(slab, first_id, *(self.slots or own), residual)
+    def _fill(
+        self, slots: Slots | Replacements | None, slab: Tensor, first_id: int,
+        residual: Tensor | None,
+    ) -> None:  # fmt: skip
+        kernels = self.into.head.kernels
+        if isinstance(slots, Replacements):
+            kernels.replace_slots(slab, first_id, *slots, residual)
+        if not isinstance(slots, Slots):
+            slots = Slots(self.term.labels[:, None], self.coefficients[Coefficient.SLOT, :, None])
+        kernels.add_slots(slab, first_id, *slots, residual)
 
     def _exact_sums(self, state: SoftmaxRows) -> Tensor:
         """Of G over all of this rank's columns but the label's, from forward's statistics."""
         own, shard, coefficients = state.summary, self.into.head.shard, self.coefficients
-        mass = (own[Summary.REST] - LN2 * own[Summary.BASE]).exp()
+        mass = (own[Summary.REST] - own[Summary.BASE]).exp()
         depth = LOG2E * (own[Summary.GAP] + state.softmax[Softmax.TOP] - own[Summary.TOP])
         sums = times(mass, coefficients[Coefficient.LINEAR] - coefficients[Coefficient.LOG] * depth)
         if self.term.wanted.total:

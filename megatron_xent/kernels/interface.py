@@ -68,7 +68,8 @@ class Kernels(Protocol):
         """Fill the `Summary` table `out`, over the columns that `bits` allows.
 
         `exponentials` receives the first columns of E times the softcap's slope, with 0 at the
-        label and in rows that are not finite. `values` receives a product's raw logits instead.
+        label and in rows that are not finite. `values` receives a product's raw logits; with
+        `wanted.below_top`, its rows must have room for whole steps of SLAB_STEP columns.
         If a product's `census` says SKIPS, nothing is computed. The host does not wait to see.
         """
 
@@ -113,6 +114,16 @@ class Kernels(Protocol):
     ) -> None:
         """Add `values` [N, K] at the `ids` within the slab, and their rounding to `residual`."""
 
+    def replace_slots(
+        self, slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor,
+        restarts: Tensor, residual: Tensor | None,
+    ) -> None:  # fmt: skip
+        """Write `values` [N, K] at the `ids` within the slab, which don't repeat in a row.
+
+        They exceed the exact entries that they replace by `changes`. `residual` follows, except in
+        the rows that `restarts` marks: there it becomes the rounding of these values alone.
+        """
+
     def scale_rows(
         self, source: Tensor, scale: Tensor, out: Tensor, correction: Correction | None = None,
         second: tuple[Tensor, Tensor] | None = None,
@@ -134,6 +145,16 @@ class Kernels(Protocol):
 
     def listed_logits(self, block: Block, ids: Tensor) -> Tensor:
         """Raw logits at [N, K] ids, and 0 for ids outside the block."""
+
+    def finished_logits(self, block: Block, raw: Tensor) -> Tensor:
+        """[N, K] raw logits after softcap and temperature: in fp64, as a `Summary` has them."""
+
+    def ranking_bytes(self, columns: int, count: int) -> int:
+        """The scratch that `largest_logits` needs for one row."""
+
+    def largest_logits(self, block: Values, logits: Tensor, ids: Tensor) -> None:
+        """Fill [N, K] with each row's K largest raw logits and their ids. The block has K columns
+        or more. NaN is the largest. Among equals, the lowest ids are taken and come first."""
 
     def listed_hidden_gradient(
         self, weight: Tensor, first_id: int, ids: Tensor, values: Tensor

@@ -47,6 +47,7 @@ class Wanted(NamedTuple):
     total: bool = False
     shard_max: bool = False  # needs `argmax`
     loss: bool = False  # in place of `log_prob`
+    below_top: bool = False
 
 
 class Results(NamedTuple):
@@ -60,7 +61,8 @@ class Results(NamedTuple):
     argmax: Tensor | None = None
     shard_max: Tensor | None = None  # this rank's largest logit
     shard_argmax: Tensor | None = None  # and its column
-    listed: Tensor | None = None  # [N, K] logits
+    listed: Tensor | None = None  # [N, K] logits or log-probabilities
+    top_ids: Tensor | None = None
     divergence: Tensor | None = None
     label_loss: Tensor | None = None
 
@@ -74,8 +76,9 @@ class Summary(IntEnum):
     GAP = 3  # the mean of TOP - z under the softmax of the rest
     ARGMAX = 4  # the lowest id whose logit is TOP
     TOTAL = 5  # the sum of all logits
-    BASE = 6  # the row's exponentials are E = 2 ** (z * log2(e) - BASE)
+    BASE = 6  # the row's exponentials are E = exp(z - BASE)
     RESIDUAL = 7  # what rounding added to the sum of the kept E
+    BELOW_TOP = 8  # logsumexp of the rest's logits under TOP. A table has this row only if wanted
 
 
 class Softmax(IntEnum):
@@ -100,7 +103,7 @@ class Coefficient(IntEnum):
     LOG = 3
     CONSTANT = 4
     TOP = 5
-    BASE = 6
+    BASE = 6  # in the form that the back end subtracts it
     RESIDUAL = 7  # of a kept slab, once its slots are filled
 
 

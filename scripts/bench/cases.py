@@ -195,6 +195,54 @@ def rl_forward(shape: Shape) -> list[Contender]:
     ]
 
 
+def log_probs_at(shape: Shape) -> list[Contender]:
+    """Log-probs at 64 or 1024 random ids a token, and at its own top 64, with gradients."""
+    inputs = Inputs.random(shape)
+    ids = torch.randint(shape.vocab, (shape.tokens, 1024), device=inputs.labels.device)
+    shares, few = torch.rand(ids.shape, device=ids.device), ids[:, :64].contiguous()
+
+    def mixed(log_probs: torch.Tensor) -> torch.Tensor:
+        return (log_probs * shares[:, : log_probs.shape[1]]).mean()
+
+    def listed(ids: torch.Tensor) -> torch.Tensor:
+        return mixed(mx.token_stats(_logits(inputs), None, log_probs_at=ids).log_probs_at)
+
+    def top() -> torch.Tensor:
+        return mixed(mx.token_stats(_logits(inputs), None, top_k=64).top_k.log_probs)
+
+    def unfused() -> torch.Tensor:
+        return mixed(peers.pytorch_log_probs(inputs).gather(1, few))
+
+    return [
+        Contender("floor", inputs.floor),
+        _ours("64 ids", inputs, partial(listed, few)),
+        _ours("1024 ids", inputs, partial(listed, ids)),
+        _ours("own top 64", inputs, top),
+        replace(_ours("PyTorch, 64 ids", inputs, unfused), is_peer=True),
+    ]
+
+
+def top_k(shape: Shape) -> list[Contender]:
+    """The 64 or 1024 likeliest ids and their log-probs, without gradients."""
+    inputs = Inputs.random(shape)
+
+    @torch.no_grad()
+    def fused(count: int) -> None:
+        mx.token_stats(_logits(inputs), None, top_k=count)
+
+    @torch.no_grad()
+    def unfused(count: int) -> None:
+        peers.pytorch_log_probs(inputs).topk(count)
+
+    return [
+        Contender("one GEMM", partial(inputs.floor, forward_only=True)),
+        Contender("top 64", lambda: partial(fused, 64)),
+        Contender("top 1024", lambda: partial(fused, 1024)),
+        Contender("PyTorch, top 64", lambda: partial(unfused, 64), is_peer=True),
+        Contender("PyTorch, top 1024", lambda: partial(unfused, 1024), is_peer=True),
+    ]
+
+
 def dense(shape: Shape) -> list[Contender]:
     """Log-probs of given logits: two reads and a write, the bytes of one and a half copies."""
     labels = Inputs.random(shape).labels
@@ -251,4 +299,5 @@ def distillation(shape: Shape) -> list[Contender]:
 
 
 _CROSS_ENTROPY = cross_entropy, graph, host, held_sms, options, long, masked, frozen
-CASES = {case.__name__: case for case in (*_CROSS_ENTROPY, rl, rl_forward, dense, distillation)}
+_OTHERS = rl, rl_forward, log_probs_at, top_k, dense, distillation
+CASES = {case.__name__: case for case in (*_CROSS_ENTROPY, *_OTHERS)}

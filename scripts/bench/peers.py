@@ -73,6 +73,10 @@ def pytorch(inputs: Inputs, reduction: str) -> Tensor:
     return pytorch_unfused(inputs, reduction)
 
 
+def pytorch_log_probs(inputs: Inputs) -> Tensor:
+    return (inputs.hidden @ inputs.weight.T).log_softmax(1, dtype=torch.float32)
+
+
 def pytorch_unfused(inputs: Inputs, reduction: str) -> Tensor:
     logits = F.linear(inputs.hidden, inputs.weight).float()
     return F.cross_entropy(logits, inputs.labels, reduction=reduction)

@@ -40,7 +40,7 @@ def test_without_gluons_features_the_general_kernel_takes_over(triton_device, mo
 
 def test_an_error_after_the_build_is_raised(triton_device, monkeypatch):
     def general(block, tile, labels, *rest):
-        summarize_product(block, tile, labels, None, *rest)
+        summarize_product(block, tile, labels, None, *rest, quick_cap=False)
 
     hopper = mock.Mock(summarize_on_hopper=general)
     monkeypatch.setattr(forward, "hopper", hopper, raising=False)

@@ -25,6 +25,9 @@ def results(problem, loss="log_prob", **options):
     logits = mx.LinearLogits(*problem.inputs[:2], bias=problem.bias, **options)
     if loss == "smoothed":
         values = (mx.cross_entropy(logits, problem.labels, label_smoothing=0.1, reduction="none"),)
+    elif loss == "top_k":
+        stats = mx.token_stats(logits, problem.labels, entropy=True, top_k=8)
+        values = stats.entropy, stats.top_k.log_probs.sum(1), stats.top_k.ids
     else:
         wanted = loss == "entropy"
         stats = mx.token_stats(logits, problem.labels, entropy=wanted, argmax=wanted)
@@ -41,7 +44,7 @@ def assert_same_bits(monkeypatch, run):
     torch.testing.assert_close(specialised, run(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("loss", ["log_prob", "entropy"])
+@pytest.mark.parametrize("loss", ["log_prob", "entropy", "top_k"])
 @pytest.mark.parametrize("hidden_size", [64, 208, 1024, 1032, 2048])
 @pytest.mark.parametrize(("tokens", "vocab"), [(1, 8), (2100, 9001)])
 def test_matches_the_general_kernel(monkeypatch, tokens, vocab, hidden_size, loss):
@@ -49,7 +52,7 @@ def test_matches_the_general_kernel(monkeypatch, tokens, vocab, hidden_size, los
     assert_same_bits(monkeypatch, lambda: results(problem, loss))
 
 
-@pytest.mark.parametrize("loss", ["log_prob", "entropy", "smoothed"])
+@pytest.mark.parametrize("loss", ["log_prob", "entropy", "smoothed", "top_k"])
 @pytest.mark.parametrize(
     ("bias", "softcap"), [(True, None), (False, 2.0), (False, 30.0), (True, 30.0), (False, 1e4)]
 )

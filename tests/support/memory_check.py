@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 # A slab's rows are padded, so that pointers can address whole groups of so many columns.
 _COLUMN_GROUP = 16
-_SLAB_ARGUMENTS = "out", "exponentials"
+_SLAB_ARGUMENTS = "out", "exponentials", "values"
 
 
 class OutOfBounds(Exception):
@@ -73,7 +73,8 @@ def check_accesses(patch):
     def recording_launch(self, *args, **kwargs):
         named = dict(zip(self.arg_names, args, strict=False)) | kwargs
         tensors = _tensors_in(tuple(named.values()))
-        if isinstance(named.get("bounds"), tuple) or self.fn.__name__ == "_merge":
+        has_bounds = any(isinstance(named.get(it), tuple) for it in ("bounds", "values_bounds"))
+        if has_bounds or self.fn.__name__ == "_merge":
             slabs = _tensors_in(tuple(map(named.get, _SLAB_ARGUMENTS)))
             tensors += (_with_row_padding(it) for it in slabs if it.dtype != torch.float64)
         views[:], kernels[:] = map(_View, tensors), [self.fn.__name__]

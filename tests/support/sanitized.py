@@ -33,6 +33,8 @@ def rare_cases():
     student, options = Model("linear", BF16, 531, 72), {"entropy": True, "argmax": True}
     stats = Case(0, "token_stats", (13,), 523, student, options=options)
     yield from (replace(stats, support=support) for support in ("short lists", "lists", "mask"))
+    listing = replace(stats, listed_ids=9, options=options | {"top_k": 17})
+    yield from (listing, replace(listing, student=replace(student, form="dense")))
     mixed = {"reduction": "sum", "kind": "jsd", "beta": 0.5, "label_weight": 0.3}
     yield replace(stats, loss="distillation", options=mixed, teacher=Model("top_k", FP32, 531))
     for seed, hidden_size in enumerate([72, 328] * 2):

@@ -28,6 +28,11 @@ def _stats(logits, labels=LABELS, **options):
     return (stats.log_prob if stats.entropy is None else stats.log_prob + stats.entropy).sum()
 
 
+def _listed(logits, **options):
+    stats = mx.token_stats(logits, LABELS, **options)
+    return (stats.log_probs_at if stats.top_k is None else stats.top_k.log_probs).sum()
+
+
 def _smoothed_with_argmax(logits):
     """Only a Megatron model that logs its accuracy asks for both."""
     tokens = count_tokens(logits, LABELS, -100, None)
@@ -45,6 +50,9 @@ LOSSES = {
     "entropy": partial(_stats, entropy=True),
     "argmax": partial(_stats, argmax=True),
     "entropy, argmax": partial(_stats, entropy=True, argmax=True),
+    "log-probs at ids": partial(_listed, log_probs_at=_TOP_K.ids),
+    "top k": partial(_listed, top_k=4),
+    "top k, entropy": partial(_listed, top_k=4, entropy=True),
     "smoothing": partial(mx.cross_entropy, labels=LABELS, label_smoothing=0.1),
     "smoothing, argmax": _smoothed_with_argmax,
     "mask": partial(_stats, support=_ALL),
@@ -76,7 +84,7 @@ def every_kernel():
     for name in ("log-probs", "smoothing"):
         _run(LOSSES[name], linear(**TIGHT))
         yield f"{name}, recompute"
-    for name in ("mask", "top-k teacher", "linear teacher"):
+    for name in ("mask", "top k", "top-k teacher", "linear teacher"):
         _run(LOSSES[name], linear())
         yield f"{name}, keep"
     _run(LOSSES["entropy, argmax"], linear(bias=True, softcap=30.0))

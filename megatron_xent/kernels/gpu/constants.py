@@ -36,5 +36,3 @@ LOG2_OF_ZERO = tl.constexpr(divergences.LOG_OF_ZERO * tables.LOG2E)
 
 # Stands for -inf where it will be multiplied by a probability of 0.
 FLOOR = tl.constexpr(-1e30)
-# An exponent below this counts as -inf. Callers mask with such values, too coarse to subtract.
-EMPTY = tl.constexpr(-(2.0**28))

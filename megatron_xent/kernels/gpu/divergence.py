@@ -22,11 +22,17 @@ from megatron_xent.kernels.sizes import ceil_div
 
 
 @triton.jit
+def _floor(scale: tl.tensor) -> tl.tensor:
+    """Stands for a logit of -inf, and stays finite at a low temperature."""
+    return FLOOR / tl.maximum(scale, 1.0)
+
+
+@triton.jit
 def _log_probs(
     raw: tl.tensor, softcap: tl.tensor, inside: tl.tensor, scale: tl.tensor, logsumexp: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Capped logits, and log-probabilities that are finite unless the whole row is not."""
-    z = tl.where(inside, tl.maximum(capped(raw, softcap), FLOOR), FLOOR)
+    z = tl.where(inside, tl.maximum(capped(raw, softcap), _floor(scale)), _floor(scale))
     # In two parts, because logits may have a common offset far larger than their differences.
     shift = logsumexp.to(tl.float64) * LOG2E
     high = shift.to(tl.float32)
@@ -51,11 +57,12 @@ def _divergence(
         tl.load(student_scales + row),
         tl.load(match + MATCH.STUDENT_LOGSUMEXP * stride),
     )
+    teacher_scale = tl.load(teacher_scales + row)
     teacher_z, log_t = _log_probs(
         load_values(teacher, teacher_order, row, columns, V, PROBABILITIES),
         teacher.softcap,
         columns < V,
-        tl.load(teacher_scales + row),
+        teacher_scale,
         tl.load(match + MATCH.TEACHER_LOGSUMEXP * stride),
     )
     p, t = tl.exp2(log_p), tl.exp2(log_t)
@@ -66,7 +73,7 @@ def _divergence(
     elif KIND == KINDS.FORWARD_KL:
         terms = t * (log_t - log_p) * LN2 + (p - t)
     elif KIND == KINDS.REVERSE_KL:
-        ratio = (log_p - tl.where(teacher_z == FLOOR, LOG2_OF_ZERO, log_t)) * LN2
+        ratio = (log_p - tl.where(teacher_z == _floor(teacher_scale), LOG2_OF_ZERO, log_t)) * LN2
         terms = p * ratio + (t - p)
     else:
         # Against the larger of the two, so that the mixture's log never cancels or underflows.

@@ -8,6 +8,7 @@ from torch import Tensor
 from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.constants import COEFFICIENT, LOG2E
+from megatron_xent.kernels.gpu.exponents import factor_near
 from megatron_xent.kernels.gpu.gemm import (
     NO_TILE,
     Linear,
@@ -71,7 +72,7 @@ def _from_logits(
 ) -> tl.tensor:  # fmt: skip
     to_log2 = tl.load(scales + rows, rows < N, other=1.0) * LOG2E
     base = _field(table, stride, COEFFICIENT.BASE, rows, N)
-    exponents = tl.fma(z, to_log2[:, None], -base[:, None])
+    exponents = tl.fma(z, factor_near(base, to_log2)[:, None], -base[:, None])
     gradient = _from_powers(tl.exp2(exponents), exponents, table, stride, rows, N, TOLERANCE)
     return times_slope(gradient, z, softcap)
 

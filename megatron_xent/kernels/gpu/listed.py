@@ -4,12 +4,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Block, Values
+from megatron_xent.kernels.blocks import Block, Product, Values
+from megatron_xent.kernels.gpu.constants import LOG2E
+from megatron_xent.kernels.gpu.exponents import in_nats
 from megatron_xent.kernels.gpu.gemm import aligned_rows
-from megatron_xent.kernels.gpu.jit import kernel
+from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
+from megatron_xent.kernels.gpu.logit_tiles import row_and_start
+from megatron_xent.kernels.gpu.softcap import capped, caps_quickly
 from megatron_xent.kernels.sizes import ceil_div
 
-_IDS, _DEPTH = 8, 512
+_IDS, _DEPTH, _FINISHED = 8, 512, 128
 _TOKENS, _WEIGHT_DEPTH = 4, 1024
 
 
@@ -47,6 +51,26 @@ def listed_logits(block: Block, ids: Tensor) -> Tensor:
     _listed_logits(
         len(ids) * ceil_div(ids.shape[1], _IDS), hidden, hidden.stride(0), weight, weight.stride(),
         block.bias, block.first_id, ids, out, *weight.shape, ids.shape[1], _IDS, _DEPTH,
+    )  # fmt: skip
+    return out
+
+
+@kernel(**SAME_BITS)
+def _finished_logits(
+    raw: tl.tensor, scales: tl.tensor, softcap: tl.tensor, out: tl.tensor, K: tl.tensor,
+    QUICK_CAP: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, start = row_and_start(K, BK)
+    places = start + tl.arange(0, BK)
+    z = capped(tl.load(raw + row * K + places, places < K, other=0.0), softcap, QUICK_CAP)
+    tl.store(out + row * K + places, in_nats(z, tl.load(scales + row) * LOG2E), places < K)
+
+
+def finished_logits(block: Block, raw: Tensor) -> Tensor:
+    (rows, count), out = raw.shape, torch.empty_like(raw, dtype=torch.float64)
+    _finished_logits(
+        rows * ceil_div(count, _FINISHED), raw, block.scale, block.softcap, out, count,
+        isinstance(block, Product) and caps_quickly(block), _FINISHED,
     )  # fmt: skip
     return out
 

@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_xent.kernels.blocks import Block, Product
-from megatron_xent.kernels.gpu.constants import EMPTY, INF, LN2, LOG2E, SUMMARY
+from megatron_xent.kernels.gpu.constants import INF, LN2, LOG2E, SUMMARY
+from megatron_xent.kernels.gpu.exponents import in_nats, is_far
 from megatron_xent.kernels.gpu.forward.tile_statistics import TILE, base_of, plane, rows_to_compute
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import label_columns
@@ -26,7 +27,7 @@ def _rescale_row(
     for start in range(0, tl.cdiv(kept_columns, BN), BT):
         tiles = start + tl.arange(0, BT)
         top = tl.load(tops + tiles.to(tl.int64) * N, tiles * BN < kept_columns, other=0.0)
-        factor = tl.exp2(tl.minimum(base_of(top * to_log2, anchor) - base, 0.0))
+        factor = tl.exp2(tl.minimum(base_of(top, to_log2, anchor) - base, 0.0))
         columns = tiles[:, None] * BN + tl.arange(0, BN)[None, :]
         stale = (columns < columns_end) & (((factor != 1) & (top > -INF)) | ~is_finite)[:, None]
         powers = tl.load(exponentials + columns, stale, other=0.0).to(tl.float32) * factor[:, None]
@@ -58,16 +59,16 @@ def _merge(
         at, present = tiles.to(tl.int64) * N + rows[None, :], (tiles < count) & inside[None, :]
         highest = tl.maximum(highest, tl.load(tops + at, present, other=-INF))
     top = tl.max(highest, 0)
-    base = base_of(top * to_log2, anchor)
+    base = base_of(top, to_log2, anchor)
 
     mass, residual = tl.zeros((BT, BM), tl.float32), tl.zeros((BT, BM), tl.float32)
     gap, total = tl.zeros((BT, BM), tl.float32), tl.zeros((BT, BM), tl.float32)
-    argmax = tl.zeros((BT, BM), tl.int32) + V
+    argmax, under = tl.zeros((BT, BM), tl.int32) + V, tl.zeros((BT, BM), tl.float32)
     for start in range(0, count, BT):
         tiles = start + tl.arange(0, BT)[:, None]
         at, present = tiles.to(tl.int64) * N + rows[None, :], (tiles < count) & inside[None, :]
         tile_top = tl.load(tops + at, present, other=-INF)
-        tile_base = base_of(tile_top * to_log2[None, :], anchor[None, :])
+        tile_base = base_of(tile_top, to_log2[None, :], anchor[None, :])
         factor = tl.exp2(tl.minimum(tile_base - base[None, :], 0.0))
         tile_mass = tl.load(sums + at, present, other=0.0) * factor
         mass += tile_mass
@@ -86,23 +87,31 @@ def _merge(
         if FIELDS & TILE.TOTAL:
             totals = plane(table, FIELDS, TILE.TOTAL, count, N)
             total += tl.load(totals + at, present, other=0.0)
+        if FIELDS & TILE.BELOW_TOP:
+            unders = plane(table, FIELDS, TILE.BELOW_TOP, count, N)
+            has_top = present & (tile_top == top[None, :])
+            under += tl.where(has_top, tl.load(unders + at, has_top, other=0.0) * factor, tile_mass)
 
-    # The label's logit gets exactly the factor that the exponentials got.
     scale, rest = to_log2.to(tl.float64) * LN2, tl.sum(mass, 0).to(tl.float64)
     has_label = label_columns(labels, rows, N, first_id, V) >= 0
-    label = tl.load(table + N + rows, has_label, other=-INF).to(tl.float64) * scale
+    label = tl.load(table + N + rows, has_label, other=-INF)
+    log_top = top.to(tl.float64) * scale
+    log_base = tl.where(is_far(base), log_top, base.to(tl.float64) * LN2)
     out += rows
     stride = out_stride.to(tl.int64)
-    log_rest = base.to(tl.float64) * LN2 + tl.log(rest)
+    log_rest = log_base + tl.log(rest)
     tl.store(out + SUMMARY.REST * stride, log_rest, inside)
-    tl.store(out + SUMMARY.LABEL * stride, tl.where(label * LOG2E <= EMPTY, -INF, label), inside)
-    tl.store(out + SUMMARY.TOP * stride, top.to(tl.float64) * scale, inside)
+    tl.store(out + SUMMARY.LABEL * stride, in_nats(label, to_log2), inside)
+    tl.store(out + SUMMARY.TOP * stride, log_top, inside)
     mean_gap = tl.where(rest > 0, tl.sum(gap, 0).to(tl.float64) * scale / rest, 0.0)
     tl.store(out + SUMMARY.GAP * stride, mean_gap, inside)
     tl.store(out + SUMMARY.ARGMAX * stride, (tl.min(argmax, 0) + first_id).to(tl.float64), inside)
     tl.store(out + SUMMARY.TOTAL * stride, tl.sum(total, 0).to(tl.float64) * scale, inside)
-    tl.store(out + SUMMARY.BASE * stride, base.to(tl.float64), inside)
+    tl.store(out + SUMMARY.BASE * stride, log_base, inside)
     tl.store(out + SUMMARY.RESIDUAL * stride, tl.sum(residual, 0).to(tl.float64), inside)
+    if FIELDS & TILE.BELOW_TOP:
+        log_under = log_base + tl.log(tl.sum(under, 0).to(tl.float64))
+        tl.store(out + SUMMARY.BELOW_TOP * stride, log_under, inside)
 
     if exponentials is not None:
         # Only the rare rows that left their anchor, or are not finite.

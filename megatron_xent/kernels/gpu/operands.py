@@ -10,7 +10,7 @@ from megatron_xent.kernels.interface import Correction
 from megatron_xent.kernels.sizes import ceil_div
 
 _ROWS, _DEPTH = 4, 1024
-_SLOT_ROWS, _SLOTS = 16, 16
+_SLOT_ROWS, _SLOTS, _REPLACED_SLOTS = 16, 16, 64
 
 
 def slab_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -48,6 +48,39 @@ def add_slots(
     _add_slots(
         ceil_div(len(slab), _SLOT_ROWS), slab, slab.stride(0), first_id, ids.contiguous(),
         values.contiguous(), residual, *slab.shape, ids.shape[1], _SLOT_ROWS, _SLOTS,
+    )  # fmt: skip
+
+
+@kernel()
+def _replace_slots(
+    slab: tl.tensor, row_stride: tl.tensor, first_id: tl.tensor, ids: tl.tensor, values: tl.tensor,
+    changes: tl.tensor, restarts: tl.tensor, residuals: tl.tensor, V: tl.tensor, K: tl.tensor,
+    BK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    restart, errors = tl.load(restarts + row), tl.zeros((BK,), tl.float32)
+    for start in range(0, K, BK):
+        places = start + tl.arange(0, BK)
+        columns = tl.load(ids + row * K + places, places < K, other=-1) - first_id
+        inside = (columns >= 0) & (columns < V)
+        at, exact = slab + row * row_stride + columns, tl.load(values + row * K + places, inside)
+        expected = tl.load(at, inside).to(tl.float32) + tl.load(changes + row * K + places, inside)
+        rounded = exact.to(slab.dtype.element_ty)
+        tl.store(at, rounded, inside)
+        errors += tl.where(inside, rounded.to(tl.float32) - tl.where(restart, exact, expected), 0.0)
+    if residuals is not None:
+        before = tl.where(restart, 0.0, tl.load(residuals + row))
+        tl.debug_barrier()  # all threads read the residual, and one writes it
+        tl.store(residuals + row, before + tl.sum(errors))
+
+
+def replace_slots(
+    slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor, restarts: Tensor,
+    residual: Tensor | None,
+) -> None:  # fmt: skip
+    _replace_slots(
+        len(slab), slab, slab.stride(0), first_id, ids, values, changes, restarts, residual,
+        slab.shape[1], ids.shape[1], _REPLACED_SLOTS, num_warps=1,
     )  # fmt: skip
 
 

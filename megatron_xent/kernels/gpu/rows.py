@@ -16,6 +16,7 @@ from megatron_xent.kernels.gpu.constants import (
     SOFTMAX,
     SUMMARY,
 )
+from megatron_xent.kernels.gpu.exponents import factor_near, is_far
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import ceil_div
@@ -123,6 +124,14 @@ def _optional(vector: tl.tensor, rows: tl.tensor) -> tl.tensor:
     return loaded
 
 
+@triton.jit
+def _base_in_log2(base: tl.tensor, to_log2: tl.tensor) -> tl.tensor:
+    """The very number that forward subtracted. A far base is the row's top."""
+    exponent = tl.floor(base * LOG2E + 0.5).to(tl.float32)
+    top = (base * LOG2E / to_log2.to(tl.float64)).to(tl.float32)
+    return tl.where(is_far(exponent), top * factor_near(exponent, to_log2), exponent)
+
+
 @kernel()
 def _coefficients(
     summary: tl.tensor, softmax: tl.tensor, labels: tl.tensor, scales: tl.tensor,
@@ -162,11 +171,11 @@ def _coefficients(
 
     base = tl.load(summary + SUMMARY.BASE * N + rows)
     own_rest = tl.load(summary + SUMMARY.REST * N + rows)
-    unit = tl.where(own_rest == -INF, 0.0, tl.exp(base * LN2 - logsumexp)) * scale
+    unit = tl.where(own_rest == -INF, 0.0, tl.exp(base - logsumexp)) * scale
     row_scale, linear = tl.full((BM,), 1.0, tl.float64), on_p * unit
     if DEFERS_SCALE:
         # The factor on p can be 0 while the label's gradient is not, and the slot divides by it.
-        mass = tl.maximum(tl.exp(own_rest - base * LN2), 2.0**-32)
+        mass = tl.maximum(tl.exp(own_rest - base), 2.0**-32)
         least = tl.maximum(tl.abs(slot), largest) / (mass * SLOT_RANGE)
         row_scale, linear = tl.where(tl.abs(linear) < least, least, linear), row_scale
     rounded_scale = tl.where(is_live, row_scale, 0.0).to(tl.float32)
@@ -184,8 +193,8 @@ def _coefficients(
     tl.store(table + COEFFICIENT.LINEAR * N, linear)
     tl.store(table + COEFFICIENT.LOG * N, -of_entropy * LN2 * unit)
     tl.store(table + COEFFICIENT.CONSTANT * N, of_total * scale)
-    tl.store(table + COEFFICIENT.TOP * N, top * LOG2E - base)
-    tl.store(table + COEFFICIENT.BASE * N, base)
+    tl.store(table + COEFFICIENT.TOP * N, (top - base) * LOG2E)
+    tl.store(table + COEFFICIENT.BASE * N, _base_in_log2(base, scale.to(tl.float32) * LOG2E))
     tl.store(table + COEFFICIENT.RESIDUAL * N, residual)
 
 

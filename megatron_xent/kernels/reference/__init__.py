@@ -4,12 +4,19 @@
 from megatron_xent.kernels.reference.divergence import divergence
 from megatron_xent.kernels.reference.inputs import read_labels
 from megatron_xent.kernels.reference.listed import (
+    finished_logits,
     listed_hidden_gradient,
     listed_logits,
     listed_weight_gradient,
 )
 from megatron_xent.kernels.reference.masks import mark_bits, pack_bits
-from megatron_xent.kernels.reference.operands import add_slots, scale_rows, slab_dtype
+from megatron_xent.kernels.reference.operands import (
+    add_slots,
+    replace_slots,
+    scale_rows,
+    slab_dtype,
+)
+from megatron_xent.kernels.reference.ranking import largest_logits, ranking_bytes
 from megatron_xent.kernels.reference.rows import coefficients, combine, weighted_sum
 from megatron_xent.kernels.reference.softmax import (
     describe_forward,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent.kernels.blocks import Block, Values, within
+from megatron_xent.kernels.reference.tiles import capped_logits
 from megatron_xent.kernels.sizes import spans
 
 _ENTRIES = 4096  # bounds the gathered rows
@@ -20,6 +21,10 @@ def listed_logits(block: Block, ids: Tensor) -> Tensor:
         raw = (block.hidden[rows].to(out.dtype) * block.weight[columns]).contiguous().sum(1)
         out[rows, places] = raw if block.bias is None else raw + block.bias[columns]
     return out
+
+
+def finished_logits(block: Block, raw: Tensor) -> Tensor:
+    return capped_logits(block, slice(None), raw)[0].double()
 
 
 def listed_hidden_gradient(weight: Tensor, first_id: int, ids: Tensor, values: Tensor) -> Tensor:

@@ -20,6 +20,15 @@ def add_slots(
     slab[at] = (slab[at] + values[rows, places]).to(slab.dtype)
 
 
+def replace_slots(
+    slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor, restarts: Tensor,
+    residual: Tensor | None,
+) -> None:  # fmt: skip
+    columns = ids - first_id
+    rows, places = ((columns >= 0) & (columns < slab.shape[1])).nonzero(as_tuple=True)
+    slab[rows, columns[rows, places]] = values[rows, places].to(slab.dtype)
+
+
 def scale_rows(
     source: Tensor, scale: Tensor, out: Tensor, correction: Correction | None = None,
     second: tuple[Tensor, Tensor] | None = None,

@@ -83,16 +83,14 @@ def coefficients(
     slot = slot.where(labels >= 0, 0)
 
     base = summary[Summary.BASE]
-    unit = (base * LN2 - logsumexp).exp().masked_fill(
-        summary[Summary.REST] == -torch.inf, 0
-    ) * scale
+    unit = (base - logsumexp).exp().masked_fill(summary[Summary.REST] == -torch.inf, 0) * scale
     linear = (of_logsumexp - of_log_prob - of_entropy * gap) * unit
     row_scale, largest = torch.ones_like(linear), slot.abs()
     if largest_slot is not None:
         is_live, largest = is_live | (largest_slot != 0), largest.maximum(largest_slot)
     if defers_scale:
         # The factor on p can be 0 while the label's gradient is not, and the slot divides by it.
-        mass = (summary[Summary.REST] - base * LN2).exp().nan_to_num(0).clamp(min=2.0**-32)
+        mass = (summary[Summary.REST] - base).exp().nan_to_num(0).clamp(min=2.0**-32)
         # A raised scale overstates the other entries. That must stay below fp64's rounding too.
         least = largest / (mass * SLOT_RANGE ** (2 if scale.dtype == torch.float64 else 1))
         row_scale, linear = least.where(linear.abs() < least, linear), row_scale
@@ -104,7 +102,7 @@ def coefficients(
     table[Coefficient.LINEAR] = linear
     table[Coefficient.LOG] = -of_entropy * LN2 * unit
     table[Coefficient.CONSTANT] = of_total * scale
-    table[Coefficient.TOP] = softmax[Softmax.TOP] * LOG2E - base
+    table[Coefficient.TOP] = (softmax[Softmax.TOP] - base) * LOG2E
     table[Coefficient.BASE] = base
     table[Coefficient.RESIDUAL] = 0
     if kept is not None:

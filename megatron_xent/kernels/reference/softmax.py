@@ -16,7 +16,6 @@ from megatron_xent.kernels.reference.tiles import (
 )
 from megatron_xent.kernels.sizes import spans
 from megatron_xent.kernels.tables import (
-    LN2,
     LOG2E,
     TOP_TOLERANCE,
     Census,
@@ -43,6 +42,7 @@ def summarize(
     for rows in spans(block.shape[0], TILE_ROWS):
         table = out[:, rows].zero_()
         table[[Summary.REST, Summary.LABEL, Summary.TOP]] = -torch.inf
+        table[Summary.BELOW_TOP :] = -torch.inf
         tops = []
         for columns in spans(block.shape[1], TILE_COLUMNS):
             raw = raw_logits(block, rows, columns)
@@ -64,9 +64,9 @@ def summarize(
                 tops.append((kept, top))
 
         top, is_finite = table[Summary.TOP], table[Summary.REST].isfinite()
-        table[Summary.BASE] = (top * LOG2E).floor().where(is_finite, 0)
+        table[Summary.BASE] = top.where(is_finite, 0)
         for kept, tile_top in tops:
-            factor = (tile_top - table[Summary.BASE] * LN2).exp().to(kept.dtype)
+            factor = (tile_top - table[Summary.BASE]).exp().to(kept.dtype)
             kept.mul_(factor[:, None]).masked_fill_(~is_finite[:, None], 0)
 
 
@@ -85,6 +85,12 @@ def _merge_tile(
         old = times((old_rest - new_rest).exp(), table[Summary.GAP] + (new_top - old_top))
         new = times((tile_rest - new_rest).exp(), gap + (new_top - top))
         table[Summary.GAP] = (old + new).masked_fill(new_rest == -torch.inf, 0)
+    if wanted.below_top:
+        under = top + powers.masked_fill(below == 0, 0).sum(1, dtype=torch.float64).log()
+        table[Summary.BELOW_TOP] = torch.logaddexp(
+            table[Summary.BELOW_TOP].where(old_top == new_top, old_rest),
+            under.where(top == new_top, tile_rest),
+        )
     if column is not None:
         table[Summary.ARGMAX] = table[Summary.ARGMAX].where(top <= old_top, column + first_id)
     table[Summary.REST], table[Summary.TOP] = new_rest, new_top
@@ -98,8 +104,7 @@ def softmax_gradient(
     for rows, columns in tiles(*block.shape):
         logits, slope = capped_logits(block, rows, raw_logits(block, rows, columns))
         table = coefficients[:, rows, None]
-        # In fp64, because the base may be far larger than the difference.
-        exponents = (logits.double() * LOG2E - table[Coefficient.BASE]).to(logits.dtype)
+        exponents = (logits - table[Coefficient.BASE]) * LOG2E
         skipped = is_label(labels[rows], block.first_id, columns)
         if bits is not None:
             skipped |= ~unpack_bits(bits, rows, columns)

@@ -42,6 +42,8 @@ class Case:
     teacher: Model | None = None
     options: dict = field(default_factory=dict)  # the loss's plain keyword arguments
     support: str | None = None  # "short lists", "lists" or "mask"
+    include_label: bool = False
+    listed_ids: int | None = None  # how many a token, for log_probs_at
     labels: torch.dtype | None = torch.int64
     ignore_index: int = -100
     ignored_share: float = 0.0
@@ -56,6 +58,15 @@ class Case:
     @property
     def tokens(self):
         return math.prod(self.shape)
+
+    @property
+    def statistics(self):
+        """The differentiable results of `token_stats`. Each column of a list counts as one."""
+        names = ["entropy"] * self.options["entropy"]
+        names += [f"log_probs_at {place}" for place in range(self.listed_ids or 0)]
+        names += [f"top_k {place}" for place in range(self.options.get("top_k") or 0)]
+        is_whole = names or self.options["argmax"] or self.support in (None, "mask")
+        return ["log_prob"] * bool(self.labels) + ["logsumexp"] * bool(is_whole) + names
 
 
 def seeds(quick, is_quick=lambda seed: True):
@@ -81,10 +92,13 @@ def draw_case(seed, ranks=1):
     vocab_size = rng.choice(sizes + [rng.randint(1, student.width)] * (ranks > 1))
     autocast = student.form == "linear" and student.dtype.itemsize == 2 and rng.random() < 0.1
 
-    options, support, teacher, has_labels = {}, None, None, True
+    options, support, teacher, has_labels, listed_ids = {}, None, None, True, None
     if loss == "token_stats":
         options = {"entropy": rng.random() < 0.5, "argmax": rng.random() < 0.3}
         support = _maybe(rng, 0.6 * (not streams), ["short lists", "lists", "mask"])
+        options["top_k"] = _maybe(rng, 0.4 * (not streams), [1, 2, 5, 17, 40])
+        listed_ids = _maybe(rng, 0.4 * (not streams), [1, 3, 9, 20])
+        has_labels = bool(support) or rng.random() < 0.7
     else:
         options["reduction"] = rng.choice(["none", "sum", "mean"])
     if loss == "cross_entropy":
@@ -116,12 +130,12 @@ def draw_case(seed, ranks=1):
         teacher,
         options,
         support,
+        include_label=support in ("short lists", "lists") and rng.random() < 0.4,
+        listed_ids=listed_ids,
         labels=rng.choice([torch.int64] * 3 + [*INTEGERS]) if has_labels else None,
         ignore_index=rng.choice([-100, -100, -100, -1, 0, 127]),
         ignored_share=rng.choice([0.0, 0.0, 0.02, 0.02, 0.1, 0.3, 0.3, rng.choice([0.9, 1.0])]),
-        loss_mask=None
-        if loss == "token_stats"
-        else _maybe(rng, 0.5, (torch.bool, *FLOATS, *SIGNED)),
+        loss_mask=_maybe(rng, 0.5, (torch.bool, *FLOATS, *SIGNED)),
         trained=rng.choice(trained) if is_linear else ("source",),
         main_grad=_maybe(rng, 0.3 * is_linear, [FP32, FP32, student.dtype]),
         reduce_hidden_grad=student.sequence_parallel or not is_linear or rng.random() < 0.7,

@@ -32,7 +32,7 @@ def check_case(case, device, group=None):
         if group is not None:
             _compare_ranks(case, outcome, group)
         assert not outcome.wrote_to_an_input
-        exact = _Exact(inputs, device, group)
+        exact = _Exact(inputs, device, group, outcome.results.get("top ids"))
         exact.check_results(outcome.results)
         exact.check_gradients(outcome.gradients)
     except Exception as error:
@@ -74,9 +74,12 @@ def _assert_within(name, actual, expected, limit):
 
 
 class _Exact:
-    def __init__(self, inputs, device, group):
+    def __init__(self, inputs, device, group, top_ids):
+        """Ids within rounding of each other may be ranked either way, so `top_ids` are taken as
+        they came, and checked apart."""
         self.inputs, self.case, self.device, self.group = inputs, inputs.case, device, group
         case, student = self.case, inputs.student
+        self.top_ids = None if top_ids is None else top_ids.cpu().view(-1, top_ids.shape[-1])
         self.wide = FP64 if case.student.dtype == FP64 else FP32
         raw = student.raw_logits(case.vocab_size).requires_grad_()
         z = logits_of(case.student, student, case.vocab_size, raw)
@@ -126,13 +129,23 @@ class _Exact:
             parts += [(smoothing - 1) * log_prob, smoothing * logsumexp, -smoothing * z.mean(1)]
             return {"loss": parts}
         if case.loss == "token_stats":
-            parts = {"log_prob": [log_prob]}
-            if options["entropy"] or options["argmax"] or case.support in (None, "mask"):
-                parts["logsumexp"] = [logsumexp]
-            return parts | ({"entropy": [reference.entropy(z)]} if options["entropy"] else {})
+            parts = {"log_prob": log_prob, "logsumexp": logsumexp, "entropy": reference.entropy(z)}
+            lists = ("log_probs_at", inputs.listed, 0), ("top_k", self.top_ids, -math.inf)
+            for name, ids, blank in lists:
+                if ids is not None:
+                    columns = self._log_probs_at(ids).masked_fill(ids < 0, blank).unbind(1)
+                    parts |= {f"{name} {place}": x for place, x in enumerate(columns)}
+            return {name: [parts[name]] for name in case.statistics}
         divergence, share = self._divergence(), options["label_weight"]
         parts = {"loss": [(1 - share) * divergence, -share * log_prob], "divergence": [divergence]}
         return parts | ({"label_loss": [-log_prob]} if case.labels else {})
+
+    def _log_probs_at(self, ids):
+        """A logit of -inf gives -inf, and still has the softmax's gradient."""
+        log_probs = self.z.log_softmax(1).gather(1, ids.clamp(min=0))
+        return log_probs + torch.zeros_like(log_probs).masked_fill(
+            log_probs < NO_MASS / 10, -math.inf
+        )
 
     def _divergence(self):
         case, teacher, z = self.case, self.inputs.teacher, self.z
@@ -164,7 +177,7 @@ class _Exact:
 
     def check_results(self, results):
         case, counted = self.case, self.inputs.counted
-        assert results.keys() == self.parts.keys() | ({"argmax"} & results.keys())
+        assert results.keys() == self.parts.keys() | ({"argmax", "top ids"} & results.keys())
         assert ("argmax" in results) == bool(case.options.get("argmax"))
         is_reduced = case.options.get("reduction", "none") != "none"
         for name, parts in self.parts.items():
@@ -186,6 +199,22 @@ class _Exact:
             _assert_within(name, results[name], expected, limit)
         if "argmax" in results:
             self._check_argmax(results["argmax"].cpu().reshape(-1))
+        if self.top_ids is not None:
+            self._check_top_ids()
+
+    def _check_top_ids(self):
+        case, counted = self.case, self.inputs.counted
+        ids, real = self.top_ids[counted], min(case.options["top_k"], case.vocab_size)
+        assert (self.top_ids[~counted] == -1).all() and (ids[:, real:] == -1).all()
+        ids, student = ids[:, :real], self.inputs.student
+        assert (ids >= 0).all() and (ids.sort().values.diff() > 0).all()
+        # Ranked before the softcap and the temperature.
+        raw = student.raw_logits(case.vocab_size)[counted]
+        ordered, order = (x[:, :real] for x in raw.sort(descending=True, stable=True))
+        limit = (2 * self.logit_error * student.temperature)[counted, None].expand_as(ordered)
+        _assert_within("the top ids' logits", raw.gather(1, ids), ordered, limit)
+        if case.student.form == "dense":
+            assert torch.equal(ids, order)
 
     def _check_argmax(self, ids):
         z, counted = self.z.detach(), self.inputs.counted

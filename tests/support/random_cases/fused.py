@@ -116,8 +116,13 @@ class _Call:
             return {"loss": mx.cross_entropy(logits, **self.arguments)}
         function = mx.token_stats if case.loss == "token_stats" else mx.distillation_loss
         record = function(logits, **self.arguments)
-        named = ((field.name, getattr(record, field.name)) for field in fields(record))
-        return {name: value for name, value in named if value is not None}
+        named = {field.name: getattr(record, field.name) for field in fields(record)}
+        if top_k := named.get("top_k"):
+            named |= {"top_k": top_k.log_probs, "top ids": top_k.ids}
+        for name in ("log_probs_at", "top_k"):
+            if (columns := named.pop(name, None)) is not None:
+                named |= {f"{name} {place}": x for place, x in enumerate(columns.unbind(-1))}
+        return {name: value for name, value in named.items() if value is not None}
 
     def _place(self, values, dtype):
         self._placed.append(relaid(values, dtype, self.device, self._layouts))
@@ -135,13 +140,16 @@ class _Call:
 
     def _loss_arguments(self):
         case, inputs = self.case, self.inputs
-        arguments = case.options | {"ignore_index": case.ignore_index}
+        arguments = case.options | {"ignore_index": case.ignore_index, "labels": None}
         if case.labels:
             labels = inputs.labels.masked_fill(~inputs.counted, 126)  # unchecked at a weight of 0
             labels = labels.masked_fill(inputs.ignored, case.ignore_index)
             arguments["labels"] = self._per_token(labels, case.labels)
         if case.loss_mask:
             arguments["loss_mask"] = self._per_token(inputs.loss_mask, case.loss_mask)
+        if case.listed_ids:
+            ids = inputs.listed.masked_fill(~inputs.counted[:, None], -100)
+            arguments["log_probs_at"] = self._per_token(ids, self._holding(ids, SIGNED))
         if case.support == "mask":
             padding = case.student.width * case.ranks - case.vocab_size
             mask = torch.nn.functional.pad(inputs.allowed, (0, padding), value=True)
@@ -150,7 +158,7 @@ class _Call:
             ids = torch.cat([inputs.labels[:0], *inputs.lists])
             offsets = torch.tensor([0, *map(len, inputs.lists)]).cumsum(0)
             arguments["support"] = mx.Support(
-                *(self._place(x, self._holding(x)) for x in (ids, offsets))
+                *(self._place(x, self._holding(x)) for x in (ids, offsets)), case.include_label
             )
         return arguments
 

@@ -43,6 +43,9 @@ class Inputs:
         self.ignored = self._ignored()
         self.weights = (~self.ignored).double() * (1 if self.loss_mask is None else self.loss_mask)
         self.counted = self.weights != 0
+        if case.loss == "token_stats":
+            self.weights = self.counted.double()
+        self.listed = case.listed_ids and self._listed()
         weight = self.student.weight
         self.main_grad = case.main_grad and rounded(
             self._normal(*weight.shape) / 64, case.main_grad
@@ -85,7 +88,7 @@ class Inputs:
     def _loss_mask(self):
         case = self.case
         weights = 4 * self._uniform(case.tokens) * (self._uniform(case.tokens) < 0.8)
-        if case.loss_mask.is_floating_point and case.options["reduction"] != "mean":
+        if case.loss_mask.is_floating_point and case.options.get("reduction") != "mean":
             weights = weights * (self._normal(case.tokens) + 1).sign()
         return rounded(self._sometimes_repeated(weights), case.loss_mask)
 
@@ -149,19 +152,25 @@ class Inputs:
             if len(ids) and not (may_miss and self._rng.random() < 0.1):
                 ids[self._rng.randrange(len(ids))] = label
             allowed[row, ids] = True
+            allowed[row, label] |= case.include_label and len(ids) > 0
             lists.append(ids)
         return lists, allowed
+
+    def _listed(self):
+        """Any ids, among them the label, the likeliest, repeats and padding."""
+        case, shape = self.case, (self.case.tokens, self.case.listed_ids)
+        ids = self._integers(case.vocab_size, math.prod(shape)).view(shape)
+        likeliest = self.student.raw_logits(case.vocab_size).argmax(1, keepdim=True)
+        for special in (self.labels[:, None], likeliest, ids[:, :1], -1):
+            ids = ids.where(self._uniform(*shape) > 0.12, special)
+        return ids
 
     def _upstream(self):
         """A gradient for some of the differentiable results, by name."""
         case, rng = self.case, self._rng
         names = ["loss"]
         if case.loss == "token_stats":
-            wants_whole = case.options["entropy"] or case.options["argmax"]
-            has_logsumexp = wants_whole or case.support in (None, "mask")
-            names = ["log_prob"] + ["logsumexp"] * has_logsumexp
-            names += ["entropy"] * case.options["entropy"]
-            names = rng.sample(names, rng.randint(1, len(names)))
+            names = rng.sample(case.statistics, rng.randint(1, len(case.statistics)))
         # fp16 has no room for much of a factor. The others must take a loss scale.
         factor = 1 if torch.float16 in self._dtypes() else rng.choice([1, 1, 2.0**16, 2.0**-16])
         is_reduced = case.options.get("reduction", "none") != "none"

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_xent.kernels.blocks import Product
-from megatron_xent.kernels.gpu.constants import EMPTY, INF, LOG2E
+from megatron_xent.kernels.gpu.constants import INF, LOG2E
 from megatron_xent.kernels.gpu.forward.tile_statistics import LIFT, rows_to_compute
 from megatron_xent.kernels.gpu.jit import kernel
 from megatron_xent.kernels.gpu.logit_tiles import allowed_columns, label_columns, with_words
@@ -12,6 +12,8 @@ from megatron_xent.kernels.gpu.softcap import capped
 from megatron_xent.kernels.sizes import ceil_div
 
 _ROWS, _DEPTH = 4, 1024
+# This sum rounds unlike the GEMM's. Past either bound, their exponents could be far apart.
+_LARGEST_EXPONENT, _LARGEST_FACTOR = tl.constexpr(2.0**14), tl.constexpr(2.0**10)
 
 
 @kernel("x", "x_stride", "w", "w_strides", "H")
@@ -45,8 +47,10 @@ def _anchors(
     raw = tl.sum(products, 1)
     if bias is not None:
         raw += tl.load(bias + columns, found, other=0.0)
-    exponent = capped(raw, softcap) * (tl.load(scales + rows, found, other=0.0) * LOG2E)
-    anchor = tl.where(found & (exponent > EMPTY), tl.floor(exponent) + LIFT, -INF)
+    to_log2 = tl.load(scales + rows, found, other=0.0) * LOG2E
+    exponent = capped(raw, softcap) * to_log2
+    is_usable = found & (tl.abs(exponent) < _LARGEST_EXPONENT) & (to_log2 < _LARGEST_FACTOR)
+    anchor = tl.where(is_usable, tl.floor(exponent) + LIFT, -INF)
     tl.store(out + rows, anchor, rows < N)
 
 

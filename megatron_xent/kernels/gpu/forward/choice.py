@@ -30,16 +30,19 @@ def why_not_hopper(weight: Tensor) -> str | None:
 
 
 def launched_on_hopper(
-    block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None, table: Tensor,
-    claims: Tensor, fields: int, gate: tuple[Tensor, int],
+    block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None,
+    values: Tensor | None, table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
 ) -> bool:  # fmt: skip
     """False if the kernel can't be built, in which case nothing ran and it is not tried again."""
     global _build_failure
-    variant = tile, fields, block.bias is None, block.softcap is None, caps_quickly(block)
+    absent = values is None, block.bias is None, block.softcap is None
+    variant = tile, fields, absent, caps_quickly(block)
     try:
         from megatron_xent.kernels.gpu.forward import hopper
 
-        hopper.summarize_on_hopper(block, tile, labels, exponentials, table, claims, fields, gate)
+        hopper.summarize_on_hopper(
+            block, tile, labels, exponentials, values, table, claims, fields, gate
+        )
     except Exception as error:  # Gluon is experimental, and its compiler raises errors of any type
         if variant in _built_variants:
             raise

@@ -7,9 +7,9 @@ from torch import Tensor
 from megatron_xent.kernels.blocks import Product, Values
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.constants import FLOOR, INF, LOG2E
+from megatron_xent.kernels.gpu.exponents import factor_near
 from megatron_xent.kernels.gpu.forward.tile_statistics import (
     TILE,
-    TileField,
     base_of,
     plane,
     rows_to_compute,
@@ -37,7 +37,7 @@ from megatron_xent.kernels.gpu.logit_tiles import (
     stored_arguments,
     with_words,
 )
-from megatron_xent.kernels.gpu.softcap import capped, caps_quickly, times_slope
+from megatron_xent.kernels.gpu.softcap import capped, times_slope
 from megatron_xent.kernels.gpu.tile_table import GemmTile
 from megatron_xent.kernels.sizes import ceil_div
 
@@ -75,26 +75,30 @@ def _summarize_tile(
     if FIELDS & TILE.ARGMAX:
         first = _first_at_top(z, top)
         tl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
-    powers = tl.exp2(tl.fma(z, to_log2[:, None], -base_of(top * to_log2, anchor)[:, None]))
+    factor, base = factor_near(top * to_log2, to_log2), base_of(top, to_log2, anchor)
+    powers = tl.exp2(tl.fma(z, factor[:, None], -base[:, None]))
     if FIELDS & TILE.GAP:
         below = tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
         tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
+    if FIELDS & TILE.BELOW_TOP:
+        under = tl.sum(tl.where(z < top[:, None], powers, 0.0), 1)
+        tl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
     total = tl.sum(powers, 1)
     tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
     tl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
     return z, powers, total
 
 
-@kernel("x", "w", "linear", "out", "bounds", **SAME_BITS)
+@kernel("x", "w", "linear", "out", "bounds", "values", "values_bounds", **SAME_BITS)
 def _summarize_product(
     x: tl.tensor, w: tl.tensor, linear: Linear, scales: tl.tensor, first_id: tl.tensor,
     N: tl.tensor, V: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     GROUP: tl.constexpr, THREADS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
     claims: tl.tensor, labels: tl.tensor, bits: tl.tensor, words: tl.tensor, out: tl.tensor,
-    bounds: tl.tuple, table: tl.tensor, census: tl.tensor, obeys: tl.tensor, FIELDS: tl.constexpr,
-    QUICK_CAP: tl.constexpr,
+    bounds: tl.tuple, values: tl.tensor, values_bounds: tl.tuple, table: tl.tensor,
+    census: tl.tensor, obeys: tl.tensor, FIELDS: tl.constexpr, QUICK_CAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` receives E if FIELDS has RESIDUAL, and otherwise the raw logits."""
+    """`out` receives E, and `values` the raw logits."""
     tiles_m, tiles_n = tl.cdiv(rows_to_compute(N, census, obeys), BM), tl.cdiv(V, BN)
     tile, lanes = tl.program_id(0), tl.arange(0, THREADS)
     while tile < tiles_m * tiles_n:
@@ -108,8 +112,8 @@ def _summarize_product(
         anchor = tl.load(table + rows, rows < N, other=0.0)
         label = label_columns(labels, rows, N, first_id, V)
         raw = product_tile(x, w, linear, row, start, N, V, BM, BN, BK, PRECISION)
-        if out is not None and not FIELDS & TILE.RESIDUAL:
-            store_tile(out, bounds, row, start, N, raw)
+        if values is not None:
+            store_tile(values, values_bounds, row, start, N, raw)
         z, powers, total = _summarize_tile(
             capped(raw, linear.softcap, QUICK_CAP), rows, n, to_log2, anchor, label, bits, words,
             table, N, V, FIELDS,
@@ -126,12 +130,12 @@ def _summarize_product(
 
 
 def summarize_product(
-    block: Product, tile: GemmTile, labels: Tensor, bits: Tensor | None, out: Tensor | None,
-    table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
+    block: Product, tile: GemmTile, labels: Tensor, bits: Tensor | None,
+    exponentials: Tensor | None, values: Tensor | None, table: Tensor, claims: Tensor, fields: int,
+    gate: tuple[Tensor, int], quick_cap: bool,
 ) -> None:  # fmt: skip
-    # Stored raw logits are capped again by the long formula, and must meet their own sums.
-    quick_cap = caps_quickly(block) and (out is None or bool(fields & TileField.RESIDUAL))
-    own = labels, *with_words(bits), *destination(out, tile), table, *gate, fields, quick_cap
+    stored = *destination(exponentials, tile), *destination(values, tile)
+    own = labels, *with_words(bits), *stored, table, *gate, fields, quick_cap
     launch_gemm(_summarize_product, block, tile, claims, *own)
 
 

@@ -20,7 +20,7 @@ from megatron_xent.kernels.blocks import Product
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.constants import LOG2E
 from megatron_xent.kernels.gpu.forward.gluon_features import Accumulator, barrier, tma_load
-from megatron_xent.kernels.gpu.forward.hopper_epilogue import summarize_tile
+from megatron_xent.kernels.gpu.forward.hopper_epilogue import store_logits, summarize_tile
 from megatron_xent.kernels.gpu.forward.tile_statistics import rows_to_compute
 from megatron_xent.kernels.gpu.gemm import claim, claimed_tile, tile_position
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
@@ -106,8 +106,8 @@ def _release(signal: gl.shared_memory_descriptor) -> None:
 def _compute(
     ring: gl.tuple, issued: gl.shared_memory_descriptor, sizes: gl.tuple, inputs: gl.tuple,
     exponentials: tma.tensor_descriptor, stagings: gl.shared_memory_descriptor, table: gl.tensor,
-    bias: gl.tensor, softcap: gl.tensor, QUICK_CAP: gl.constexpr, FIELDS: gl.constexpr,
-    GROUP: gl.constexpr, LAG: gl.constexpr, ME: gl.constexpr,
+    values: gl.tuple, bias: gl.tensor, softcap: gl.tensor, QUICK_CAP: gl.constexpr,
+    FIELDS: gl.constexpr, GROUP: gl.constexpr, LAG: gl.constexpr, ME: gl.constexpr,
 ) -> None:  # fmt: skip
     xs, ws, _, filled, freed = ring
     N, V, H = sizes
@@ -156,6 +156,8 @@ def _compute(
         turn += 1
         if bias is not None:
             raw += offsets[None, :]
+        if values is not None:
+            store_logits(raw, values, rows, n * BN, N)
         summarize_tile(
             capped(raw, softcap, QUICK_CAP), row, n, scale * LOG2E, anchor, label, needs_masking,
             exponentials, stagings.index(ME), table, N, V, softcap, FIELDS,
@@ -165,13 +167,14 @@ def _compute(
         tma.store_wait(0)
 
 
-@kernel("x", "w", "exponentials", jit=gluon.jit, num_warps=4, **SAME_BITS)
+@kernel("x", "w", "exponentials", "values", jit=gluon.jit, num_warps=4, **SAME_BITS)
 def _summarize_on_hopper(
     x: tma.tensor_descriptor, w: tma.tensor_descriptor, bias: gl.tensor, softcap: gl.tensor,
     scales: gl.tensor, labels: gl.tensor, first_id: gl.tensor,
-    exponentials: tma.tensor_descriptor, table: gl.tensor, claims: gl.tensor, census: gl.tensor,
-    obeys: gl.tensor, N: gl.tensor, V: gl.tensor, H: gl.tensor, FIELDS: gl.constexpr,
-    QUICK_CAP: gl.constexpr, STAGES: gl.constexpr, GROUP: gl.constexpr, LAG: gl.constexpr,
+    exponentials: tma.tensor_descriptor, values: gl.tuple, table: gl.tensor, claims: gl.tensor,
+    census: gl.tensor, obeys: gl.tensor, N: gl.tensor, V: gl.tensor, H: gl.tensor,
+    FIELDS: gl.constexpr, QUICK_CAP: gl.constexpr, STAGES: gl.constexpr, GROUP: gl.constexpr,
+    LAG: gl.constexpr,
 ) -> None:  # fmt: skip
     BM: gl.constexpr = x.block_shape[0]
     BN: gl.constexpr = w.block_shape[0]
@@ -199,11 +202,11 @@ def _summarize_on_hopper(
     gl.warp_specialize(
         [
             (_compute, (
-                ring, issued, sizes, inputs, exponentials, stagings, table, bias, softcap,
+                ring, issued, sizes, inputs, exponentials, stagings, table, values, bias, softcap,
                 QUICK_CAP, FIELDS, GROUP, LAG, gl.constexpr(0),
             )),
             (_compute, (
-                ring, issued, sizes, inputs, exponentials, stagings, table, bias, softcap,
+                ring, issued, sizes, inputs, exponentials, stagings, table, values, bias, softcap,
                 QUICK_CAP, FIELDS, GROUP, LAG, gl.constexpr(1),
             )),
             (_load, (x, w, ring, sizes, claims, GROUP)),
@@ -214,8 +217,8 @@ def _summarize_on_hopper(
 
 
 def summarize_on_hopper(
-    block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None, table: Tensor,
-    claims: Tensor, fields: int, gate: tuple[Tensor, int],
+    block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None,
+    values: Tensor | None, table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
 ) -> None:  # fmt: skip
     """`summarize_product` for bf16 operands that TMA can address, with no mask."""
     (rows, columns), weight, warpgroups = block.shape, block.weight, tile.warpgroups
@@ -228,6 +231,7 @@ def summarize_on_hopper(
         _Descriptor(weight, tile.columns, tile.depth),
         block.bias, block.softcap, block.scale, labels, block.first_id,
         None if exponentials is None else _Descriptor(exponentials, height, tile.columns // 2),
+        None if values is None else (values, values.stride(0)),
         table, claims, *gate, rows, columns, weight.shape[1], fields, caps_quickly(block),
         warpgroups.stages, warpgroups.group, warpgroups.lag,
     )  # fmt: skip

@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from megatron_xent.kernels.gpu.constants import FLOOR
+from megatron_xent.kernels.gpu.exponents import factor_near
 from megatron_xent.kernels.gpu.forward.gluon_features import barrier, tma_store
 from megatron_xent.kernels.gpu.forward.tile_statistics import TILE, base_of, plane, without_label
 from megatron_xent.kernels.gpu.instructions import round_to
@@ -39,6 +40,17 @@ def _store(
 
 
 @gluon.jit
+def store_logits(
+    raw: gl.tensor, values: gl.tuple, rows: gl.tensor, start: gl.tensor, N: gl.tensor
+) -> None:
+    """Straight from registers, since shared memory is full. Four threads fill a 32-byte sector."""
+    matrix, row_stride = values
+    places = gl.arange(0, raw.shape[1], gl.SliceLayout(0, raw.type.layout))
+    firsts = matrix + rows.to(gl.int64) * row_stride + start
+    gl.store(firsts[:, None] + places[None, :], raw, (rows < N)[:, None])
+
+
+@gluon.jit
 def summarize_tile(
     z: gl.tensor, row: gl.tensor, n: gl.tensor, to_log2: gl.tensor, anchor: gl.tensor,
     label: gl.tensor, needs_masking: gl.tensor, exponentials: tma.tensor_descriptor,
@@ -59,21 +71,24 @@ def summarize_tile(
     if FIELDS & TILE.ARGMAX:
         first = gl.min(gl.where(z == top[:, None], places, BN), 1).to(gl.float32)
         gl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
-    base = base_of(top * to_log2, anchor)
+    factor, base = factor_near(top * to_log2, to_log2), base_of(top, to_log2, anchor)
 
     # Shared memory has room for half a tile of E, so TMA stores one while the other is computed.
     halves = z.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
     powers: gl.tuple = ()
     weighted: gl.tuple = ()
+    lesser: gl.tuple = ()
     sloped: gl.tuple = ()
     kept: gl.tuple = ()
     for side in gl.static_range(2):
         half = halves[side]
-        power = gl.exp2(gl.fma(half, _per_row(to_log2, half), _per_row(-base, half)))
+        power = gl.exp2(gl.fma(half, _per_row(factor, half), _per_row(-base, half)))
         powers += (power,)
         if FIELDS & TILE.GAP:
             below = gl.minimum(_per_row(gl.maximum(top, FLOOR), half) - half, -FLOOR)
             weighted += (power * below,)
+        if FIELDS & TILE.BELOW_TOP:
+            lesser += (gl.where(half < _per_row(top, half), power, 0.0),)
         if exponentials is not None:
             sloped += (times_slope(power, half, softcap),)
             rounded, widened = round_to(sloped[side], gl.bfloat16)
@@ -82,6 +97,8 @@ def summarize_tile(
             total = _row_sums(powers, z)
             if FIELDS & TILE.GAP:
                 gap = _row_sums(weighted, z)
+            if FIELDS & TILE.BELOW_TOP:
+                under = _row_sums(lesser, z)
             if exponentials is not None:
                 residual = _row_sums(kept, z) - (total if softcap is None else _row_sums(sloped, z))
         if exponentials is not None:
@@ -92,5 +109,7 @@ def summarize_tile(
     gl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
     if FIELDS & TILE.GAP:
         gl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, gap, inside)
+    if FIELDS & TILE.BELOW_TOP:
+        gl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
     if exponentials is not None:
         gl.store(plane(table, FIELDS, TILE.RESIDUAL, tiles, N) + at, residual, inside)

@@ -11,6 +11,7 @@ from megatron_xent.kernels.gpu.forward.general import summarize_product, summari
 from megatron_xent.kernels.gpu.forward.tile_statistics import tile_fields
 from megatron_xent.kernels.gpu.gemm import aligned_rows
 from megatron_xent.kernels.gpu.merge import merge_tiles
+from megatron_xent.kernels.gpu.softcap import caps_quickly
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.tables import Wanted
 
@@ -40,11 +41,11 @@ def summarize(
         # Each launch has its own counter, so other streams and graphs can't disturb it.
         claims = labels.new_empty(1, dtype=torch.int32)
         find_anchors(block, labels, bits, table, claims, gate)
-        shared = table, claims, fields, gate
-        suits_hopper = bits is None and values is None and not choice.why_not_hopper(block.weight)
-        if not (
-            suits_hopper and choice.launched_on_hopper(block, tile, labels, exponentials, *shared)
-        ):
-            stored = values if exponentials is None else exponentials
-            summarize_product(block, tile, labels, bits, stored, *shared)
+        shared = exponentials, values, table, claims, fields, gate
+        # A divergence caps the stored logits again by the long formula, and must meet these sums.
+        for_divergence = values is not None and not wanted.below_top
+        suits_hopper = bits is None and not (for_divergence or choice.why_not_hopper(block.weight))
+        if not (suits_hopper and choice.launched_on_hopper(block, tile, labels, *shared)):
+            quick_cap = caps_quickly(block) and not for_divergence
+            summarize_product(block, tile, labels, bits, *shared, quick_cap)
     merge_tiles(block, labels, table, fields, width, out, exponentials, gate)

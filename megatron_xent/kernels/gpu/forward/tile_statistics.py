@@ -9,7 +9,8 @@ from enum import IntEnum
 import triton
 import triton.language as tl
 
-from megatron_xent.kernels.gpu.constants import CENSUS, EMPTY, INF, fields
+from megatron_xent.kernels.gpu.constants import CENSUS, INF, fields
+from megatron_xent.kernels.gpu.exponents import factor_near, is_masked
 from megatron_xent.kernels.gpu.logit_tiles import beyond
 from megatron_xent.kernels.tables import Wanted
 
@@ -28,6 +29,7 @@ class TileField(IntEnum):
     GAP = 8  # the sum of E * (TOP - z)
     ARGMAX = 16
     TOTAL = 32
+    BELOW_TOP = 64  # the sum of E where z < TOP
 
 
 TILE = fields(TileField)
@@ -36,7 +38,7 @@ TILE = fields(TileField)
 def tile_fields(wanted: Wanted, keeps: bool) -> int:
     optional = TileField.RESIDUAL * keeps + TileField.GAP * wanted.entropy
     optional += TileField.ARGMAX * wanted.argmax + TileField.TOTAL * wanted.total
-    return TileField.TOP + TileField.SUM + optional
+    return TileField.TOP + TileField.SUM + optional + TileField.BELOW_TOP * wanted.below_top
 
 
 @triton.jit
@@ -45,15 +47,18 @@ def plane(
 ) -> tl.tensor:
     """Where a field starts: after those of lower bits."""
     LOW: tl.constexpr = FIELDS & (FIELD - 1)
-    PLACE: tl.constexpr = LOW % 2 + LOW // 2 % 2 + LOW // 4 % 2 + LOW // 8 % 2 + LOW // 16
+    # The number of bits that are set in LOW.
+    PLACE: tl.constexpr = LOW - LOW // 2 - LOW // 4 - LOW // 8 - LOW // 16 - LOW // 32
     return table + (2 + PLACE * tiles).to(tl.int64) * N
 
 
 @triton.jit
-def base_of(top: tl.tensor, anchor: tl.tensor) -> tl.tensor:
-    """The base for logits whose maximum is `top`, in log2. An integer, so rescaling is exact."""
-    base = tl.where(top > anchor + HEADROOM, tl.floor(top), anchor)
-    return tl.where((top > EMPTY) | (anchor > EMPTY), base, 0.0)
+def base_of(top: tl.tensor, to_log2: tl.tensor, anchor: tl.tensor) -> tl.tensor:
+    """The base for logits whose maximum is `top`. An integer, so rescaling is exact."""
+    exponent = top * factor_near(top * to_log2, to_log2)
+    has_mass = ~is_masked(top, to_log2)
+    base = tl.where(has_mass & (exponent > anchor + HEADROOM), tl.floor(exponent), anchor)
+    return tl.where(base > -INF, base, 0.0)
 
 
 @triton.jit

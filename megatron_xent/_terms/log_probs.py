@@ -1,0 +1,153 @@
+"""A softmax that also gives log-probabilities at listed ids, and at its likeliest ones.
+
+The softmax runs as it would alone, so its own results keep their bits. The listed ids' gradients
+join its G, and so go through the same two GEMMs.
+"""
+
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_xent._backward.gradient import Collector
+from megatron_xent._call.head import Head
+from megatron_xent._call.plan import Plan
+from megatron_xent._terms.listed import raw_logits_at
+from megatron_xent._terms.ranking import ranking_scratch, summarize_and_rank
+from megatron_xent._terms.softmax import Replacements, SoftmaxTerm, plan_softmax
+from megatron_xent.kernels.blocks import Block, Rows
+from megatron_xent.kernels.divergences import times
+from megatron_xent.kernels.interface import SoftmaxRows
+from megatron_xent.kernels.tables import IGNORED, Results, Softmax, Summary, Wanted
+
+# A token is confident if its top id leaves less than this to the others. From here on, an fp32 sum
+# that holds the top says less about the others than bf16 would.
+_CONFIDENT = 2.0**-10
+
+
+class Listed(NamedTuple):
+    """What forward knows of the [N, K] entries. Floats are fp64."""
+
+    ids: Tensor  # -1 for none, as in every ignored token
+    logits: Tensor
+    top_log_prob: Tensor  # [N, 1]: that of the token's likeliest id
+
+    def log_probs(self, softmax: Tensor) -> Tensor:
+        top, logsumexp = softmax[Softmax.TOP, :, None], softmax[Softmax.LOGSUMEXP, :, None]
+        return self.top_log_prob.where(self.logits == top, self.logits - logsumexp)
+
+
+class LogProbsTerm(NamedTuple):
+    """Its `listed` result holds the log-probabilities at `ids`, then those of the `top_k`."""
+
+    softmax: SoftmaxTerm
+    ids: Tensor | None
+    top_k: int
+
+    @classmethod
+    def of(
+        cls, head: Head, labels: Tensor, wanted: Wanted, ids: Tensor | None, top_k: int, passes: int
+    ) -> "LogProbsTerm":
+        wanted = wanted._replace(argmax=True, below_top=True)
+        more = ranking_scratch(head, top_k) if top_k else None
+        plan = plan_softmax(head, wanted, passes=passes, more=more)
+        return cls(SoftmaxTerm(plan, labels, wanted), ids, top_k)
+
+    @property
+    def plan(self) -> Plan:
+        return self.softmax.plan
+
+    def pick(self, rows: Rows, plan: Plan) -> "LogProbsTerm":
+        ids = None if self.ids is None else self.ids[rows]
+        return LogProbsTerm(self.softmax.pick(rows, plan), ids, self.top_k)
+
+    def forward(self, head: Head, block: Block) -> tuple[Results, tuple[SoftmaxRows, Listed]]:
+        term, labels = self.softmax, self.softmax.labels[:, None]
+        parts = [] if self.ids is None else [(raw_logits_at(head, block, self.ids), self.ids)]
+        if self.top_k:
+            summary, slab, ranked = summarize_and_rank(term, head, block, self.top_k)
+            parts.append(ranked)
+        else:
+            summary, slab = term.summarize(head, block)
+        summaries = head.shard.stack(summary)
+        softmax, results = head.kernels.combine(summaries, term.labels, block.scale, term.wanted)
+        assert results.argmax is not None and results.log_prob is not None
+
+        raw, ids = (torch.cat(pieces, 1) for pieces in zip(*parts, strict=True))
+        ids.masked_fill_(labels == IGNORED, -1)
+        # A gathered logit may round unlike the GEMM's, and no log-probability may exceed 0.
+        top, logits = softmax[Softmax.TOP, :, None], head.kernels.finished_logits(block, raw)
+        logits = top.where(ids == results.argmax[:, None], logits.minimum(top))
+        listed = Listed(ids, logits, _top_log_prob(summaries, softmax)[:, None])
+        log_probs = listed.log_probs(softmax).to(raw.dtype)
+        log_probs = results.log_prob[:, None].where(ids == labels, log_probs)
+        log_probs.masked_fill_(ids < 0, 0)
+
+        top_ids = ids[:, ids.shape[1] - self.top_k :].clone() if self.top_k else None
+        if self.top_k > head.shard.vocab_size:
+            blanks = log_probs[:, head.shard.vocab_size - self.top_k :]
+            blanks.masked_fill_(labels != IGNORED, -torch.inf)
+        state = SoftmaxRows(summary, softmax, slab), listed
+        return results._replace(listed=log_probs, top_ids=top_ids), state
+
+    def backward(
+        self, state: tuple[SoftmaxRows, Listed], upstream: Results, into: Collector, fresh: bool,
+        last: bool,
+    ) -> None:  # fmt: skip
+        (rows, listed), term = state, self.softmax
+        if upstream.listed is None or not upstream.listed.numel():
+            return term.backward(rows, upstream, into, fresh, last)
+        # Each log-probability is its logit less the logsumexp. The label has a slot already.
+        given = upstream.listed.double().where(listed.ids >= 0, 0)
+        is_label = listed.ids == term.labels[:, None]
+        of_label, given = given.where(is_label, 0).sum(1), given.masked_fill(is_label, 0)
+        upstream = upstream._replace(
+            log_prob=_plus(of_label, upstream.log_prob),
+            logsumexp=_plus(-given.sum(1), upstream.logsumexp),
+        )
+        listed = listed._replace(ids=listed.ids.masked_fill(is_label, -1))
+        slots = _replacements(into.head, rows.softmax, *_without_repeats(listed, given), upstream)
+        term.backward(rows, upstream, into, fresh, last, slots)
+
+
+def _top_log_prob(summaries: Tensor, softmax: Tensor) -> Tensor:
+    """For a confident token, 1 - p comes from a sum over the other ids."""
+    top, label = softmax[Softmax.TOP], softmax[Softmax.LABEL]
+    has_top = summaries[:, Summary.TOP] == top
+    ranks = summaries[:, Summary.BELOW_TOP].where(has_top, summaries[:, Summary.REST])
+    others = reduce(torch.logaddexp, ranks, label.masked_fill(label == top, -torch.inf))
+    rough = top - softmax[Softmax.LOGSUMEXP]
+    return (0 - (others - top).exp().log1p()).where(rough > -_CONFIDENT, rough)
+
+
+def _plus(gradient: Tensor, other: Tensor | None) -> Tensor:
+    return gradient if other is None else gradient + other
+
+
+def _without_repeats(listed: Listed, given: Tensor) -> tuple[Listed, Tensor]:
+    """Sorted by id. A repeated id's last entry takes all of its gradient, and the others get -1."""
+    ids, order = listed.ids.sort(dim=1, stable=True)
+    running = torch.nn.functional.pad(given.gather(1, order).cumsum(1), (1, 0))
+    sums = running[:, 1:] - running.gather(1, torch.searchsorted(ids, ids))
+    ids[:, :-1].masked_fill_(ids[:, :-1] == ids[:, 1:], -1)
+    return Listed(ids, listed.logits.gather(1, order), listed.top_log_prob), sums.where(ids >= 0, 0)
+
+
+def _replacements(
+    head: Head, softmax: Tensor, listed: Listed, given: Tensor, upstream: Results
+) -> Replacements:
+    """In fp64, since `given` may cancel against p: a confident token, or a close teacher."""
+    assert upstream.log_prob is not None and upstream.logsumexp is not None
+    top, on_p = softmax[Softmax.TOP, :, None], (upstream.logsumexp - upstream.log_prob)[:, None]
+    p = listed.log_probs(softmax).exp()
+    through_p = p * on_p
+    if upstream.entropy is not None:
+        surprise = listed.logits - top + softmax[Softmax.GAP, :, None]
+        through_p -= upstream.entropy[:, None] * times(p, surprise)
+    factor = head.scale[:, None].double()
+    if head.softcap is not None:
+        factor = factor * (1 - (listed.logits / (factor * head.softcap)).square()).clamp(min=0)
+    lists_top = ((listed.logits == top) & (listed.ids >= 0)).any(1)
+    restarts = lists_top & (listed.top_log_prob[:, 0] > -_CONFIDENT)
+    return Replacements(listed.ids, (given + through_p) * factor, times(given, factor), restarts)

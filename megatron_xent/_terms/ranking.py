@@ -1,0 +1,72 @@
+"""A softmax's GEMM that also yields each token's largest logits, over all ranks.
+
+The logits of a chunk of tokens stay in fp32 until they are ranked. E would be too coarse for that.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_xent._call.head import Head
+from megatron_xent._call.plan import Scratch
+from megatron_xent._terms.softmax import SoftmaxTerm
+from megatron_xent.kernels.blocks import Block, Product, Values
+from megatron_xent.kernels.sizes import MIB, SLAB_STEP, round_up
+
+_MOST_SCRATCH = 1280 * MIB  # 2048 tokens of a large vocabulary, which fills the GPU
+_MERGE_BYTES = 48  # for each candidate of each rank: gathered, reordered and sorted
+
+
+class Ranked(NamedTuple):
+    logits: Tensor  # [N, K] before softcap and temperature, largest first
+    ids: Tensor  # -1 after the vocabulary's last
+
+
+def ranking_scratch(head: Head, count: int) -> Scratch:
+    shard = head.shard
+    own = min(count, shard.most_columns)
+    each_token = head.kernels.ranking_bytes(shard.most_columns, own)
+    each_token += _MERGE_BYTES * shard.ranks * own
+    logits = 0 if head.weight is None else head.scale.itemsize * SLAB_STEP
+    return Scratch(((each_token, shard.most_columns), (logits, SLAB_STEP)), _MOST_SCRATCH, share=3)
+
+
+def summarize_and_rank(
+    term: SoftmaxTerm, head: Head, block: Block, count: int
+) -> tuple[Tensor, Tensor | None, Ranked]:
+    """What `term.summarize` gives, and the `count` largest logits."""
+    (rows, columns), (summary, slab, kept) = block.shape, term.allocate(head, block)
+    ranked = _unranked(head, rows, count, torch.int64)
+    # Chunks hold collectives, so every rank must cut the same ones.
+    for chunk in term.plan.chunks(rows, head.shard.most_columns):
+        part, values = block.rows(chunk), None
+        if isinstance(part, Product):
+            values = part.scale.new_empty(part.shape[0], round_up(columns, SLAB_STEP))[:, :columns]
+        if columns:
+            out = summary[:, chunk], None if kept is None else kept[chunk], values
+            head.kernels.summarize(part, term.labels[chunk], None, term.wanted, *out)
+            del out
+        if isinstance(part, Product):
+            assert values is not None
+            part = part.stored_as(values)
+        _rank(head, part, Ranked(ranked.logits[chunk], ranked.ids[chunk]))
+        del part, values  # the budget has room for one chunk
+    return summary, slab, ranked
+
+
+def _rank(head: Head, block: Values, out: Ranked) -> None:
+    (rows, columns), shard, count = block.shape, head.shard, out.ids.shape[1]
+    own = _unranked(head, rows, min(count, shard.most_columns), torch.int32)
+    if columns:
+        head.kernels.largest_logits(block, own.logits[:, :columns], own.ids[:, :columns])
+    # In rank order, equal logits have rising ids and only the last ranks have blanks.
+    logits, ids = (shard.stack(part).transpose(0, 1).flatten(1) for part in own)
+    logits, order = (part[:, :count] for part in logits.sort(dim=1, descending=True, stable=True))
+    filled = slice(0, order.shape[1])
+    out.logits[:, filled], out.ids[:, filled] = logits, ids.gather(1, order)
+
+
+def _unranked(head: Head, rows: int, count: int, dtype: torch.dtype) -> Ranked:
+    logits = head.scale.new_full((rows, count), -torch.inf)
+    return Ranked(logits, torch.full_like(logits, -1, dtype=dtype))
