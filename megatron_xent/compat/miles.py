@@ -1,5 +1,7 @@
 """A drop-in for miles' `calculate_log_probs_and_entropy`."""
 
+from numbers import Real
+
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -19,17 +21,26 @@ def calculate_log_probs_and_entropy(
     vocab_size: int | None = None,
     sampling_mask: Tensor | None = None,
     temperature: float = 1.0,
+    debug_unified_grad_fused_logprob: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Log-probabilities of `tokens` [R] under `logits` [R, V], and entropy [R] or None.
 
     As in miles, `true_on_policy` cuts the padding from `vocab_size` on and gives [R]. Without it
-    the padding counts and the result is [R, 1]. `chunk_size` changes nothing: no copy of the logits
-    is made, so there is nothing to chunk.
+    the padding counts and the result is [R, 1]. It does not round to bf16 as miles does, so the
+    result is not the sampler's bit for bit.
+
+    `chunk_size` changes nothing, since no copy of the logits is made. Nor does the debug flag:
+    results are the same bits with and without gradients.
     """
+    if isinstance(temperature, Real) and temperature <= 0:
+        temperature = 1.0  # a greedy rollout is scored on the unscaled logits
+    if not len(logits):
+        tokens = tokens[:0]  # for an empty response, miles may pass tokens[-0:], the whole prompt
     columns = logits.shape[-1] * (1 if tp_group is None else tp_group.size())
     real = min(vocab_size, columns) if true_on_policy and vocab_size is not None else None
     dense = DenseLogits(logits, temperature=temperature, vocab_size=real, group=tp_group)
     stats = token_stats(dense, tokens, entropy=with_entropy, support=sampling_mask)
+    assert stats.log_prob is not None
     log_prob = stats.log_prob if true_on_policy or not len(tokens) else stats.log_prob[:, None]
     if stats.entropy is None or entropy_requires_grad:
         return log_prob, stats.entropy

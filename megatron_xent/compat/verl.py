@@ -5,6 +5,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_xent import LinearLogits, token_stats
 from megatron_xent._call.arguments import check_choice
+from megatron_xent._call.logits import DEFAULT_BUDGET
 
 __all__ = ["linear_cross_entropy"]
 
@@ -13,27 +14,31 @@ def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     labels: Tensor,
-    temperature: float = 1.0,
-    reduction: str = "none",
+    temperature: float | None = 1.0,
+    reduction: str | None = "none",
     dist_process_group: ProcessGroup | None = None,
+    *,
+    memory_budget: int = DEFAULT_BUDGET,
 ) -> tuple[Tensor, Tensor]:
     """Flat log-probabilities and entropy. `reduction` applies to the log-probabilities alone.
 
-    The gradient of `hidden` is this rank's part: the caller sums it over the group.
+    The gradient of `hidden` is this rank's part: the caller sums it over the group, which verl
+    does only under sequence parallelism. `memory_budget` is that of `LinearLogits`; its default
+    holds more than verl's kernel does.
     """
-    reduction = str(reduction).lower()
+    reduction = str(reduction).lower()  # None becomes "none"
     check_choice("reduction", reduction, ("none", "sum", "mean"))
     logits = LinearLogits(
         hidden.reshape(-1, hidden.shape[-1]),
         weight,
-        temperature=temperature,
+        temperature=1.0 if temperature is None else temperature,
         group=dist_process_group,
         reduce_hidden_grad=False,
+        memory_budget=memory_budget,
     )
     stats = token_stats(logits, labels.reshape(-1), entropy=True)
-    assert stats.entropy is not None
+    assert stats.log_prob is not None and stats.entropy is not None
     if reduction == "none":
         return stats.log_prob, stats.entropy
-    return stats.log_prob.sum() / (
-        max(labels.numel(), 1) if reduction == "mean" else 1
-    ), stats.entropy
+    divisor = max(labels.numel(), 1) if reduction == "mean" else 1
+    return stats.log_prob.sum() / divisor, stats.entropy
