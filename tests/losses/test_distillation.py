@@ -132,6 +132,8 @@ def test_zeros_and_underflow_give_no_nan(device, kind, form):
     loss.backward()
     exact = exact_leaf(values[:, [0, 3, 4]])
     floored = theirs[:, [0, 3, 4]].double().clamp(min=-104)
+    if form == "top_k":  # there a probability of 0 is padding, so that id joins the rest
+        floored[:, 1] = math.log(1e-6)
     expected = reference.divergence(kind, exact, floored).sum()
     expected.backward()
     assert_values(loss, expected, torch.float32)

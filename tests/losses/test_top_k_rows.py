@@ -1,0 +1,173 @@
+"""A teacher's top-k rows in the forms that samplers and savers write."""
+
+import math
+
+import pytest
+import torch
+
+import megatron_xent as mx
+from tests.support import reference
+from tests.support.reference import assert_gradients, assert_values, make_problem, uneven
+
+KINDS = ["cross_entropy", "forward_kl", "reverse_kl", "jsd"]
+FIRST, SECOND, INF = math.log(0.6), math.log(0.3), math.inf
+LOWEST = torch.finfo(torch.float32).min
+VOCAB, K = 200, 6
+
+
+def base_row(device):
+    return torch.tensor([[0.0, 1, 2, 3]], device=device, requires_grad=True)
+
+
+def one_row(device, ids, log_probs):
+    ids = torch.tensor([ids], device=device, dtype=torch.int64)
+    return mx.TopK(ids, torch.tensor([log_probs], device=device))
+
+
+SAME_TEACHER = {
+    "no filler": ([3, 2], [FIRST, SECOND]),
+    "TRL": ([3, 2, 0], [FIRST, SECOND, -INF]),
+    "TRL, twice": ([3, 2, 0, 0], [FIRST, SECOND, -INF, -INF]),
+    "Megatron": ([3, 2, 131071, 131071], [FIRST, SECOND, -1000, -1000]),
+    "vLLM's server": ([3, 2, 1, 0], [FIRST, SECOND, -9999, -9999]),
+    "vLLM's sampler": ([2, 3, 2], [SECOND, FIRST, SECOND]),
+    "SGLang": ([3, 2, 0, 1], [FIRST, SECOND, LOWEST, LOWEST]),
+    "a real id as filler": ([3, 2, 3, 2], [-INF, SECOND, FIRST, -1000]),
+    "negative ids": ([-100, 3, -(2**63), 2, -1], [-INF, FIRST, -104, SECOND, math.nan]),
+    "a union of lists": ([3, 2, 3, 3, 2], [FIRST, SECOND, FIRST, FIRST, SECOND]),
+    "a copy in bf16": ([3, 2, 2], [FIRST, SECOND, torch.tensor(SECOND).bfloat16().item()]),
+    "the teacher's padding": ([3, 2, 5, 4], [FIRST, SECOND, -25, -30]),
+}
+
+
+@pytest.mark.parametrize("form", SAME_TEACHER)
+@pytest.mark.parametrize(("kind", "value"), [("forward_kl", 0.010918), ("reverse_kl", 0.010467)])
+def test_fillers_and_copies_change_nothing(form, kind, value):
+    values, exact = base_row("cpu"), reference.exact_leaf(base_row("cpu"))
+    teacher, clean = (one_row("cpu", *SAME_TEACHER[name]) for name in (form, "no filler"))
+    loss = mx.distillation_loss(mx.DenseLogits(values), teacher, kind=kind).loss
+    expected = reference.top_k_divergence(kind, exact, clean.ids, clean.log_probs).sum()
+    torch.autograd.backward([loss, expected])
+    assert loss.item() == pytest.approx(value, abs=1e-6)
+    assert_gradients([values], [exact])
+
+
+def test_a_log_prob_just_over_the_limit_is_real(device):
+    teacher, exact = one_row(device, [3, 2, 0], [FIRST, SECOND, -103.5]), base_row(device).double()
+    loss = mx.distillation_loss(mx.DenseLogits(base_row(device)), teacher, kind="reverse_kl").loss
+    expected = reference.top_k_divergence("reverse_kl", exact, teacher.ids, teacher.log_probs)
+    assert_values(loss, expected[0], torch.float32)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_if("triton-cross_entropy", "triton-forward_kl", "triton-jsd")
+def test_a_batch_with_every_form(device, kind):
+    """Labels fall on a copy, on a filler's id and on a row without a teacher."""
+    problem = make_problem((8,), 32, VOCAB, torch.bfloat16, device)
+    theirs = make_problem((8,), 16, VOCAB, torch.float32, device, seed=4).logits().detach()
+    log_probs, ids = theirs.log_softmax(-1).topk(K)
+    exact, labels = problem.exact(), problem.labels
+    divergence = reference.top_k_divergence(kind, exact.logits(), ids, log_probs)
+
+    labels[0], labels[6:] = ids[0, 2], -100
+    fillers = torch.stack([labels, labels * 0, labels * 0 + 131071], 1)
+    ids = torch.cat([ids[:, 2:3], ids, fillers], 1)
+    log_probs = torch.cat([log_probs[:, 2:3], log_probs, log_probs.new_full((8, 3), -1e3)], 1)
+    log_probs[5] = -INF
+    ids[6], log_probs[6] = 0, 0  # as verl pads a sequence
+    ids[7], log_probs[7] = -(2**31), math.nan  # as `torch.empty` may
+    order = uneven(ids).argsort(1)
+    teacher = mx.TopK(ids.gather(1, order).int(), log_probs.gather(1, order))
+
+    student, mixing = mx.LinearLogits(*problem.inputs), {"labels": labels, "label_weight": 0.25}
+    losses = mx.distillation_loss(student, teacher, kind=kind, reduction="none", **mixing).loss
+    expected = 0.75 * divergence * (torch.arange(8, device=device) < 5)
+    expected = expected + 0.25 * reference.cross_entropy(exact.logits(), labels)
+    torch.autograd.backward([losses, expected], [uneven(losses), uneven(losses).double()])
+    assert_values(losses, expected, torch.bfloat16)
+    assert_gradients(problem.inputs, exact.inputs, 5e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("row", [([], []), ([0] * 4, [-INF] * 4), ([-1, -1], [0.0, 0.0])])
+def test_a_row_of_fillers_has_no_divergence(kind, row):
+    values = base_row("cpu")
+    loss = mx.distillation_loss(mx.DenseLogits(values), one_row("cpu", *row), kind=kind).loss
+    loss.backward()
+    assert loss == 0 and not values.grad.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.uint16, torch.uint32])
+def test_narrow_ids_whose_filler_has_wrapped(device, dtype):
+    teacher = one_row(device, [3, 2, -1], [FIRST, SECOND, -1000])
+    teacher = mx.TopK(teacher.ids.to(dtype), teacher.log_probs)
+    loss = mx.distillation_loss(mx.DenseLogits(base_row(device)), teacher).loss
+    assert loss.item() == pytest.approx(0.010918, abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_that_lifts_the_sum_over_1(kind, dtype):
+    values, theirs = (8 * uneven(torch.empty(64, 12), seed) for seed in (1, 2))
+    log_probs, ids = theirs.log_softmax(1).topk(K)
+    log_probs = log_probs.to(dtype)
+    assert (log_probs.double().exp().sum(1) > 1).any()
+    sampled_first = mx.TopK(*(torch.cat([x[:, :1], x], 1) for x in (ids, log_probs)))
+    result = mx.distillation_loss(
+        mx.DenseLogits(values), sampled_first, kind=kind, reduction="none"
+    )
+    expected = reference.top_k_divergence(kind, values.double(), ids, log_probs)
+    assert_values(result.loss, expected, torch.float32)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_teachers_padding_is_cut_off_as_from_its_logits(kind):
+    values = uneven(torch.empty(1, 5)).double()
+    theirs = torch.tensor([[4, 3, 2, -5, -6, -3.5, -4]], dtype=torch.float64)
+    log_probs, ids = theirs.log_softmax(1).topk(6)
+    student = mx.DenseLogits(values)
+    loss = mx.distillation_loss(student, mx.TopK(ids, log_probs), kind=kind).loss
+    assert_values(loss, reference.divergence(kind, values, theirs[:, :5])[0], torch.float64)
+
+
+def test_rows_past_the_vocabulary_that_require_grad(device):
+    """As `token_stats` gives them."""
+    values, theirs = base_row(device).repeat(2, 1), torch.tensor([0.0, 3, 1, 2], device=device)
+    ids = torch.tensor([[1, 3, 2, 0, -1, -1], [-1] * 6], device=device)
+    log_probs = torch.zeros(2, 6, device=device)
+    log_probs[0, :4], log_probs[0, 4:] = theirs.log_softmax(0)[ids[0, :4]], -INF
+    teacher = mx.TopK(ids, log_probs.requires_grad_())
+    result = mx.distillation_loss(mx.DenseLogits(values), teacher, reduction="none")
+    result.loss.sum().backward()
+    expected = reference.divergence("forward_kl", values.double(), theirs.double())
+    assert_values(result.loss, expected * (ids[:, 0] >= 0), torch.float32)
+    assert log_probs.grad is None
+
+
+@pytest.mark.parametrize("row", [([3, 3], [0.0, 0.0]), ([3, 3, 2], [0.0, 0.0, -60.0])])
+def test_a_sampled_token_that_is_certain(row):
+    loss = mx.distillation_loss(mx.DenseLogits(base_row("cpu")), one_row("cpu", *row)).loss
+    assert loss.item() == pytest.approx(0.440190, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ids", "log_probs", "message"),
+    [
+        ([2, 3, 2], [-1.3, FIRST, SECOND], r"ids must not be repeated .* got 2 at index \[0, 2\]"),
+        ([0, 0, 0], [0.0, 0, 0], "ids must not be repeated .* as a filler .* got 0"),
+        ([3, 2, 0, 0], [FIRST, SECOND, 0, 0], "ids must not be repeated .* as a filler .* got 0"),
+        ([3, 4], [FIRST, -6.0], r"ids must be in \[0, 4\) .* got 4"),
+        ([3, -2], [FIRST, -30.0], r"ids must be in \[0, 4\) .* got -2"),
+        ([3, 2], [FIRST, math.nan], "log_probs must be log-probabilities.* got nan"),
+        ([3, 3, 2], [17.0, 17, 12], "log_probs must be log-probabilities.* got 17"),
+    ],
+)
+def test_contradictions_are_refused_unless_ignored(ids, log_probs, message):
+    values, teacher = base_row("cpu"), one_row("cpu", ids, log_probs)
+    loss = mx.distillation_loss(mx.DenseLogits(values), teacher).loss
+    with pytest.raises(ValueError, match=message):
+        loss.backward()
+    assert loss.isnan() and values.grad is None
+    loss = mx.distillation_loss(mx.DenseLogits(values), teacher, loss_mask=torch.zeros(1)).loss
+    loss.backward()
+    assert loss == 0 and not values.grad.any()
