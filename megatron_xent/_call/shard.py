@@ -26,6 +26,11 @@ class Shard(NamedTuple):
         columns = min(max(size - first_id, 0), width)
         return cls(group, rank, ranks, width, size, first_id, columns, min(size, width))
 
+    def ids_of(self, rank: int) -> range:
+        """The real ids that `rank` holds."""
+        first, last = rank * self.width, (rank + 1) * self.width
+        return range(min(first, self.vocab_size), min(last, self.vocab_size))
+
     def stack(self, part: Tensor) -> Tensor:
         """[ranks, ...]. Merging this in rank order, unlike an all-reduce, has a fixed result."""
         return self.start_gather(part.unsqueeze(0))()
@@ -49,6 +54,12 @@ class Shard(NamedTuple):
         """Sum over ranks, leaving each its slice of dimension 0."""
         mine = part.new_empty(len(part) // self.ranks, *part.shape[1:])
         return self._start(dist.reduce_scatter_tensor, mine, part)
+
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send and receive so many rows for each rank. A rank that has none must call it too."""
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(out, rows.contiguous(), received, sent, group=self.group)
+        return out
 
     def _start(
         self, collective: Callable[..., dist.Work | None], out: Tensor, *inputs: Tensor

@@ -19,7 +19,9 @@ from megatron_xent._call.logits import (
     shard_of,
     token_shape,
 )
+from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._call.shard import Shard
+from megatron_xent._call.teacher import align
 from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
@@ -92,9 +94,10 @@ def distillation_loss(
     if isinstance(teacher, TopK):
         loss, divergence, label_loss = top_k_losses(head, teacher, tokens, objective, upstream)
     else:
-        theirs = _teacher_head(head, _as_logits(teacher, tokens), tokens)
-        theirs = theirs._replace(are_probabilities=isinstance(teacher, Probabilities))
-        term = DivergenceTerm(plan_divergence(head, theirs), theirs, tokens.labels, objective)
+        theirs = _teacher_head(head, teacher, tokens)
+        plan = plan_divergence(head, theirs)
+        aligned = align(head.shard, theirs, plan.demand.budget)
+        term = DivergenceTerm(plan, aligned, tokens.labels, objective)
         (out,) = run(head, tokens, [term], Forecast(lambda results, rows: results.loss, upstream))
         assert out.loss is not None and out.divergence is not None and out.label_loss is not None
         loss, divergence, label_loss = out.loss, out.divergence, out.label_loss
@@ -105,27 +108,20 @@ def distillation_loss(
     )
 
 
-def _as_logits(teacher: object, tokens: Tokens) -> Logits:
+@torch.no_grad()
+def _teacher_head(student: Head, teacher: object, tokens: Tokens) -> Head:
     if isinstance(teacher, LOGITS):
-        return teacher
-    if not isinstance(teacher, Probabilities):
+        _check_group(student.shard, shard_of(teacher))
+    elif not isinstance(teacher, Probabilities):
         raise TypeError(
             "teacher must be LinearLogits, DenseLogits, Probabilities or TopK, "
             f"got {type(teacher).__name__}"
         )
-    values, ours = teacher.values, tokens.shard
-    # Without sharding, the two models may be padded differently.
-    fits = ours.ranks == 1 and values.shape[-1] >= ours.vocab_size
-    shape = (*tokens.shape, values.shape[-1] if fits else ours.width)
-    check_tensor("teacher.values", values, FLOATS, shape=shape)
-    return DenseLogits(values, vocab_size=ours.vocab_size, group=ours.group)
-
-
-@torch.no_grad()
-def _teacher_head(student: Head, teacher: Logits, tokens: Tokens) -> Head:
-    _check_matches(student, teacher, tokens)
-    head = make_head(teacher, tokens)
-    tokens.require_agreement()
+    # First, or a check of this rank's width could raise here and leave the others waiting.
+    _require_agreement(teacher, tokens)
+    logits = _as_logits(teacher, tokens) if isinstance(teacher, Probabilities) else teacher
+    _check_matches(student, logits, tokens)
+    head = make_head(logits, tokens)._replace(are_probabilities=logits is not teacher)
     # Gathered once, since every streamed chunk takes its rows from the whole.
     gather = head.start_gather()
     weight, bias = (None if x is None else x.detach() for x in (head.weight, head.bias))
@@ -133,21 +129,57 @@ def _teacher_head(student: Head, teacher: Logits, tokens: Tokens) -> Head:
     return head._replace(source=source, weight=weight, bias=bias, sequence_parallel=False)
 
 
-def _check_matches(student: Head, teacher: Logits, tokens: Tokens) -> None:
-    ours, theirs, source = student.shard, shard_of(teacher), per_token_input(teacher)
+def _require_agreement(teacher: Logits | Probabilities, tokens: Tokens) -> None:
+    census = tokens.census
+    if tokens.shard.ranks == 1 or is_capturing(census):
+        return
+    sizes = _sizes(teacher, tokens.shard)
+    numbers = torch.tensor([*sizes.values()], device="cpu", pin_memory=census.is_cuda)
+    numbers = numbers.to(census.device, non_blocking=True)
+    read_back = ReadBack(numbers, tokens.shard, [*enumerate(sizes)])
+    tokens.require_agreement()
+    read_back.by_rank()
+
+
+def _sizes(teacher: Logits | Probabilities, student: Shard) -> dict[str, int]:
+    """What sizes the teacher's collectives, by the complaint if ranks differ in it."""
+    if isinstance(teacher, LinearLogits):
+        (width, depth), dtype, bias = teacher.weight.shape, teacher.weight.dtype, teacher.bias
+    else:
+        width, depth, dtype, bias = teacher.values.shape[-1], 0, teacher.values.dtype, None
+    theirs = student if isinstance(teacher, Probabilities) else shard_of(teacher)
+    same, lends = "must be the same on every rank of group", width != student.width
+    return {
+        "every rank of group must hold as many of the teacher's vocabulary rows, got {}: "
+        "pad them and pass vocab_size": width,
+        f"the teacher's vocab_size {same}, got {{}}": theirs.vocab_size,
+        f"the teacher's hidden size {same}, got {{}}": depth,
+        f"the teacher's dtype {same}, got {dtype} here": lends * FLOATS.index(dtype),
+        "the teacher must have a bias on every rank of group, or none": lends * (bias is not None),
+    }
+
+
+def _as_logits(teacher: Probabilities, tokens: Tokens) -> Logits:
+    values, ours = teacher.values, tokens.shard
+    fits = values.shape[-1] * ours.ranks >= ours.vocab_size
+    shape = (*tokens.shape, values.shape[-1] if fits else ours.width)
+    check_tensor("teacher.values", values, FLOATS, shape=shape)
+    return DenseLogits(values, vocab_size=ours.vocab_size, group=ours.group)
+
+
+def _check_group(ours: Shard, theirs: Shard) -> None:
     if theirs.group is not ours.group and (members := _members(theirs)) != _members(ours):
         raise ValueError(
             f"the teacher's group has ranks {members}, but the student's group {_members(ours)}"
         )
+
+
+def _check_matches(student: Head, teacher: Logits, tokens: Tokens) -> None:
+    ours, theirs, source = student.shard, shard_of(teacher), per_token_input(teacher)
     if theirs.vocab_size != ours.vocab_size:
         raise ValueError(
             f"the teacher's vocab_size is {theirs.vocab_size}, but the student's is "
             f"{ours.vocab_size}: if they differ only in padding, give both the real vocab_size"
-        )
-    if ours.ranks > 1 and theirs.width != ours.width:
-        raise ValueError(
-            f"the teacher has {theirs.width} vocabulary rows a rank, but the student has "
-            f"{ours.width}: under tensor parallelism both must be padded alike"
         )
     if (shape := token_shape(teacher)) != tokens.shape:
         raise ValueError(
