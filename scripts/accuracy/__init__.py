@@ -1,0 +1,1 @@
+"""Errors against fp64 on real models."""
