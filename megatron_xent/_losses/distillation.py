@@ -19,7 +19,6 @@ from megatron_xent._call.logits import (
     shard_of,
     token_shape,
 )
-from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._call.shard import Shard
 from megatron_xent._call.teacher import align
 from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
@@ -31,7 +30,6 @@ from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.divergences import Kind, Objective
-from megatron_xent.kernels.tables import NO_LABEL
 
 _KINDS = {kind.name.lower(): kind for kind in Kind}
 
@@ -81,12 +79,10 @@ def distillation_loss(
     if label_weight and labels is None:
         raise ValueError(f"label_weight={label_weight} needs labels, got labels=None")
     budget = budget_of(student if isinstance(student, LinearLogits) else teacher)
-    if labels is None:
-        zeros = per_token_input(student).new_zeros(token_shape(student), dtype=torch.int64)
-        tokens = count_tokens(student, zeros, -1, loss_mask, budget)
-        tokens = tokens._replace(labels=tokens.labels.clamp(max=NO_LABEL))
-    else:
-        tokens = count_tokens(student, labels, ignore_index, loss_mask, budget)
+    shard = shard_of(student)
+    _check_teacher(teacher, shard)
+    sizes = _sizes(teacher, shard) if shard.ranks > 1 else None
+    tokens = count_tokens(student, labels, ignore_index, loss_mask, budget, sizes)
     head = make_head(student, tokens)
 
     objective = Objective(_KINDS[kind], float(beta), float(label_weight))
@@ -108,17 +104,44 @@ def distillation_loss(
     )
 
 
-@torch.no_grad()
-def _teacher_head(student: Head, teacher: object, tokens: Tokens) -> Head:
+def _check_teacher(teacher: object, student: Shard) -> None:
     if isinstance(teacher, LOGITS):
-        _check_group(student.shard, shard_of(teacher))
-    elif not isinstance(teacher, Probabilities):
+        theirs = shard_of(teacher)
+        if theirs.group is not student.group and _members(theirs) != _members(student):
+            raise ValueError(
+                f"the teacher's group has ranks {_members(theirs)}, "
+                f"but the student's group {_members(student)}"
+            )
+    elif not isinstance(teacher, (Probabilities, TopK)):
         raise TypeError(
             "teacher must be LinearLogits, DenseLogits, Probabilities or TopK, "
             f"got {type(teacher).__name__}"
         )
+
+
+def _sizes(teacher: Logits | Probabilities | TopK, student: Shard) -> dict[str, int]:
+    """Ranks that differ in any of these would start different collectives."""
+    if isinstance(teacher, TopK):
+        return {"the teacher's K": teacher.ids.shape[-1]}
+    if isinstance(teacher, LinearLogits):
+        (width, depth), dtype, bias = teacher.weight.shape, teacher.weight.dtype, teacher.bias
+    else:
+        width, depth, dtype, bias = teacher.values.shape[-1], 0, teacher.values.dtype, None
+    theirs = student if isinstance(teacher, Probabilities) else shard_of(teacher)
+    lends = width != student.width
+    return {
+        "the teacher's number of vocabulary rows, padding included,": width,
+        "the teacher's vocab_size": theirs.vocab_size,
+        "the teacher's hidden size": depth,
+        f"the teacher's dtype ({dtype} here)": lends * FLOATS.index(dtype),
+        "whether the teacher has a bias": lends and bias is not None,
+    }
+
+
+@torch.no_grad()
+def _teacher_head(student: Head, teacher: Logits | Probabilities, tokens: Tokens) -> Head:
     # First, or a check of this rank's width could raise here and leave the others waiting.
-    _require_agreement(teacher, tokens)
+    tokens.require_agreement()
     logits = _as_logits(teacher, tokens) if isinstance(teacher, Probabilities) else teacher
     _check_matches(student, logits, tokens)
     head = make_head(logits, tokens)._replace(are_probabilities=logits is not teacher)
@@ -129,49 +152,12 @@ def _teacher_head(student: Head, teacher: object, tokens: Tokens) -> Head:
     return head._replace(source=source, weight=weight, bias=bias, sequence_parallel=False)
 
 
-def _require_agreement(teacher: Logits | Probabilities, tokens: Tokens) -> None:
-    census = tokens.census
-    if tokens.shard.ranks == 1 or is_capturing(census):
-        return
-    sizes = _sizes(teacher, tokens.shard)
-    numbers = torch.tensor([*sizes.values()], device="cpu", pin_memory=census.is_cuda)
-    numbers = numbers.to(census.device, non_blocking=True)
-    read_back = ReadBack(numbers, tokens.shard, [*enumerate(sizes)])
-    tokens.require_agreement()
-    read_back.by_rank()
-
-
-def _sizes(teacher: Logits | Probabilities, student: Shard) -> dict[str, int]:
-    """What sizes the teacher's collectives, by the complaint if ranks differ in it."""
-    if isinstance(teacher, LinearLogits):
-        (width, depth), dtype, bias = teacher.weight.shape, teacher.weight.dtype, teacher.bias
-    else:
-        width, depth, dtype, bias = teacher.values.shape[-1], 0, teacher.values.dtype, None
-    theirs = student if isinstance(teacher, Probabilities) else shard_of(teacher)
-    same, lends = "must be the same on every rank of group", width != student.width
-    return {
-        "every rank of group must hold as many of the teacher's vocabulary rows, got {}: "
-        "pad them and pass vocab_size": width,
-        f"the teacher's vocab_size {same}, got {{}}": theirs.vocab_size,
-        f"the teacher's hidden size {same}, got {{}}": depth,
-        f"the teacher's dtype {same}, got {dtype} here": lends * FLOATS.index(dtype),
-        "the teacher must have a bias on every rank of group, or none": lends * (bias is not None),
-    }
-
-
 def _as_logits(teacher: Probabilities, tokens: Tokens) -> Logits:
     values, ours = teacher.values, tokens.shard
     fits = values.shape[-1] * ours.ranks >= ours.vocab_size
     shape = (*tokens.shape, values.shape[-1] if fits else ours.width)
     check_tensor("teacher.values", values, FLOATS, shape=shape)
     return DenseLogits(values, vocab_size=ours.vocab_size, group=ours.group)
-
-
-def _check_group(ours: Shard, theirs: Shard) -> None:
-    if theirs.group is not ours.group and (members := _members(theirs)) != _members(ours):
-        raise ValueError(
-            f"the teacher's group has ranks {members}, but the student's group {_members(ours)}"
-        )
 
 
 def _check_matches(student: Head, teacher: Logits, tokens: Tokens) -> None:

@@ -228,9 +228,9 @@ def test_only_what_is_missing_moves_and_within_the_budget(device, group, layout,
 
 def test_equal_padding_moves_nothing(device, group):
     logits = Sharded(device, group, vocab_size=600 * group.size() - 5).logits()
-    with watching("all_to_all_single") as exchange:
+    with watching("all_to_all_single") as exchange, watching("all_gather_into_tensor") as gather:
         mx.distillation_loss(logits, logits).loss.backward()
-    assert not exchange.called
+    assert not exchange.called and gather.call_count == 3  # census, statistics and divergence
 
 
 def test_a_budget_without_room_for_the_borrowed_rows_is_refused(device, group):
@@ -243,13 +243,14 @@ def test_a_budget_without_room_for_the_borrowed_rows_is_refused(device, group):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("rows", r"as many of the teacher's vocabulary rows, got \[8, 9"),
-        ("rows, and no vocab_size", r"as many of the teacher's vocabulary rows, got \[8, 9"),
-        ("probabilities", r"as many of the teacher's vocabulary rows, got \[8, 9"),
+        ("rows", r"teacher's number of vocabulary rows.* got \[8, 9"),
+        ("rows, and no vocab_size", r"teacher's number of vocabulary rows.* got \[8, 9"),
+        ("probabilities", r"teacher's number of vocabulary rows.* got \[8, 9"),
         ("vocab_size", "teacher's vocab_size must be the same"),
         ("hidden size", r"teacher's hidden size must be the same .* got \[4, 5"),
-        ("dtype", "teacher's dtype must be the same"),
-        ("bias", "teacher must have a bias on every rank"),
+        ("dtype", r"teacher's dtype \(torch.* must be the same"),
+        ("bias", "whether the teacher has a bias must be the same"),
+        ("top k", r"teacher's K must be the same .* got \[2, 3"),
     ],
 )
 def test_ranks_whose_teachers_differ_all_raise(device, group, fault, message):
@@ -265,6 +266,9 @@ def test_ranks_whose_teachers_differ_all_raise(device, group, fault, message):
     )  # fmt: skip
     if fault == "probabilities":
         teacher = mx.Probabilities(model.logits().exp())
+    elif fault == "top k":
+        top = model.logits().log_softmax(1)[:, :8].topk(2 + extra)
+        teacher = mx.TopK(top.indices, top.values)
     with pytest.raises(ValueError, match=message):
         mx.distillation_loss(mx.DenseLogits(torch.zeros(2, 8, device=device), group=group), teacher)
 

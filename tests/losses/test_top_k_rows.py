@@ -130,18 +130,24 @@ def test_the_teachers_padding_is_cut_off_as_from_its_logits(kind):
     assert_values(loss, reference.divergence(kind, values, theirs[:, :5])[0], torch.float64)
 
 
-def test_rows_past_the_vocabulary_that_require_grad(device):
-    """As `token_stats` gives them."""
-    values, theirs = base_row(device).repeat(2, 1), torch.tensor([0.0, 3, 1, 2], device=device)
-    ids = torch.tensor([[1, 3, 2, 0, -1, -1], [-1] * 6], device=device)
-    log_probs = torch.zeros(2, 6, device=device)
-    log_probs[0, :4], log_probs[0, 4:] = theirs.log_softmax(0)[ids[0, :4]], -INF
-    teacher = mx.TopK(ids, log_probs.requires_grad_())
-    result = mx.distillation_loss(mx.DenseLogits(values), teacher, reduction="none")
-    result.loss.sum().backward()
-    expected = reference.divergence("forward_kl", values.double(), theirs.double())
-    assert_values(result.loss, expected * (ids[:, 0] >= 0), torch.float32)
-    assert log_probs.grad is None
+@pytest.mark.parametrize("top_k", [K, 23])
+def test_the_top_k_of_token_stats_is_a_teacher(device, top_k):
+    """With a token that only the teacher ignored, and with more ids than there are."""
+    problem, model = (make_problem((4,), 16, 24, torch.float32, device, seed=s) for s in (0, 4))
+    mask, exact = torch.tensor([1, 0, 1, 1], device=device), problem.exact()
+    student, teacher = (mx.LinearLogits(*it.inputs, vocab_size=20) for it in (problem, model))
+    top = mx.token_stats(teacher, None, loss_mask=mask, top_k=top_k).top_k
+    losses = mx.distillation_loss(student, top, reduction="none").loss
+    z, theirs = exact.logits(vocab_size=20), model.exact().logits(vocab_size=20).detach()
+    if top_k > 20:
+        expected = reference.divergence("forward_kl", z, theirs) * mask
+    else:
+        log_probs, ids = theirs.log_softmax(1).topk(top_k)
+        expected = reference.top_k_divergence("forward_kl", z, ids, log_probs) * mask
+    torch.autograd.backward([losses, expected], [uneven(losses), uneven(losses).double()])
+    assert_values(losses, expected, torch.float32)
+    assert_gradients(problem.inputs, exact.inputs)
+    assert top.log_probs.requires_grad and model.weight.grad is None
 
 
 @pytest.mark.parametrize("row", [([3, 3], [0.0, 0.0]), ([3, 3, 2], [0.0, 0.0, -60.0])])
