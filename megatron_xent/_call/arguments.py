@@ -6,7 +6,8 @@ from numbers import Integral, Real
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+
+from megatron_xent._call.tensor_kinds import check_kind, check_transforms
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -24,10 +25,9 @@ def check_tensor(
     shape: Sequence[int] | None = None,
     device: torch.device | None = None,
 ) -> None:
-    if type(value) is not Tensor and isinstance(value, DTensor):
-        raise TypeError(f"{name} is a DTensor: pass {name}.to_local() and the process group")
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    check_kind(name, value)
     if value.dtype not in dtypes:
         allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise TypeError(f"{name} has dtype {value.dtype}, expected one of {allowed}")
@@ -83,4 +83,5 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def check_no_gradient(name: str, value: Tensor) -> None:
     if value.requires_grad:
+        check_transforms()  # torch.func.grad may be the cause
         raise ValueError(f"{name} requires grad, but it would get no gradient: detach it")

@@ -1,6 +1,6 @@
 """The two descriptions of logits that users build. Every loss takes either."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -69,6 +69,7 @@ class LinearLogits(_LikeATensor):
     reduce_hidden_grad: bool = True
     accumulate_into_main_grad: bool = False
     memory_budget: int = DEFAULT_BUDGET
+    _stamp: Tensor | None = field(default=None, repr=False)  # from model_logits; see stamp.py
 
     def __post_init__(self) -> None:
         hidden, weight = self.hidden, self.weight
@@ -158,10 +159,10 @@ def _check_shared_options(logits: Logits) -> None:
     if logits.group is not None and not isinstance(logits.group, ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup of this rank or None, got {logits.group!r}")
     if isinstance(temperature := logits.temperature, Tensor):
-        device = logits.device if temperature.dim() else None
-        check_tensor("temperature", temperature, REALS, device=device)
+        check_tensor("temperature", temperature, REALS)
         check_no_gradient("temperature", temperature)
         if temperature.dim():
+            check_tensor("temperature", temperature, REALS, device=logits.device)
             check_broadcasts("temperature", temperature, token_shape(logits))
     else:
         check_number("temperature", temperature, 0, strict=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent._call.arguments import FLOATS, check_tensor
+from megatron_xent._call.tensor_kinds import readable
 
 QUEUE = "megatron_xent_queue"  # the attribute of a weight whose dW may wait
 
@@ -29,14 +30,27 @@ class MainGrad:
         if getattr(parameter, "main_grad", None) is None:
             raise ValueError("accumulate_into_main_grad=True, but weight has no main_grad")
         self._parameter = parameter
-        shape, device = parameter.shape, parameter.device
-        check_tensor("weight.main_grad", self.buffer, FLOATS, shape=shape, device=device)
+        self._check_buffer()
         queue: Queue | None = getattr(parameter, QUEUE, None)
         self._queue = queue if queue is not None and queue.is_sure_to_drain() else None
 
     @property
     def buffer(self) -> Tensor:
         return self._parameter.main_grad  # type: ignore[attr-defined]
+
+    def writable_buffer(self) -> Tensor:
+        """Asked in backward, since it may be offloaded until then, or replaced."""
+        self._check_buffer()
+        if readable("weight.main_grad", self.buffer) is not self.buffer:
+            raise TypeError(
+                "megatron_xent: weight.main_grad is a lazy view or a pending result, "
+                "which kernels can't add into"
+            )
+        return self.buffer
+
+    def _check_buffer(self) -> None:
+        shape, device = self._parameter.shape, self._parameter.device
+        check_tensor("weight.main_grad", self.buffer, FLOATS, shape=shape, device=device)
 
     def is_accumulated_now(self) -> bool:
         """False in `autograd.grad` and `backward(inputs=...)`, which must leave main_grad alone."""

@@ -1,5 +1,6 @@
 """The one autograd function. It runs a call's terms, and sums their gradients in one place."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from megatron_xent._backward.dense import DenseGradients
 from megatron_xent._backward.linear import LinearGradients
 from megatron_xent._call.checks import Checks
 from megatron_xent._call.head import Head
+from megatron_xent._call.tensor_kinds import readable
+from megatron_xent._engine.freed import check_still_there
 from megatron_xent._engine.running import Running
 from megatron_xent._engine.saved import restore, save
 from megatron_xent._engine.stream import StreamState
@@ -16,13 +19,14 @@ from megatron_xent._terms import Term
 from megatron_xent.kernels.tables import Results
 
 _FIELDS = len(Results._fields)
+_UPSTREAM = "the upstream gradient"
 
 
 def differentiate(head: Head, terms: tuple[Term, ...], checks: Checks) -> list[Results]:
     return _by_term(_Terms.apply(head.source, head.weight, head.bias, head, terms, checks))
 
 
-def _by_term(flat: tuple[Tensor | None, ...]) -> list[Results]:
+def _by_term(flat: Sequence[Tensor | None]) -> list[Results]:
     return [Results(*flat[start : start + _FIELDS]) for start in range(0, len(flat), _FIELDS)]
 
 
@@ -44,11 +48,13 @@ class _Terms(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError("create_graph=True: megatron_xent has no second derivatives")
-        (head, terms, states), upstreams = restore(ctx), _by_term(flat)
+            raise RuntimeError("megatron_xent has no second derivatives: drop create_graph=True")
+        upstreams = _by_term([x if x is None else readable(_UPSTREAM, x) for x in flat])
+        (head, terms, states), saved = restore(ctx)
+        check_still_there(head, terms, saved, not ctx.spent)
         if head.main_grad is not None and not head.main_grad.is_accumulated_now():
             head = head._replace(main_grad=None)
-        main_grad = head.main_grad and head.main_grad.buffer
+        main_grad = head.main_grad and head.main_grad.writable_buffer()
         reached = [i for i, own in enumerate(upstreams) if any([x is not None for x in own])]
         with Running(head, main_grad is not None):
             into: DenseGradients | LinearGradients

@@ -26,8 +26,10 @@ def save(ctx: Any, state: tuple) -> None:
     ctx.save_for_backward(*tensors)
 
 
-def restore(ctx: Any) -> Any:
-    return _fill(ctx.template, ctx.saved_tensors)
+def restore(ctx: Any) -> tuple[Any, tuple[Tensor, ...]]:
+    """The state, and the tensors in it. A checkpoint lets them be unpacked only once."""
+    tensors = ctx.saved_tensors
+    return _fill(ctx.template, tensors), tensors
 
 
 def private_graph() -> AbstractContextManager[None]:

@@ -12,25 +12,27 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, distributed_c10d
 
 from megatron_xent._call.logits import LOGITS
+from megatron_xent._call.tensor_kinds import check_kind
 from megatron_xent._targets import Probabilities, Support, TopK
 
-_RECORDS = (*LOGITS, Probabilities, Support, TopK)
-_RECORDS_BY_NAME = {record.__name__: record for record in _RECORDS}
+RECORDS = (*LOGITS, Probabilities, Support, TopK)
+_RECORDS_BY_NAME = {record.__name__: record for record in RECORDS}
 _CONSTANTS = {"None": None, "True": True, "False": False}
 
 
-def encode(value: object, tensors: list[Tensor], numbers: list[Any]) -> list[str]:
+def encode(name: str, value: object, tensors: list[Tensor], numbers: list[Any]) -> list[str]:
     """Words that describe `value`, whose tensors and numbers are appended to the two lists."""
     if isinstance(value, Tensor):
+        check_kind(name, value)
         tensors.append(value)
         return ["leaf" if value.requires_grad else "tensor"]
-    if isinstance(value, _RECORDS):
+    if isinstance(value, RECORDS):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return ["record", type(value).__name__, *encode(fields, tensors, numbers)]
+        return ["record", type(value).__name__, *encode(name, fields, tensors, numbers)]
     if isinstance(value, dict):
         words = ["keywords", str(len(value))]
-        for name, item in value.items():
-            words += [name, *encode(item, tensors, numbers)]
+        for key, item in value.items():
+            words += [key, *encode(key, item, tensors, numbers)]
         return words
     if isinstance(value, ProcessGroup):
         return ["None"] if value.size() == 1 else ["group", value.group_name]
@@ -39,22 +41,28 @@ def encode(value: object, tensors: list[Tensor], numbers: list[Any]) -> list[str
     if value is None or isinstance(value, bool):
         return [str(value)]
     if not isinstance(value, (Integral, float)):
-        raise TypeError(f"an argument of megatron_xent has the type {type(value).__name__}")
+        raise TypeError(
+            f"megatron_xent: {name} has type {type(value).__name__}, which a graph can't take"
+        )
     numbers.append(value)
     return ["number"]
 
 
 def decode(
-    words: Sequence[str], tensors: list[Tensor], numbers: Sequence[Any]
+    words: Sequence[str], tensors: list[Tensor], numbers: Sequence[Any], needed: Sequence[int]
 ) -> tuple[Any, list[Tensor]]:
-    """What was encoded, and the tensors in it, which have no history."""
+    """What was encoded, and the tensors in it, which have no history.
+
+    Those at the indices `needed` require grad even if they did not when the call was recorded.
+    """
     word_stream, tensor_stream, number_stream = iter(words), iter(tensors), iter(numbers)
     leaves: list[Tensor] = []
 
     def read(stream: Iterator[str]) -> Any:
         match next(stream):
             case "leaf" | "tensor" as kind:
-                leaves.append(next(tensor_stream).detach().requires_grad_(kind == "leaf"))
+                trains = kind == "leaf" or len(leaves) in needed
+                leaves.append(next(tensor_stream).detach().requires_grad_(trains))
                 return leaves[-1]
             case "record":
                 return _RECORDS_BY_NAME[next(stream)](**read(stream))

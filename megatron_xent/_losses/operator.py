@@ -1,4 +1,5 @@
 """Under torch.compile, a whole public call is one opaque operator, and its backward another.
+So it is for make_fx, torch.export, and fake or meta tensors.
 
 A call chooses its schedule from values that a tracer can't see, so the operator runs the eager
 code. Both operators are pure functions of the call's inputs. To spare backward a second forward,
@@ -15,8 +16,10 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from megatron_xent._call.logits import LinearLogits, check_logits, per_token_input, token_shape
+from megatron_xent._call.logits import check_logits, per_token_input, token_shape
+from megatron_xent._call.tensor_kinds import IS_BATCHED, check_transforms
 from megatron_xent._engine.saved import private_graph, without_selective_checkpointing
+from megatron_xent._losses.admission import admitted, check_all_fake, graph_obstacle, is_symbolic
 from megatron_xent._losses.call_encoding import decode, encode
 from megatron_xent.kernels.tables import accumulator_dtype
 
@@ -47,11 +50,15 @@ def compilable(
         positional = function.__code__.co_varnames[: function.__code__.co_argcount]
 
         def loss(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling():
-                with without_selective_checkpointing():
-                    return function(*args, **kwargs)
             if len(args) > len(positional):
                 raise TypeError(f"{name} takes {len(positional)} positional arguments")
+            check_transforms()
+            first = args[0] if args else kwargs.get(positional[0])
+            if not (torch.compiler.is_dynamo_compiling() or is_symbolic(first)):
+                keywords = {key: admitted(key, value) for key, value in kwargs.items()}
+                values = [*map(admitted, positional, args)]
+                with without_selective_checkpointing():
+                    return function(*values, **keywords)
             given = dict(zip(positional[: len(args)], args, strict=True))
             if twice := [key for key in given if key in kwargs]:
                 raise TypeError(f"{name} got multiple values for argument '{twice[0]}'")
@@ -71,23 +78,26 @@ def _call_traced(
     function: str, kinds: str, widths: list[int], arguments: dict[str, Any]
 ) -> Sequence[Any]:
     """The fields of a public function's result. The first argument is the logits it trains."""
-    logits = next(iter(arguments.values()))
-    if isinstance(logits, LinearLogits) and logits.accumulate_into_main_grad:
-        torch._dynamo.graph_break(
-            "accumulate_into_main_grad=True writes to weight.main_grad, which a graph can't see"
-        )
+    logits, is_compiling = next(iter(arguments.values())), torch.compiler.is_dynamo_compiling()
+    if obstacle := graph_obstacle(logits):
+        if not is_compiling:
+            raise ValueError(f"megatron_xent: {obstacle}, so it needs real tensors and no tracer")
+        torch._dynamo.graph_break(obstacle)
         return _fields(torch.compiler.disable(_FUNCTIONS[function])(**arguments))
 
     own: list[Tensor] = []
-    encode(logits, own, [])
+    encode("logits", logits, own, [])
     tensors: list[Tensor] = []
     numbers: list[Any] = []
-    call = _SEPARATOR.join([function, kinds, *encode(arguments, tensors, numbers)])
+    call = _SEPARATOR.join([function, kinds, *encode(function, arguments, tensors, numbers)])
+    if not is_compiling:
+        check_all_fake(tensors)
     # Detached, so that whatever made the other tensors, such as a teacher, runs no backward.
     tensors = own + [tensor.detach() for tensor in tensors[len(own) :]]
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in own)
     device = per_token_input(logits).device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    is_cast = device != "meta" and torch.is_autocast_enabled(device)
+    autocast = torch.get_autocast_dtype(device) if is_cast else None
     shape = token_shape(logits) if arguments.get("reduction", "none") == "none" else ()
     # The 1 keeps the list from being empty, which would be taken for one of tensors.
     results = iter(forward(call, tensors, numbers, autocast, trains, [1, *widths, *shape]))
@@ -99,9 +109,12 @@ class _Graph:
     leaves: list[Tensor]
     results: list[Tensor]
 
-    def reads(self, tensors: list[Tensor]) -> bool:
-        """False if the compiler has moved an input, and so may have overwritten the old place."""
-        return all(
+    def serves(self, tensors: list[Tensor], needed: Sequence[int]) -> bool:
+        """False if the compiler has moved an input, and so may have overwritten the old place.
+
+        Or if an exported graph is asked for a gradient that it was not recorded with.
+        """
+        return all(self.leaves[index].requires_grad for index in needed) and all(
             (ours.data_ptr(), ours.stride()) == (theirs.data_ptr(), theirs.stride())
             for ours, theirs in zip(self.leaves, tensors, strict=True)
         )
@@ -116,12 +129,13 @@ def _run(
     numbers: Sequence[Number],
     autocast: torch.dtype | None,
     trains: bool,
+    needed: Sequence[int] = (),
 ) -> _Graph:
     function, _, *words = call.split(_SEPARATOR)
     casts = torch.autocast(tensors[0].device.type, autocast, enabled=autocast is not None)
     # Leaving inference mode is what turns autograd back on inside an operator.
     with torch.inference_mode(False), private_graph(), torch.set_grad_enabled(trains), casts:
-        arguments, leaves = decode(words, tensors, numbers)
+        arguments, leaves = decode(words, tensors, numbers, needed)
         results = _fields(_FUNCTIONS[function](**arguments))
     return _Graph(leaves, [result for result in results if result is not None])
 
@@ -169,9 +183,9 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of the tensors at the indices `needed`."""
     graph = _graphs.pop(ticket.untyped_storage(), None)
-    if graph is None or not graph.reads(tensors):
+    if graph is None or not graph.serves(tensors, needed):
         del graph  # frees its memory first
-        graph = _run(call, tensors, numbers, autocast, True)
+        graph = _run(call, tensors, numbers, autocast, True, needed)
     reached = [pair for pair in zip(graph.results, upstream, strict=True) if pair[1] is not None]
     results, gradients = zip(*reached, strict=True)
     with torch.inference_mode(False):
@@ -223,4 +237,10 @@ def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
     return None, [gradients.get(index) for index in range(len(tensors))], None, None, None, None
 
 
+def _refuse_batch(*arguments: Any) -> None:
+    raise TypeError(f"megatron_xent: the upstream gradient {IS_BATCHED}")
+
+
 forward.register_autograd(_differentiate, setup_context=_save)
+backward.register_vmap(_refuse_batch)
+torch.library.impl("megatron_xent::backward", "Batched", _refuse_batch)  # is_grads_batched

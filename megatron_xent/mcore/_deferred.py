@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_xent._call.arguments import FLOATS
+from megatron_xent._call.tensor_kinds import LazyTensor
 from megatron_xent.mcore._culprit import calling_method, calling_module
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._product import Product
@@ -78,7 +79,7 @@ class _Values:
         self.projection.derived.add(self)
 
 
-class DeferredLogits(Tensor):
+class DeferredLogits(LazyTensor):
     """This rank's [s, b, V] logits, for as long as nobody has needed their values."""
 
     shared: _Values

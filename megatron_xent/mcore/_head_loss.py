@@ -14,8 +14,10 @@ from megatron_xent._call.arguments import INTEGERS
 from megatron_xent._call.logits import Logits
 from megatron_xent._call.read_back import is_capturing
 from megatron_xent._call.shard import Shard
+from megatron_xent._call.tensor_kinds import why_unreadable
 from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.stream import Guess
+from megatron_xent._losses.admission import admitted
 from megatron_xent.mcore._deferred import DeferredLogits
 from megatron_xent.mcore._head_call import HeadCall, checkpoint_hook
 from megatron_xent.mcore._labels import (
@@ -60,6 +62,8 @@ class HeadLoss:
         group, weight = self.model.pg_collection.tp, next(self.model.parameters())
         if type(labels) is not Tensor or not isinstance(loss_mask, Tensor | None):
             return None
+        if any(x is not None and why_unreadable("", x) for x in (labels, loss_mask)):
+            return None
         if labels.dtype not in INTEGERS or labels.dim() != 2 or labels.device != weight.device:
             return None
         if foreign_code_sees_labels(self.model):
@@ -102,6 +106,7 @@ class HeadLoss:
             if is_ours or logs:
                 values = logits if is_ours else logits.detach()
                 dense = dense_logits(values, self.options, self.group_of(logits))
+                dense = admitted("logits", dense)
                 tokens = self._tokens(call, dense, labels, None)
                 losses = token_losses(dense, tokens, argmax=return_argmax or logs, **terms)
             if not is_ours:
@@ -127,7 +132,7 @@ class HeadLoss:
     ) -> TokenLosses:
         projection = logits.shared.projection
         with projection.product.as_when_called():
-            described = self.describe(logits)
+            described = admitted("logits", self.describe(logits))
             tokens = self._tokens(call, described, labels, None if is_wrapped else mask)
             guess = self._guess(tokens, mask) if labels is call.labels and not is_wrapped else None
             announce = partial(setattr, call, "schedule") if self.announces else None

@@ -7,6 +7,7 @@ from torch import Tensor
 from megatron_xent._call.arguments import INTEGERS, check_tensor
 from megatron_xent._call.logits import Logits, budget_of, per_token_input, shard_of, token_shape
 from megatron_xent._call.shard import Shard
+from megatron_xent._call.tensor_kinds import readable
 from megatron_xent._call.tokens import Tokens, take_census
 from megatron_xent._engine.saved import without_selective_checkpointing
 from megatron_xent.kernels.tables import accumulator_dtype
@@ -56,9 +57,10 @@ def count_labels(
 ) -> Tokens:
     """[s, b] tokens of [b, s] labels. Negative labels are ignored, as are the mask's zeros."""
     with without_selective_checkpointing():
+        labels = readable("labels", labels)
         if labels.is_signed():
             labels = labels.clamp(min=IGNORE_INDEX)
-        counted = None if skip_mask is None else (skip_mask != 0).t()
+        counted = None if skip_mask is None else (readable("loss_mask", skip_mask) != 0).t()
         tokens = take_census(like, shard, budget, labels.t(), IGNORE_INDEX, counted)
     return tokens._replace(may_wait=not captures_iterations(config))
 

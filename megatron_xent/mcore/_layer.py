@@ -9,9 +9,15 @@ from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
 from megatron_xent import DenseLogits, LinearLogits
+from megatron_xent._losses.admission import admitted
 from megatron_xent.mcore._flush import take_over_deferral
 from megatron_xent.mcore._labels import count_labels_of
-from megatron_xent.mcore._obstacles import is_megatrons, name_of, projection_obstacle
+from megatron_xent.mcore._obstacles import (
+    is_megatrons,
+    name_of,
+    operand_obstacle,
+    projection_obstacle,
+)
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._reporter import Reporter
 from megatron_xent.mcore._seam import check_layer_seam
@@ -74,12 +80,13 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         group = sharding_group(logits, self.output_size, self.tp_group)
         return cap_and_mask(logits, self._options, group)
 
-    def _obstacle(self) -> str | None:
+    def _obstacle(self, hidden: Tensor, weight: Tensor | None) -> str | None:
         if not is_megatrons(self._forward_impl):
             return f"{name_of(self._forward_impl)} replaces the product of ColumnParallelLinear"
         if getattr(self.config, "fp8_output_proj", False):
             return "fp8_output_proj is set"
-        return projection_obstacle(self)
+        weight = self.weight if weight is None else weight
+        return projection_obstacle(self) or operand_obstacle(hidden, weight, self.bias)
 
     def _linear_logits(self, hidden: Tensor, weight: Tensor | None) -> LinearLogits:
         weight = self.weight if weight is None else weight
@@ -104,12 +111,13 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
     @torch.compiler.disable(reason="a write to main_grad can't be traced")
     def _losses(self, hidden: Tensor, weight: Tensor | None, labels: Tensor) -> Tensor:
         logits: LinearLogits | DenseLogits
-        if obstacle := self._obstacle():
+        if obstacle := self._obstacle(hidden, weight):
             self._reporter.stays_stock(obstacle, self._options.strict)
             values, _ = super().forward(hidden, weight, False)
             logits = dense_logits(self._cap_and_mask(values), self._options, self.tp_group)
         else:
             logits = self._linear_logits(hidden, weight)
+        logits = admitted("logits", logits)
         tokens = count_labels_of(logits, labels, self.config)
         # Now, since Megatron checks the loss before backward, and blames a NaN on the hardware.
         tokens.checks.raise_if_flagged()

@@ -9,9 +9,11 @@ from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module import language_module
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 
+from megatron_xent._call.tensor_kinds import unsupported_transform, why_unreadable
 from megatron_xent.mcore._culprit import method_name
 from megatron_xent.mcore._override import Override
 from megatron_xent.mcore._seam import LOSS_METHOD
@@ -45,6 +47,15 @@ def projection_obstacle(layer: Any) -> str | None:
         return f"{name_of(forward)} replaces the forward of ColumnParallelLinear"
     chosen = (name for name in _CONFIG_OPTIONS if getattr(layer.config, name, None))
     return next((f"{name} is set" for name in chosen), None)
+
+
+def operand_obstacle(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> str | None:
+    """What only torch's own operations can multiply, such as a quantised weight."""
+    operands = {"its weight": weight, "its input": hidden, "its bias": bias}
+    for name, operand in operands.items():
+        if operand is not None and why_unreadable(name, operand):
+            return f"the kernels can't read {name} ({type(operand).__name__} on {operand.device})"
+    return unsupported_transform()
 
 
 def layer_obstacle(model: Any) -> str | None:

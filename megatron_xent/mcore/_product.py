@@ -14,6 +14,7 @@ from megatron.core.utils import get_pg_size, get_tensor_model_parallel_group_if_
 from torch import Tensor
 
 from megatron_xent import LinearLogits
+from megatron_xent.mcore._obstacles import operand_obstacle
 from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._seam import PRODUCT_FUNCTIONS
 from megatron_xent.mcore._weight_gradient import claim_main_grad
@@ -41,7 +42,8 @@ class Product:
         is_cast = torch.is_autocast_enabled(device)
         self._autocast = torch.get_autocast_dtype(device) if is_cast else None
         self.dtype = arguments.get("output_dtype") or self._autocast or hidden.dtype
-        self._operand_marks = self._mark_operands()
+        self._operand_obstacle = operand_obstacle(hidden, weight, self.bias)
+        self._operand_marks = [] if self._operand_obstacle else self._mark_operands()
 
     def obstacle(self) -> str | None:
         if getattr(self._function, "__module__", None) != layers.__name__:
@@ -50,7 +52,7 @@ class Product:
         for name, value in self._arguments.items():
             if name not in _UNDERSTOOD and value is not None and value is not False:
                 return f"the product of output_layer is given the argument {name}"
-        return None
+        return self._operand_obstacle
 
     def operands_have_changed(self) -> bool:
         return self._mark_operands() != self._operand_marks

@@ -1,0 +1,53 @@
+"""Storage can be freed between forward and backward without autograd's noticing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from megatron_xent._call.head import Head
+from megatron_xent._call.tensor_kinds import freed, is_freed
+from megatron_xent._engine.stream import Stream
+from megatron_xent._terms import Term
+from megatron_xent._terms.divergence import DivergenceTerm
+from megatron_xent.kernels.tables import Census
+
+
+def check_still_there(
+    head: Head, terms: Sequence[Term], saved: Sequence[Tensor], is_first_backward: bool
+) -> None:
+    source, weight = head.source, head.weight
+    # Some offloaders assign to `.data` instead.
+    if weight is not None and (weight.shape, weight.device) != (
+        (head.shard.width, source.shape[-1]),
+        source.device,
+    ):
+        raise freed("weight")
+    for tensor in filter(is_freed, saved):
+        name = "a tensor that the loss was given"
+        if tensor is source:
+            name = "values" if weight is None else "hidden"
+        elif tensor is weight or tensor is head.bias:
+            name = "weight" if tensor is weight else "bias"
+        elif (term := _divergence(terms[0])) and tensor is term.teacher.head.weight:
+            if is_first_backward and not _rereads_teacher(head, terms[0], term):
+                continue
+            name = "teacher.weight"
+        raise freed(name)
+
+
+def _divergence(term: Any) -> DivergenceTerm | None:
+    while hasattr(term, "inner"):
+        term = term.inner
+    return term if isinstance(term, DivergenceTerm) else None
+
+
+def _rereads_teacher(head: Head, scheduled: Any, term: DivergenceTerm) -> bool:
+    """A teacher's weight may be offloaded after forward if that has left the whole gradient."""
+    if isinstance(scheduled, Stream) or isinstance(getattr(scheduled, "inner", None), Stream):
+        censuses = [] if head.census is None else head.census.by_rank()
+        return any(numbers[Census.LARGE_OFFSET] for numbers in censuses)
+    # Cutting its rows to the student's takes a view, which needs storage.
+    shard = term.teacher.head.shard
+    is_cut = shard.columns < shard.width or (shard.ranks > 1 and shard.width != head.shard.width)
+    return is_cut or term.plan.kept_columns < term.plan.demand.columns

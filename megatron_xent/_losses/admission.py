@@ -1,0 +1,66 @@
+"""Looks at every tensor of a public call, before any of them reaches a kernel or a tracer."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from megatron_xent._call.logits import LOGITS, LinearLogits, per_token_input
+from megatron_xent._call.stamp import check_stamp
+from megatron_xent._call.tensor_kinds import readable
+from megatron_xent._losses.call_encoding import RECORDS
+
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+
+
+def admitted(name: str, value: Any) -> Any:
+    """An argument, with every tensor in it one that kernels can read. It is rarely a new one."""
+    if isinstance(value, Tensor):
+        return readable(name, value)
+    if not isinstance(value, RECORDS):
+        return value
+    prefix, given = "" if name == "logits" else f"{name}.", value
+    for field, item in vars(given).items():
+        if isinstance(item, Tensor) and (usable := readable(prefix + field, item)) is not item:
+            if field == "weight" and given.accumulate_into_main_grad:  # type: ignore[union-attr]
+                raise TypeError(
+                    f"megatron_xent: {prefix}weight has to be copied before kernels can read it, "
+                    "so it can't be used with accumulate_into_main_grad=True"
+                )
+            value = copy.copy(value)
+            vars(value)[field] = usable
+    if isinstance(given, LinearLogits) and given._stamp is not None:
+        check_stamp(name, given, given._stamp)
+    return value
+
+
+def is_symbolic(logits: object) -> bool:
+    """Whether a call is being recorded, as by make_fx or torch.export, or is for shapes alone."""
+    if get_proxy_mode() is not None or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
+        return True
+    if not isinstance(logits, LOGITS):
+        return False
+    source = per_token_input(logits)
+    return type(source) is FakeTensor or source.is_meta
+
+
+def graph_obstacle(logits: object) -> str | None:
+    """Why a call can't be an operator. torch.compile can trace this."""
+    if isinstance(logits, LinearLogits) and logits.accumulate_into_main_grad:
+        return "accumulate_into_main_grad=True writes to weight.main_grad, which a graph can't see"
+    if forward_ad._current_level >= 0:
+        return "under forward-mode AD a call looks for tangents, which a graph would drop"
+    return None
+
+
+def check_all_fake(tensors: list[Tensor]) -> None:
+    mode = detect_fake_mode(tensors)
+    if mode and not mode.allow_non_fake_inputs and not all(map(is_fake, tensors)):
+        raise TypeError(
+            "megatron_xent: under FakeTensorMode or beside a fake tensor, every tensor must be fake"
+        )
