@@ -77,7 +77,13 @@ def distilled(student, teacher, labels, mask):
 @pytest.mark.parametrize("loss", [smoothed, stats, distilled])
 @pytest.mark.parametrize("by", ["label", "mask"])
 @pytest.mark.parametrize("how", ["skipped", "computed", "dense"])
-@pytest.mark.slow_if("mask-stats", "triton-computed", "triton-dense", "triton-skipped-label")
+@pytest.mark.slow_if(
+    "mask-stats",
+    "triton-computed",
+    "triton-dense",
+    "triton-skipped-label",
+    "triton-skipped-mask-distilled",
+)
 def test_an_ignored_tokens_may_be_anything(device, loss, by, how):
     junk = torch.tensor([0, -1, math.nan, math.inf, 1e-38], device=device)
     tokens = 20 if how != "computed" else 32 * len(junk) + 1  # under 1 in 32, none is skipped

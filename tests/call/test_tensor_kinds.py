@@ -118,7 +118,7 @@ def test_a_wrapper_is_named_under_compile():
 
 
 @pytest.mark.parametrize("kind", [*READABLE, "zero"])
-@pytest.mark.slow_if("triton-tagged", "triton-negated")
+@pytest.mark.slow_if("triton-tagged", "triton-negated", "triton-zero")
 def test_an_upstream_gradient_with_values(device, kind):
     hidden, weight, _, labels = vars(make_problem((6,), 16, 40, torch.float32, device)).values()
     upstream = torch.tensor(0.0 if kind == "zero" else -1.5, device=device)

@@ -142,7 +142,7 @@ def step(loss, hidden, weight, labels):
     [{}, {"tracing_mode": "fake"}, {"tracing_mode": "symbolic"}, {"pre_dispatch": True}],
     ids=["real", "fake", "symbolic", "pre_dispatch"],
 )
-@pytest.mark.slow_if("symbolic")
+@pytest.mark.slow_if("symbolic", "fake")
 def test_make_fx(device, options):
     first, second = two_batches(device)
     if "pre_dispatch" in options:  # which records no backward
