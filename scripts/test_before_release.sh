@@ -23,6 +23,9 @@ if (($#)); then
   "$scripts/test_releases.sh" --patch "$@"
 fi
 
+stage "The Hugging Face recipe, on real models"
+"$scripts/test_transformers.sh"
+
 stage "Every variant of the kernels, on each Triton"
 "$scripts/test_tritons.sh"
 

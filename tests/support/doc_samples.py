@@ -9,6 +9,7 @@ import torch
 REPOSITORY = Path(__file__).parents[2]
 DOCUMENTS = [REPOSITORY / "README.md", REPOSITORY / "patches" / "README.md"]
 DOCUMENTS += sorted(REPOSITORY.glob("docs/*.md"))
+RECIPES = REPOSITORY / "docs" / "recipes.md"  # functions, which tests/recipes calls
 
 
 def fenced_blocks(document):
@@ -20,6 +21,7 @@ def samples(with_megatron):
     return [
         pytest.param(text, id=f"{document.stem}-{index}")
         for document in DOCUMENTS
+        if document != RECIPES
         for index, (language, text) in enumerate(fenced_blocks(document))
         if language == "python" and ("megatron_xent.mcore" in text) == with_megatron
     ]
@@ -32,3 +34,9 @@ def run_sample(text, **given):
     made = {name: value for name, value in names.items() if value is not given.get(name)}
     assert all(x.isfinite().all() for x in made.values() if isinstance(x, torch.Tensor))
     return made
+
+
+def recipe(name):
+    """The function of that name, from a run of its block alone."""
+    (text,) = (text for _, text in fenced_blocks(RECIPES) if f"def {name}(" in text)
+    return run_sample(text)[name]
