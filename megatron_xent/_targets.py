@@ -30,7 +30,10 @@ class Support:
 
 @dataclass(frozen=True, eq=False)
 class TopK:
-    """A model's [..., K] global ids (-1 is padding) and their log-probabilities."""
+    """A model's [..., K] global ids and their log-probabilities.
+
+    In a teacher, an id of -1 is padding, and so is a log-probability of -104 or less.
+    """
 
     ids: Tensor
     log_probs: Tensor

@@ -30,7 +30,7 @@ class LogitGradient(NamedTuple):
 
     plan: Plan
     scale: Tensor
-    labels: Tensor
+    labels: Tensor  # or whichever id's entry is likely to be the largest: see `Correction`
     # (columns, slab, add) writes or adds those columns of G, and returns their residual.
     compute: Callable[[slice, Tensor, bool], Tensor | None]
     memory: Tensor | None = None  # the slab that forward kept

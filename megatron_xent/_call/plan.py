@@ -41,6 +41,7 @@ class Demand(NamedTuple):
     slab_itemsize: int  # 0 where backward needs no slab
     can_keep: bool
     passes: int = 1  # how many passes over the vocabulary share the budget
+    borrowed: int = 0  # bytes of the budget that hold other ranks' parts of a teacher
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def slab_stride(columns: int) -> int:
 def make_plan(demand: Demand) -> Plan:
     """Keep as many columns as fit."""
     rows, columns, scratch = demand.rows, demand.columns, demand.scratch
-    budget = demand.budget // demand.passes
+    budget = (demand.budget - demand.borrowed) // demand.passes
     column_bytes = rows * demand.slab_itemsize
     whole = column_bytes * slab_stride(columns)
     narrowest = min(whole, column_bytes * SLAB_STEP)
@@ -103,10 +104,11 @@ def make_plan(demand: Demand) -> Plan:
         # The least budget would take one token a launch, so name one that is worth having.
         useful = column_bytes * slab_stride(min(columns, _USEFUL_COLUMNS))
         useful += scratch.share * max(min(rows, _USEFUL_ROWS), 1) * one_row
+        least, useful = (x * demand.passes + demand.borrowed for x in (narrowest + one_row, useful))
         raise ValueError(
             f"memory_budget={demand.budget} bytes is too small for one slab "
-            f"({(narrowest + one_row) * demand.passes}): for a useful speed, {rows} tokens and "
-            f"{columns} columns need at least {useful * demand.passes} bytes"
+            f"({least}): for a useful speed, {rows} tokens and "
+            f"{columns} columns need at least {useful} bytes"
         )
 
     scratch_bytes = min(rows * one_row, scratch.most, max(budget - whole, budget // scratch.share))
@@ -147,8 +149,9 @@ def faster_stream(
     if not plan.recomputes:
         return None
     budget, scratch = demand.budget - sum_bytes, demand.scratch
-    reserved = max(min(scratch.most, budget // scratch.share), scratch.row_bytes(demand.columns))
-    most = (budget - reserved) // (demand.slab_itemsize * slab_stride(demand.columns))
+    left = budget - demand.borrowed
+    reserved = max(min(scratch.most, left // scratch.share), scratch.row_bytes(demand.columns))
+    most = (left - reserved) // (demand.slab_itemsize * slab_stride(demand.columns))
     if most < ROW_STEP:
         return None
     rows = _even_chunks(demand.rows, most, _ROUND_CHUNK if most >= 2 * _ROUND_CHUNK else ROW_STEP)

@@ -92,7 +92,7 @@ def distillation_loss(
     else:
         theirs = _teacher_head(head, teacher, tokens)
         plan = plan_divergence(head, theirs)
-        aligned = align(head.shard, theirs, plan.demand.budget)
+        aligned = align(head.shard, theirs, plan.demand.budget - plan.demand.borrowed)
         term = DivergenceTerm(plan, aligned, tokens.labels, objective)
         (out,) = run(head, tokens, [term], Forecast(lambda results, rows: results.loss, upstream))
         assert out.loss is not None and out.divergence is not None and out.label_loss is not None

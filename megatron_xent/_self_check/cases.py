@@ -95,7 +95,7 @@ def _log_probs_and_entropy(
     logits: LinearLogits, whole: Tensor, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
     stats = token_stats(logits, labels, entropy=True)
-    assert stats.entropy is not None
+    assert stats.log_prob is not None and stats.entropy is not None
     entropy = torch.distributions.Categorical(logits=whole).entropy() * (labels >= 0)
     return torch.stack([stats.log_prob, stats.entropy]), torch.stack(
         [-_exact_losses(whole, labels), entropy]

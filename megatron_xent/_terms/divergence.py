@@ -25,7 +25,6 @@ _MOST_SCRATCH = 2048 * MIB  # about 2048 tokens of two large vocabularies, which
 
 
 def plan_divergence(student: Head, teacher: Head) -> Plan:
-    """For the part of the budget that is left beside what a rank borrows of the teacher."""
     heads, columns = (student, teacher), student.shard.most_columns
     parts = [head.kernels.summary_bytes(head.weight, Wanted()) for head in heads]
     column_bytes = sum(head.scale.itemsize for head in heads if head.weight is not None)
@@ -35,18 +34,8 @@ def plan_divergence(student: Head, teacher: Head) -> Plan:
         parts.append((teacher.scale.itemsize * ROW_ALIGNMENT, columns))
     budget = teacher.budget if student.weight is None else student.budget
     scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2)
-    left, can_keep = max(budget - borrowed, 0), student.precision.defers_scale
-    try:
-        return make_plan(
-            Demand(student.tokens, columns, left, scratch, student.slab_itemsize, can_keep)
-        )
-    except ValueError as error:
-        if not borrowed:
-            raise
-        raise ValueError(
-            f"memory_budget={budget} bytes is too small: the teacher is padded unlike the student, "
-            f"so a rank holds {borrowed} bytes of other ranks' shards. Beside those, {error}"
-        ) from None
+    slabs = student.slab_itemsize, student.precision.defers_scale
+    return make_plan(Demand(student.tokens, columns, budget, scratch, *slabs, borrowed=borrowed))
 
 
 class DivergenceState(NamedTuple):

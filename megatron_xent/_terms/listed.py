@@ -8,7 +8,8 @@ from torch import Tensor
 from megatron_xent._backward.gradient import Collector
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan
-from megatron_xent._terms.softmax import Slots, SoftmaxTerm
+from megatron_xent._terms.slabs import Slots
+from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.tables import Results

@@ -15,7 +15,8 @@ from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan
 from megatron_xent._terms.listed import raw_logits_at
 from megatron_xent._terms.ranking import ranking_scratch, summarize_and_rank
-from megatron_xent._terms.softmax import Replacements, SoftmaxTerm, plan_softmax
+from megatron_xent._terms.slabs import Replacements
+from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
@@ -31,7 +32,8 @@ class Listed(NamedTuple):
 
     ids: Tensor  # -1 for none, as in every ignored token
     logits: Tensor
-    top_log_prob: Tensor  # [N, 1]: that of the token's likeliest id
+    top_id: Tensor  # [N, 1]: the token's likeliest
+    top_log_prob: Tensor  # [N, 1]
 
     def log_probs(self, softmax: Tensor) -> Tensor:
         top, logsumexp = softmax[Softmax.TOP, :, None], softmax[Softmax.LOGSUMEXP, :, None]
@@ -78,8 +80,9 @@ class LogProbsTerm(NamedTuple):
         ids.masked_fill_(labels == IGNORED, -1)
         # A gathered logit may round unlike the GEMM's, and no log-probability may exceed 0.
         top, logits = softmax[Softmax.TOP, :, None], head.kernels.finished_logits(block, raw)
-        logits = top.where(ids == results.argmax[:, None], logits.minimum(top))
-        listed = Listed(ids, logits, _top_log_prob(summaries, softmax)[:, None])
+        top_id = results.argmax[:, None].clone()  # the caller may write to its own
+        logits = top.where(ids == top_id, logits.minimum(top))
+        listed = Listed(ids, logits, top_id, _top_log_prob(summaries, softmax)[:, None])
         log_probs = listed.log_probs(softmax).to(raw.dtype)
         log_probs = results.log_prob[:, None].where(ids == labels, log_probs)
         log_probs.masked_fill_(ids < 0, 0)
@@ -107,7 +110,8 @@ class LogProbsTerm(NamedTuple):
             logsumexp=_plus(-given.sum(1), upstream.logsumexp),
         )
         listed = listed._replace(ids=listed.ids.masked_fill(is_label, -1))
-        slots = _replacements(into.head, rows.softmax, *_without_repeats(listed, given), upstream)
+        listed, given = _without_repeats(listed, given)
+        slots = _replacements(into.head, rows.softmax, term.labels, listed, given, upstream)
         term.backward(rows, upstream, into, fresh, last, slots)
 
 
@@ -131,11 +135,11 @@ def _without_repeats(listed: Listed, given: Tensor) -> tuple[Listed, Tensor]:
     running = torch.nn.functional.pad(given.gather(1, order).cumsum(1), (1, 0))
     sums = running[:, 1:] - running.gather(1, torch.searchsorted(ids, ids))
     ids[:, :-1].masked_fill_(ids[:, :-1] == ids[:, 1:], -1)
-    return Listed(ids, listed.logits.gather(1, order), listed.top_log_prob), sums.where(ids >= 0, 0)
+    return listed._replace(ids=ids, logits=listed.logits.gather(1, order)), sums.where(ids >= 0, 0)
 
 
 def _replacements(
-    head: Head, softmax: Tensor, listed: Listed, given: Tensor, upstream: Results
+    head: Head, softmax: Tensor, labels: Tensor, listed: Listed, given: Tensor, upstream: Results
 ) -> Replacements:
     """In fp64, since `given` may cancel against p: a confident token, or a close teacher."""
     assert upstream.log_prob is not None and upstream.logsumexp is not None
@@ -148,6 +152,8 @@ def _replacements(
     factor = head.scale[:, None].double()
     if head.softcap is not None:
         factor = factor * (1 - (listed.logits / (factor * head.softcap)).square()).clamp(min=0)
-    lists_top = ((listed.logits == top) & (listed.ids >= 0)).any(1)
-    restarts = lists_top & (listed.top_log_prob[:, 0] > -_CONFIDENT)
-    return Replacements(listed.ids, (given + through_p) * factor, times(given, factor), restarts)
+    values = (given + through_p) * factor
+    restarts = (listed.ids == listed.top_id) & (listed.top_log_prob > -_CONFIDENT)
+    changes = values.where(restarts, times(given, factor))
+    largest = labels.where((labels >= 0) & (upstream.log_prob != 0), listed.top_id[:, 0])
+    return Replacements(listed.ids, values, changes, restarts.any(1), largest)

@@ -9,12 +9,11 @@ from megatron_xent._backward.gradient import Collector, LogitGradient, first_col
 from megatron_xent._call.head import Head
 from megatron_xent._call.masks import MASK_BYTES, Mask
 from megatron_xent._call.plan import Demand, Plan, Scratch, make_plan
-from megatron_xent.kernels.blocks import Block, Rows, Values
-from megatron_xent.kernels.divergences import times
+from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots
+from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import MIB
 from megatron_xent.kernels.tables import (
-    LOG2E,
     NO_LABEL,
     Coefficient,
     Results,
@@ -56,41 +55,6 @@ def new_summary(block: Block, below_top: bool = False) -> Tensor:
     return summary
 
 
-class Slots(NamedTuple):
-    """Gradients of raw logits that the mask leaves out, to go through the same two GEMMs."""
-
-    ids: Tensor
-    values: Tensor
-
-    def sizes(self) -> Tensor:
-        return self.values.abs().amax(1)
-
-    def over(self, scale: Tensor) -> "Slots":
-        return Slots(self.ids, _over(self.values, scale))
-
-
-class Replacements(NamedTuple):
-    """Whole gradients of raw logits that are in the softmax, and so in G already.
-
-    Adding their own part to a rounded entry would leave mostly rounding where the two cancel.
-    """
-
-    ids: Tensor  # neither repeats nor labels
-    values: Tensor
-    changes: Tensor  # their own part: what G lacks
-    restarts: Tensor  # rows whose residual is nearly all that of an entry which is replaced
-
-    def sizes(self) -> Tensor:
-        return self.changes.abs().amax(1)
-
-    def over(self, scale: Tensor) -> "Replacements":
-        return self._replace(values=_over(self.values, scale), changes=_over(self.changes, scale))
-
-
-def _over(gradients: Tensor, scale: Tensor) -> Tensor:
-    return (gradients / scale[:, None]).where(scale[:, None] != 0, 0).to(scale.dtype)
-
-
 class SoftmaxTerm(NamedTuple):
     """Gives log_prob or loss, logsumexp, and what else is wanted."""
 
@@ -121,7 +85,7 @@ class SoftmaxTerm(NamedTuple):
             if chunk.stop - chunk.start < rows:  # views cost the host about as much as launches
                 part, labels, out = block.rows(chunk), labels[chunk], summary[:, chunk]
                 exponentials = None if kept is None else kept[chunk]
-            bits = self._bits(head, chunk, part)
+            bits = None if self.mask is None else self.mask.bits(head.kernels, chunk, part)
             head.kernels.summarize(part, labels, bits, self.wanted, out, exponentials, None, census)
             del bits  # the budget has room for one chunk
         return summary, slab
@@ -162,80 +126,14 @@ class SoftmaxTerm(NamedTuple):
             slots = slots.over(scale)
         # G from a 16-bit E is rounded twice. Only the row's exact sum shows the first rounding.
         whole_sums = kept is not None and not is_plain and kept.itemsize == 2
-        slabs = _GradientSlabs(self, into, coefficients, slots, is_plain, whole_sums)
+        slabs = GradientSlabs(
+            self.plan, self.labels, self.wanted, self.mask, state, into, coefficients, slots,
+            is_plain, whole_sums,
+        )  # fmt: skip
         residual = None
         if kept is not None:
             residual = coefficients.select(0, Coefficient.RESIDUAL)
             if not needs_only_labels:
-                slabs.finish_kept(state, kept, residual)
-        into.add(
-            LogitGradient(self.plan, scale, self.labels, slabs.compute, memory, residual), last
-        )
-
-    def _bits(self, head: Head, rows: slice, block: Block) -> Tensor | None:
-        return None if self.mask is None else self.mask.bits(head.kernels, rows, block)
-
-
-class _GradientSlabs(NamedTuple):
-    """Makes slabs of G: from the logits, or from a kept E that needs more than its labels."""
-
-    term: SoftmaxTerm
-    into: Collector
-    coefficients: Tensor
-    slots: Slots | Replacements | None  # None if only the labels have slots
-    is_plain: bool  # G is E but for the slots
-    whole_sums: bool  # kernels give each stored row's sum, and the residual is that less the exact
-
-    def compute(self, columns: slice, slab: Tensor, add: bool) -> Tensor | None:
-        term, head, block = self.term, self.into.head, self.into.block().columns(columns)
-        residual = None if head.weight is None else torch.empty_like(head.scale)
-        slots = self.slots
-        if add and isinstance(slots, Replacements):  # what is there already must stay
-            there = Values(slab, block.scale, None, block.first_id)
-            slots = slots._replace(
-                values=slots.values + head.kernels.listed_logits(there, slots.ids)
-            )
-        for chunk in term.plan.chunks(*block.shape):
-            part = block.rows(chunk)
-            head.kernels.softmax_gradient(
-                part, term.labels[chunk], term._bits(head, chunk, part),
-                self.coefficients[:, chunk], self.is_plain, slab[chunk], add,
-                None if residual is None else residual[chunk], self.whole_sums,
-            )  # fmt: skip
-        self._fill(slots, slab, block.first_id, residual)
-        return residual
-
-    def finish_kept(self, state: SoftmaxRows, slab: Tensor, residual: Tensor) -> None:
-        term, head = self.term, self.into.head
-        if not self.is_plain:
-            for chunk in term.plan.chunks(*slab.shape):
-                rows = term.labels[chunk], head.shard.first_id, self.coefficients[:, chunk]
-                head.kernels.gradient_from_exponentials(
-                    slab[chunk], *rows, residual[chunk], self.whole_sums
-                )
-        if self.whole_sums:
-            residual -= self._exact_sums(state)
-        self._fill(self.slots, slab, head.shard.first_id, residual)
-
-    def _fill(
-        self, slots: Slots | Replacements | None, slab: Tensor, first_id: int,
-        residual: Tensor | None,
-    ) -> None:  # fmt: skip
-        kernels = self.into.head.kernels
-        if isinstance(slots, Replacements):
-            kernels.replace_slots(slab, first_id, *slots, residual)
-        if not isinstance(slots, Slots):
-            slots = Slots(self.term.labels[:, None], self.coefficients[Coefficient.SLOT, :, None])
-        kernels.add_slots(slab, first_id, *slots, residual)
-
-    def _exact_sums(self, state: SoftmaxRows) -> Tensor:
-        """Of G over all of this rank's columns but the label's, from forward's statistics."""
-        own, shard, coefficients = state.summary, self.into.head.shard, self.coefficients
-        mass = (own[Summary.REST] - own[Summary.BASE]).exp()
-        depth = LOG2E * (own[Summary.GAP] + state.softmax[Softmax.TOP] - own[Summary.TOP])
-        sums = times(mass, coefficients[Coefficient.LINEAR] - coefficients[Coefficient.LOG] * depth)
-        if self.term.wanted.total:
-            column = self.term.labels - shard.first_id
-            others = shard.columns - ((column >= 0) & (column < shard.columns)).double()
-            sums += coefficients[Coefficient.CONSTANT] * others
-        return sums
+                slabs.finish_kept(kept, residual)
+        largest = slots.largest if isinstance(slots, Replacements) else self.labels
+        into.add(LogitGradient(self.plan, scale, largest, slabs.compute, memory, residual), last)

@@ -116,12 +116,13 @@ class Kernels(Protocol):
 
     def replace_slots(
         self, slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor,
-        restarts: Tensor, residual: Tensor | None,
+        restarts: Tensor, residual: Tensor | None, recounts: bool,
     ) -> None:  # fmt: skip
         """Write `values` [N, K] at the `ids` within the slab, which don't repeat in a row.
 
         They exceed the exact entries that they replace by `changes`. `residual` follows, except in
-        the rows that `restarts` marks: there it becomes the rounding of these values alone.
+        the rows that `restarts` marks: there it becomes the rounding of these values alone, or
+        with `recounts` the stored row's sum less its `changes`.
         """
 
     def scale_rows(

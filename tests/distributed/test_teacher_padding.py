@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -235,9 +236,11 @@ def test_equal_padding_moves_nothing(device, group):
 
 def test_a_budget_without_room_for_the_borrowed_rows_is_refused(device, group):
     pair = Pair(device, group, "one teacher shard", "linear")
-    message = f"memory_budget=30000 bytes .* holds {600 * pair.column_bytes()} bytes of other"
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="memory_budget=30000 bytes is too small") as refusal:
         mx.distillation_loss(pair.logits(memory_budget=30000), pair.teacher)
+    least = int(re.search(r"one slab \((\d+)\)", str(refusal.value))[1])
+    assert least > 600 * pair.column_bytes()
+    assert mx.distillation_loss(pair.logits(memory_budget=least), pair.teacher).loss.isfinite()
 
 
 @pytest.mark.parametrize(

@@ -242,3 +242,19 @@ def test_the_mask_is_held_as_bits_for_one_chunk_at_a_time(monkeypatch):
     with torch.no_grad():
         mx.token_stats(logits, problem.labels, support=torch.ones(512, 1100, dtype=torch.bool))
     assert len(made) > 1
+
+
+def test_a_support_that_includes_its_label(device):
+    values = torch.arange(4.0, device=device).expand(4, 4)
+    labels = torch.tensor([3, 3, 3, -100], device=device)
+    ids, offsets = (torch.tensor(it, device=device) for it in ([1, 3, 1, 99], [0, 1, 1, 3, 4]))
+
+    def log_probs(**options):
+        support = mx.Support(ids, offsets, **options)
+        return mx.token_stats(mx.DenseLogits(values), labels, support=support).log_prob
+
+    with_label, without = log_probs(include_label=True), log_probs()
+    assert with_label.tolist() == pytest.approx([-0.126928, -0.440190, -0.126928, 0], abs=1e-6)
+    assert without[0] == -torch.inf and torch.equal(with_label[1:], without[1:])
+    with pytest.raises(TypeError, match="include_label"):
+        log_probs(include_label=labels)

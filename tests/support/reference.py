@@ -109,6 +109,10 @@ def log_prob(logits, labels, allowed=None):
     return picked.masked_fill(picked.isinf(), -math.inf).where(labels >= 0, 0)
 
 
+def log_probs_at(logits, ids):
+    return logits.log_softmax(-1).gather(-1, ids.clamp(min=0)).where(ids >= 0, 0)
+
+
 def entropy(logits):
     log_probs = logits.log_softmax(-1)
     return -(log_probs.exp() * log_probs).sum(-1)

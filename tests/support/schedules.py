@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 from megatron_xent._engine.stream import Stream
+from megatron_xent._terms.log_probs import LogProbsTerm
 from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.tables import Census
@@ -26,13 +27,15 @@ def streaming():
 
 def schedule_of(call):
     """Runs `call`, and describes the plan of its first softmax."""
-    plans, forward = [], SoftmaxTerm.forward
+    plans = []
 
-    def watched(term, *args):
-        plans.append(term.plan)
-        return forward(term, *args)
+    def watching(kind):
+        forward = kind.forward
+        return mock.patch.object(
+            kind, "forward", lambda *it: plans.append(it[0].plan) or forward(*it)
+        )
 
-    with watching_streams() as streams, mock.patch.object(SoftmaxTerm, "forward", watched):
+    with watching_streams() as streams, watching(SoftmaxTerm), watching(LogProbsTerm):
         call()
     return str((streams or plans)[0])
 

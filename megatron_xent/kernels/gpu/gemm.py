@@ -127,16 +127,20 @@ def launch_gemm(
         w = _descriptor(weight, tile.columns, tile.depth)
     w_rows, w_columns = weight.stride() if w is weight else (None, None)
     strides = hidden.stride(0) if x is hidden else None, w_rows, w_columns
-    tf32 = weight.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
     tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     function(
         min(tiles, tile.programs_per_sm * gpu.sms) if tile.programs_per_sm else tiles,
         x, w, Linear(*strides, block.bias, block.softcap, weight.shape[1]), block.scale,
         block.first_id, rows, columns, tile.rows, tile.columns, tile.depth, tile.group,
-        32 * tile.warps, _DTYPES[weight.dtype], "tf32" if tf32 else "ieee",
+        32 * tile.warps, _DTYPES[weight.dtype], input_precision(weight),
         claims if tile.programs_per_sm else None, *own,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+
+
+def input_precision(weight: Tensor) -> str:
+    tf32 = weight.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if tf32 else "ieee"
 
 
 def destination(out: Tensor | None, tile: GemmTile) -> tuple[Any, tuple[int, int] | None]:

@@ -7,34 +7,39 @@ from torch import Tensor
 from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.gpu.constants import LOG2E
 from megatron_xent.kernels.gpu.exponents import in_nats
-from megatron_xent.kernels.gpu.gemm import aligned_rows
+from megatron_xent.kernels.gpu.gemm import aligned_rows, input_precision
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import row_and_start
 from megatron_xent.kernels.gpu.softcap import capped, caps_quickly
 from megatron_xent.kernels.sizes import ceil_div
 
-_IDS, _DEPTH, _FINISHED = 8, 512, 128
+_MMA_IDS, _MMA_BYTES, _FINISHED = 64, 256, 128
+_IDS, _DEPTH = 8, 512
 _TOKENS, _WEIGHT_DEPTH = 4, 1024
 
 
-@kernel("x", "x_stride", "w", "w_strides", "H")
+@kernel("x", "x_stride", "w", "w_strides", "H", **SAME_BITS)
 def _listed_logits(
     x: tl.tensor, x_stride: tl.tensor, w: tl.tensor, w_strides: tl.tuple, bias: tl.tensor,
     first_id: tl.tensor, ids: tl.tensor, out: tl.tensor, V: tl.tensor, H: tl.tensor, K: tl.tensor,
-    BK: tl.constexpr, BH: tl.constexpr,
+    BK: tl.constexpr, BH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
+    """On tensor cores, so that a logit rounds as it does in the GEMM whose sums it will meet."""
     pieces = tl.cdiv(K, BK)
     row = (tl.program_id(0) // pieces).to(tl.int64)
     places = tl.program_id(0) % pieces * BK + tl.arange(0, BK)
     columns = tl.load(ids + row * K + places, places < K, other=-1) - first_id
     listed = (columns >= 0) & (columns < V)
-    products = tl.zeros((BK, BH), tl.float32)
+    lanes = tl.arange(0, 16)  # an MMA takes 16 tokens: this one, and zeros
+    products = tl.zeros((BK, 16), tl.float32)
     for start in range(0, H * tl.max(listed.to(tl.int32)), BH):
         depths = (start + tl.arange(0, BH)).to(tl.int64)[None, :]
-        left = tl.load(x + row * x_stride + depths, depths < H, other=0.0).to(tl.float32)
         at = w + columns[:, None] * w_strides[0] + depths * w_strides[1]
-        products += left * tl.load(at, listed[:, None] & (depths < H), other=0.0).to(tl.float32)
-    raw = tl.sum(products, 1)
+        left = tl.load(at, listed[:, None] & (depths < H), other=0.0)
+        at = x + (row + lanes[:, None]) * x_stride + depths
+        right = tl.load(at, (lanes[:, None] == 0) & (depths < H), other=0.0)
+        products = tl.dot(left, right.T, products, input_precision=PRECISION)
+    raw = tl.sum(tl.where(lanes[None, :] == 0, products, 0.0), 1)
     if bias is not None:
         raw += tl.load(bias + columns, listed, other=0.0)
     tl.store(out + row * K + places, tl.where(listed, raw, 0.0), places < K)
@@ -49,8 +54,9 @@ def listed_logits(block: Block, ids: Tensor) -> Tensor:
     hidden, weight = aligned_rows(block.hidden), block.weight
     out = block.scale.new_empty(ids.shape)
     _listed_logits(
-        len(ids) * ceil_div(ids.shape[1], _IDS), hidden, hidden.stride(0), weight, weight.stride(),
-        block.bias, block.first_id, ids, out, *weight.shape, ids.shape[1], _IDS, _DEPTH,
+        len(ids) * ceil_div(ids.shape[1], _MMA_IDS), hidden, hidden.stride(0), weight,
+        weight.stride(), block.bias, block.first_id, ids, out, *weight.shape, ids.shape[1],
+        _MMA_IDS, _MMA_BYTES // weight.itemsize, input_precision(weight),
     )  # fmt: skip
     return out
 

@@ -10,7 +10,8 @@ from megatron_xent.kernels.interface import Correction
 from megatron_xent.kernels.sizes import ceil_div
 
 _ROWS, _DEPTH = 4, 1024
-_SLOT_ROWS, _SLOTS, _REPLACED_SLOTS = 16, 16, 64
+_SLOT_ROWS, _SLOTS = 16, 16
+_REPLACED_SLOTS, _RECOUNTED_COLUMNS = 128, 4096
 
 
 def slab_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -51,36 +52,45 @@ def add_slots(
     )  # fmt: skip
 
 
-@kernel()
+@kernel("slab", "row_stride", "V")
 def _replace_slots(
     slab: tl.tensor, row_stride: tl.tensor, first_id: tl.tensor, ids: tl.tensor, values: tl.tensor,
     changes: tl.tensor, restarts: tl.tensor, residuals: tl.tensor, V: tl.tensor, K: tl.tensor,
-    BK: tl.constexpr,
+    BK: tl.constexpr, BN: tl.constexpr, RECOUNTS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
+    slab += row * row_stride
     restart, errors = tl.load(restarts + row), tl.zeros((BK,), tl.float32)
     for start in range(0, K, BK):
         places = start + tl.arange(0, BK)
         columns = tl.load(ids + row * K + places, places < K, other=-1) - first_id
         inside = (columns >= 0) & (columns < V)
-        at, exact = slab + row * row_stride + columns, tl.load(values + row * K + places, inside)
-        expected = tl.load(at, inside).to(tl.float32) + tl.load(changes + row * K + places, inside)
+        exact = tl.load(values + row * K + places, inside)
+        change = tl.load(changes + row * K + places, inside)
+        old = tl.load(slab + columns, inside).to(tl.float32)
         rounded = exact.to(slab.dtype.element_ty)
-        tl.store(at, rounded, inside)
-        errors += tl.where(inside, rounded.to(tl.float32) - tl.where(restart, exact, expected), 0.0)
+        tl.debug_barrier()  # several threads may read an entry, and one writes it
+        tl.store(slab + columns, rounded, inside)
+        new = rounded.to(tl.float32)
+        error = tl.where(restart, -change if RECOUNTS else new - exact, new - (old + change))
+        errors += tl.where(inside, error, 0.0)
     if residuals is not None:
-        before = tl.where(restart, 0.0, tl.load(residuals + row))
-        tl.debug_barrier()  # all threads read the residual, and one writes it
-        tl.store(residuals + row, before + tl.sum(errors))
+        before, sums = tl.where(restart, 0.0, tl.load(residuals + row)), tl.zeros((BN,), tl.float32)
+        tl.debug_barrier()  # likewise, and the row's new entries are about to be read
+        if RECOUNTS:
+            for start in range(0, V * restart.to(tl.int32), BN):
+                along = start + tl.arange(0, BN)
+                sums += tl.load(slab + along, along < V, other=0.0).to(tl.float32)
+        tl.store(residuals + row, before + tl.sum(sums) + tl.sum(errors))
 
 
 def replace_slots(
     slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor, restarts: Tensor,
-    residual: Tensor | None,
+    residual: Tensor | None, recounts: bool,
 ) -> None:  # fmt: skip
     _replace_slots(
         len(slab), slab, slab.stride(0), first_id, ids, values, changes, restarts, residual,
-        slab.shape[1], ids.shape[1], _REPLACED_SLOTS, num_warps=1,
+        slab.shape[1], ids.shape[1], _REPLACED_SLOTS, _RECOUNTED_COLUMNS, recounts,
     )  # fmt: skip
 
 

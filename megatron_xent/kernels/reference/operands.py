@@ -22,7 +22,7 @@ def add_slots(
 
 def replace_slots(
     slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor, restarts: Tensor,
-    residual: Tensor | None,
+    residual: Tensor | None, recounts: bool,
 ) -> None:  # fmt: skip
     columns = ids - first_id
     rows, places = ((columns >= 0) & (columns < slab.shape[1])).nonzero(as_tuple=True)

@@ -175,7 +175,7 @@ def _draw_teacher(rng, student, vocab_size, ranks, autocast):
     return replace(
         teacher,
         dtype=dtype,
-        width=student.width if ranks > 1 else vocab_size + rng.choice([0, 0, 3, 64]),
+        width=rng.choice([student.width, *(-(-vocab_size // ranks) + more for more in (0, 3, 64))]),
         top_k=min(teacher.top_k, vocab_size),
     )
 

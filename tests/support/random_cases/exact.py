@@ -165,8 +165,8 @@ class _Exact:
 
     def _buckets(self):
         teacher, z = self.inputs.teacher, self.z
-        is_listed = teacher.ids >= 0
-        is_rest = (teacher.ids[..., None] != torch.arange(z.shape[1])).all(1)
+        is_listed = (teacher.ids >= 0) & ~(teacher.source <= _LOG_OF_ZERO)
+        is_rest = (teacher.ids.where(is_listed, -1)[..., None] != torch.arange(z.shape[1])).all(1)
         ours = z.gather(1, teacher.ids.clamp(min=0)).where(is_listed, NO_MASS)
         ours = torch.cat([ours, z.where(is_rest, NO_MASS).logsumexp(1, keepdim=True)], 1)
         theirs = teacher.source.where(is_listed, -math.inf)

@@ -13,6 +13,7 @@ from megatron_xent.kernels.gpu.forward.tile_statistics import (
     base_of,
     plane,
     rows_to_compute,
+    sum_below_top,
     without_label,
 )
 from megatron_xent.kernels.gpu.gemm import (
@@ -76,13 +77,13 @@ def _summarize_tile(
         first = _first_at_top(z, top)
         tl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
     factor, base = factor_near(top * to_log2, to_log2), base_of(top, to_log2, anchor)
+    if FIELDS & TILE.BELOW_TOP:
+        under = sum_below_top(z, top, factor, base)
+        tl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
     powers = tl.exp2(tl.fma(z, factor[:, None], -base[:, None]))
     if FIELDS & TILE.GAP:
         below = tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
         tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
-    if FIELDS & TILE.BELOW_TOP:
-        under = tl.sum(tl.where(z < top[:, None], powers, 0.0), 1)
-        tl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
     total = tl.sum(powers, 1)
     tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
     tl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)

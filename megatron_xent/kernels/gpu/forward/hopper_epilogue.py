@@ -8,7 +8,13 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from megatron_xent.kernels.gpu.constants import FLOOR
 from megatron_xent.kernels.gpu.exponents import factor_near
 from megatron_xent.kernels.gpu.forward.gluon_features import barrier, tma_store
-from megatron_xent.kernels.gpu.forward.tile_statistics import TILE, base_of, plane, without_label
+from megatron_xent.kernels.gpu.forward.tile_statistics import (
+    TILE,
+    base_of,
+    plane,
+    sum_below_top,
+    without_label,
+)
 from megatron_xent.kernels.gpu.instructions import round_to
 from megatron_xent.kernels.gpu.softcap import times_slope
 
@@ -72,12 +78,13 @@ def summarize_tile(
         first = gl.min(gl.where(z == top[:, None], places, BN), 1).to(gl.float32)
         gl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
     factor, base = factor_near(top * to_log2, to_log2), base_of(top, to_log2, anchor)
+    if FIELDS & TILE.BELOW_TOP:
+        under = sum_below_top(z, top, factor, base)
 
     # Shared memory has room for half a tile of E, so TMA stores one while the other is computed.
     halves = z.reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
     powers: gl.tuple = ()
     weighted: gl.tuple = ()
-    lesser: gl.tuple = ()
     sloped: gl.tuple = ()
     kept: gl.tuple = ()
     for side in gl.static_range(2):
@@ -87,8 +94,6 @@ def summarize_tile(
         if FIELDS & TILE.GAP:
             below = gl.minimum(_per_row(gl.maximum(top, FLOOR), half) - half, -FLOOR)
             weighted += (power * below,)
-        if FIELDS & TILE.BELOW_TOP:
-            lesser += (gl.where(half < _per_row(top, half), power, 0.0),)
         if exponentials is not None:
             sloped += (times_slope(power, half, softcap),)
             rounded, widened = round_to(sloped[side], gl.bfloat16)
@@ -97,8 +102,6 @@ def summarize_tile(
             total = _row_sums(powers, z)
             if FIELDS & TILE.GAP:
                 gap = _row_sums(weighted, z)
-            if FIELDS & TILE.BELOW_TOP:
-                under = _row_sums(lesser, z)
             if exponentials is not None:
                 residual = _row_sums(kept, z) - (total if softcap is None else _row_sums(sloped, z))
         if exponentials is not None:

@@ -62,6 +62,13 @@ def base_of(top: tl.tensor, to_log2: tl.tensor, anchor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sum_below_top(z: tl.tensor, top: tl.tensor, factor: tl.tensor, base: tl.tensor) -> tl.tensor:
+    """With exponentials of its own: registers can't hold E and a copy without its top."""
+    lesser = tl.where(z < top[:, None], z, -INF)
+    return tl.sum(tl.exp2(tl.fma(lesser, factor[:, None], -base[:, None])), 1)
+
+
+@triton.jit
 def rows_to_compute(N: tl.tensor, census: tl.tensor, obeys: tl.tensor) -> tl.tensor:
     """N, or 0 if the call is going to skip tokens, and so will launch again on fewer rows."""
     return tl.where(tl.load(census + CENSUS.SKIPS) * obeys != 0, 0, N)

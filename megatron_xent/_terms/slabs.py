@@ -1,0 +1,128 @@
+"""Makes slabs of a softmax's G, and fills their slots."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_xent._backward.gradient import Collector
+from megatron_xent._call.masks import Mask
+from megatron_xent._call.plan import Plan
+from megatron_xent.kernels.blocks import Values
+from megatron_xent.kernels.divergences import times
+from megatron_xent.kernels.interface import SoftmaxRows
+from megatron_xent.kernels.tables import LOG2E, Coefficient, Softmax, Summary, Wanted
+
+
+class Slots(NamedTuple):
+    """Gradients of raw logits that the mask leaves out, to go through the same two GEMMs."""
+
+    ids: Tensor
+    values: Tensor
+
+    def sizes(self) -> Tensor:
+        return self.values.abs().amax(1)
+
+    def over(self, scale: Tensor) -> "Slots":
+        return Slots(self.ids, _over(self.values, scale))
+
+
+class Replacements(NamedTuple):
+    """Whole gradients of raw logits that are in the softmax, and so in G already.
+
+    Adding their own part to a rounded entry would leave mostly rounding where the two cancel.
+    """
+
+    ids: Tensor  # neither repeats nor labels
+    values: Tensor
+    changes: Tensor  # their own part: what G lacks
+    # Confident rows whose top id is among them. The top's rounding drowns the rest of such a row's
+    # residual, so that starts afresh. There the top's change is its whole value.
+    restarts: Tensor
+    largest: Tensor  # the id of each row's largest entry, as near as is known
+
+    def sizes(self) -> Tensor:
+        return self.changes.abs().amax(1)
+
+    def over(self, scale: Tensor) -> "Replacements":
+        return self._replace(values=_over(self.values, scale), changes=_over(self.changes, scale))
+
+
+def _over(gradients: Tensor, scale: Tensor) -> Tensor:
+    return (gradients / scale[:, None]).where(scale[:, None] != 0, 0).to(scale.dtype)
+
+
+class GradientSlabs(NamedTuple):
+    """From the logits, or from a kept E that needs more than its labels."""
+
+    plan: Plan
+    labels: Tensor
+    wanted: Wanted
+    mask: Mask | None
+    state: SoftmaxRows
+    into: Collector
+    coefficients: Tensor
+    slots: Slots | Replacements | None  # None if only the labels have slots
+    is_plain: bool  # G is E but for the slots
+    whole_sums: bool  # kernels give each stored row's sum, and the residual is that less the exact
+
+    def compute(self, columns: slice, slab: Tensor, add: bool) -> Tensor | None:
+        head, block, slots = self.into.head, self.into.block().columns(columns), self.slots
+        residual = None if head.weight is None else torch.empty_like(head.scale)
+        if add and isinstance(slots, Replacements):  # what is there already must stay
+            there = Values(slab, block.scale, None, block.first_id)
+            values = slots.values + head.kernels.listed_logits(there, slots.ids)
+            slots = slots._replace(values=values)
+        for chunk in self.plan.chunks(*block.shape):
+            part = block.rows(chunk)
+            head.kernels.softmax_gradient(
+                part, self.labels[chunk],
+                None if self.mask is None else self.mask.bits(head.kernels, chunk, part),
+                self.coefficients[:, chunk], self.is_plain, slab[chunk], add,
+                None if residual is None else residual[chunk], self.whole_sums,
+            )  # fmt: skip
+        self._fill(slots, slab, block.first_id, residual)
+        return residual
+
+    def finish_kept(self, slab: Tensor, residual: Tensor) -> None:
+        head = self.into.head
+        if not self.is_plain:
+            for chunk in self.plan.chunks(*slab.shape):
+                rows = self.labels[chunk], head.shard.first_id, self.coefficients[:, chunk]
+                head.kernels.gradient_from_exponentials(
+                    slab[chunk], *rows, residual[chunk], self.whole_sums
+                )
+        if self.whole_sums:
+            residual -= self._exact_sums()
+        self._fill(self.slots, slab, head.shard.first_id, residual)
+
+    def _fill(
+        self, slots: Slots | Replacements | None, slab: Tensor, first_id: int,
+        residual: Tensor | None,
+    ) -> None:  # fmt: skip
+        head = self.into.head
+        if isinstance(slots, Replacements):
+            recounts = head.softcap is None  # forward's sums lack the softcap's slope
+            head.kernels.replace_slots(slab, first_id, *slots[:4], residual, recounts)
+            if recounts and residual is not None and first_id == head.shard.first_id:
+                residual -= self._exact_sums(without_top=True).where(slots.restarts, 0)
+        if not isinstance(slots, Slots):
+            slots = Slots(self.labels[:, None], self.coefficients[Coefficient.SLOT, :, None])
+        head.kernels.add_slots(slab, first_id, *slots, residual)
+
+    def _exact_sums(self, *, without_top: bool = False) -> Tensor:
+        """Of G over all of this rank's columns but the label's, from forward's statistics."""
+        own, shard, coefficients = self.state.summary, self.into.head.shard, self.coefficients
+        top = self.state.softmax[Softmax.TOP]
+        mass = counted = (own[Summary.REST] - own[Summary.BASE]).exp()
+        if without_top:
+            counted = (own[Summary.BELOW_TOP] - own[Summary.BASE]).exp()
+            counted = counted.where(own[Summary.TOP] == top, mass)
+        depth = LOG2E * (own[Summary.GAP] + top - own[Summary.TOP])
+        sums = times(counted, coefficients[Coefficient.LINEAR])
+        sums -= times(mass, coefficients[Coefficient.LOG] * depth)
+        if self.wanted.total:
+            column = self.labels - shard.first_id
+            others = shard.columns - ((column >= 0) & (column < shard.columns)).double()
+            sums += coefficients[Coefficient.CONSTANT] * others
+        return sums
