@@ -15,6 +15,7 @@ def test_records_of_the_first_release_load_and_work():
     assert (type(top_k), type(support)) == (mx.TopK, mx.Support)
     assert top_k.ids.tolist() == [[3, 1], [0, -1]]
     assert top_k.log_probs.tolist() == [[-0.5, -1.5], [-0.25, 0]]
+    assert not support.include_label
     logits = mx.DenseLogits(torch.zeros(2, 4))
     stats = mx.token_stats(logits, torch.tensor([3, 0]), support=support)
     torch.testing.assert_close(stats.log_prob.exp(), torch.tensor([0.5, 1]))

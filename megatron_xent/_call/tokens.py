@@ -97,7 +97,10 @@ def count_tokens(
         check_no_gradient("loss_mask", loss_mask)
     budget = budget_of(logits) if budget is None else budget
     weight = weight_to_sample(logits, shard)
-    return take_census(source, shard, budget, labels, int(ignore_index), loss_mask, weight, sizes)
+    tokens = take_census(source, shard, budget, labels, int(ignore_index), loss_mask, weight, sizes)
+    if tokens.weights is None or loss_mask is None or not loss_mask.is_floating_point():
+        return tokens
+    return tokens._replace(weights=tokens.weights.where(tokens.counted, 0))  # it may be NaN there
 
 
 def take_census(

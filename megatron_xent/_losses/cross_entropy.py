@@ -47,6 +47,8 @@ def cross_entropy(
     check_number("z_loss", z_loss, 0)
     if z_loss and per_token_input(logits).dtype != torch.float64:
         check_fits_fp32("z_loss", z_loss)
+    if labels is None:
+        raise TypeError("labels must be a tensor, got NoneType")
     tokens = count_tokens(logits, labels, ignore_index, loss_mask)
     loss = CrossEntropy(make_head(logits, tokens), tokens, label_smoothing, z_loss)
     return loss.run(reduction)[0]

@@ -16,7 +16,8 @@ def test_a_group_goes_into_the_graph(device, sequence_parallel):
     def losses(hidden, weight, labels):
         logits = mx.LinearLogits(hidden, weight, group=group, sequence_parallel=sequence_parallel)
         assert logits.shape == (*labels.shape, len(weight))
-        return mx.cross_entropy(logits, labels, reduction="none")
+        top = mx.token_stats(logits, None, top_k=3).top_k
+        return mx.cross_entropy(logits, labels, reduction="none") + top.log_probs[:, 2]
 
     torch.compiler.reset()
     compiled = torch.compile(losses, backend="aot_eager", fullgraph=True, dynamic=True)

@@ -47,6 +47,20 @@ def listed_stats(hidden, weight, bias, labels, extra):
     return [stats.log_prob, stats.logsumexp, stats.entropy, stats.argmax]
 
 
+def likeliest_and_listed(hidden, weight, bias, labels, extra):
+    logits, ids = mx.LinearLogits(hidden, weight, bias=bias), extra["top"].indices
+    stats = mx.token_stats(logits, None, loss_mask=labels >= 0, log_probs_at=ids, top_k=3)
+    return [stats.log_prob, stats.log_probs_at, stats.top_k.ids, stats.top_k.log_probs]
+
+
+def from_its_own_top_k(hidden, weight, bias, labels, extra):
+    teacher = mx.token_stats(mx.DenseLogits(hidden @ weight.T), None, top_k=5).top_k
+    lists = mx.Support(extra["lists"].ids, extra["lists"].offsets, include_label=True)
+    student = mx.LinearLogits(hidden, weight, temperature=2.0)
+    stats = mx.token_stats(student, labels, support=lists, log_probs_at=teacher.ids)
+    return [stats.log_prob, stats.logsumexp, stats.log_probs_at]
+
+
 def from_a_linear_teacher(hidden, weight, bias, labels, extra):
     teacher = mx.LinearLogits(hidden.flip(0), weight, bias=bias)
     student = mx.LinearLogits(hidden, weight)
@@ -61,6 +75,7 @@ def from_top_k(hidden, weight, bias, labels, extra):
 
 
 CALLS = [mean_loss, dense_losses, all_stats, listed_stats, from_a_linear_teacher, from_top_k]
+CALLS += [likeliest_and_listed, from_its_own_top_k]
 
 
 def inputs_for(tokens, device, dtype=torch.bfloat16):

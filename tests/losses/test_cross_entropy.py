@@ -295,3 +295,12 @@ def test_fp32_follows_the_tf32_setting(request):
         return (losses - expected).abs().max()
 
     assert worst_error(False) < 1e-4 < worst_error(True) < 5e-2
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_the_weight_of_an_ignored_label_may_be_nan(device, reduction):
+    values = torch.arange(4.0, device=device).repeat(2, 1).requires_grad_()
+    labels, mask = (torch.tensor(it, device=device) for it in ([3, -100], [1, torch.nan]))
+    loss = mx.cross_entropy(mx.DenseLogits(values), labels, loss_mask=mask, reduction=reduction)
+    loss.sum().backward()
+    assert loss.sum().item() == pytest.approx(0.440190, abs=1e-6) and not values.grad[1].any()
