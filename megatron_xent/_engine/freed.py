@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron_xent._call.head import Head
+from megatron_xent._call.teacher import Teacher
 from megatron_xent._call.tensor_kinds import freed, is_freed
 from megatron_xent._engine.stream import Stream
 from megatron_xent._terms import Term
@@ -29,10 +30,10 @@ def check_still_there(
             name = "values" if weight is None else "hidden"
         elif tensor is weight or tensor is head.bias:
             name = "weight" if tensor is weight else "bias"
-        elif (term := _divergence(terms[0])) and tensor is term.teacher.head.weight:
+        elif (term := _divergence(terms[0])) and (field := _field_of(term.teacher, tensor)):
             if is_first_backward and not _rereads_teacher(head, terms[0], term):
                 continue
-            name = "teacher.weight"
+            name = f"teacher.{field}"
         raise freed(name)
 
 
@@ -42,12 +43,16 @@ def _divergence(term: Any) -> DivergenceTerm | None:
     return term if isinstance(term, DivergenceTerm) else None
 
 
+def _field_of(teacher: Teacher, tensor: Tensor) -> str | None:
+    head = teacher.head
+    if tensor is head.source or (teacher.borrowed is not None and tensor is teacher.borrowed[0]):
+        return "values" if head.weight is None else "hidden"
+    return "weight" if tensor is head.weight else "bias" if tensor is head.bias else None
+
+
 def _rereads_teacher(head: Head, scheduled: Any, term: DivergenceTerm) -> bool:
-    """A teacher's weight may be offloaded after forward if that has left the whole gradient."""
+    """A teacher may be offloaded after forward if that has left the whole gradient."""
     if isinstance(scheduled, Stream) or isinstance(getattr(scheduled, "inner", None), Stream):
         censuses = [] if head.census is None else head.census.by_rank()
         return any(numbers[Census.LARGE_OFFSET] for numbers in censuses)
-    # Cutting its rows to the student's takes a view, which needs storage.
-    shard = term.teacher.head.shard
-    is_cut = shard.columns < shard.width or (shard.ranks > 1 and shard.width != head.shard.width)
-    return is_cut or term.plan.kept_columns < term.plan.demand.columns
+    return term.plan.kept_columns < term.plan.demand.columns

@@ -163,7 +163,7 @@ def _log_prob_among(logits: Tensor, listed: Tensor, labels: Tensor, head: Head) 
     shard = Shard.of(None, logits.shape[1], None)
     precision = precision_of(head.kernels, logits.dtype, False)
     among = Head(
-        logits, None, None, torch.ones_like(head.scale), None, shard, head.kernels, precision,
+        logits, None, None, head.scale, None, shard, head.kernels, precision,
         (logits.requires_grad, False, False), DEFAULT_BUDGET,
     )  # fmt: skip
     term = SoftmaxTerm(plan_softmax(among, Wanted()), places)

@@ -60,7 +60,7 @@ def _from_tensors(*fields: Any) -> TokenStats:
 @compilable(_kinds, _from_tensors, _widths)
 def token_stats(
     logits: Logits,
-    labels: Tensor | None,
+    labels: Tensor | None = None,
     *,
     ignore_index: int = -100,
     entropy: bool = False,
@@ -100,7 +100,7 @@ def token_stats(
     wanted = Wanted(entropy=bool(entropy), argmax=bool(argmax))
     whole_term = partial(_whole_term, head, tokens, wanted, ids, int(top_k or 0))
 
-    only_log_prob = not (entropy or sizes)
+    only_log_prob = not entropy and log_probs_at is None and top_k is None
     if support is None:
         can_stream = only_log_prob and labels is not None
         forecast = Forecast(lambda results, rows: results.log_prob) if can_stream else None
@@ -121,8 +121,7 @@ def token_stats(
 
 
 def _check_lists(logits: Logits, ids: Tensor | None, top_k: int | None) -> dict[str, int]:
-    """The sizes that every rank must share."""
-    sizes = {}
+    """The sizes that every rank must share, with -1 for what it doesn't ask."""
     if ids is not None:
         check_tensor("log_probs_at", ids, INTEGERS, device=per_token_input(logits).device)
         if not ids.dim() or ids.shape[:-1] != token_shape(logits):
@@ -130,12 +129,11 @@ def _check_lists(logits: Logits, ids: Tensor | None, top_k: int | None) -> dict[
                 f"log_probs_at has shape {tuple(ids.shape)}, expected the labels' shape "
                 f"{token_shape(logits)} and one more dimension"
             )
-        sizes["the last dimension of log_probs_at"] = ids.shape[-1]
     if top_k is not None:
         check_integer("top_k", top_k)
         check_number("top_k", top_k, 1)
-        sizes["top_k"] = top_k
-    return sizes
+    listed = -1 if ids is None else ids.shape[-1]
+    return {"the last dimension of log_probs_at": listed, "top_k": -1 if top_k is None else top_k}
 
 
 def _checked_ids(head: Head, tokens: Tokens, given: Tensor) -> tuple[Tensor, Tokens]:

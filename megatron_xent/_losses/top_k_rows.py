@@ -1,5 +1,6 @@
 """Reads a teacher's top-k rows as samplers and savers write them."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from megatron_xent._targets import TopK
 from megatron_xent.kernels.divergences import LOG_OF_ZERO
 
 _LEAST_REST = 1e-6  # rounded log-probabilities often sum to 1 or more
+_MASKED = -5000.0  # a log-probability that only a mask gives: callers write -1e4 or less
 _LARGEST_LOG_PROB = 1e-3  # rounding may lift a certain token's above 0; logits are far above
 _BF16_ROUNDING = 2**-8  # two copies of a log-probability may differ by so much of it
 _LARGEST_SUM = 1.05  # rounding the logs lifts the sum by at most the entropy times _BF16_ROUNDING
@@ -56,6 +58,14 @@ def read_top_k(teacher: TopK, tokens: Tokens) -> TopKRows:
     rest.masked_fill_((ids >= 0).sum(-1, keepdim=True) == vocab_size, -torch.inf)
     buckets = torch.cat([log_probs, rest], -1).reshape(-1, shape[-1] + 1).log_softmax(1)
     return TopKRows(ids.reshape(len(buckets), shape[-1]), buckets, bad.reshape(-1))
+
+
+def without_shared_mask(buckets: Tensor, student_rest: Tensor) -> Tensor:
+    """Where the teacher lists all of its probability and the student has masked every other id,
+    as in constrained decoding, the teacher's rest is empty and not raised."""
+    is_empty = (buckets[:, -1] < math.log(2 * _LEAST_REST)) & (student_rest < _MASKED)
+    rest = buckets[:, -1:].masked_fill(is_empty[:, None], -torch.inf)
+    return torch.cat([buckets[:, :-1], rest], 1)
 
 
 def _copies(ids: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,9 @@ from megatron_xent._call.masks import ListMask
 from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
-from megatron_xent._losses.top_k_rows import read_top_k
+from megatron_xent._losses.top_k_rows import read_top_k, without_shared_mask
 from megatron_xent._targets import TopK
-from megatron_xent._terms.listed import ListedAndRestTerm, ListedTerm
+from megatron_xent._terms.listed import ListedAndRestTerm
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.blocks import Rows
 from megatron_xent.kernels.divergences import Objective, divergence_terms
@@ -37,11 +37,12 @@ def top_k_losses(
     def losses_of(results: Results, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         logits, rest = results.listed, results.logsumexp
         assert logits is not None and rest is not None
-        student = torch.cat([logits, rest[:, None]], 1).double().clamp(min=_NO_MASS)
+        student = torch.cat([logits, rest[:, None]], 1).clamp(min=_NO_MASS)
         student = student.where(counted[rows, None], 0).log_softmax(1)
         log_prob = (student[:, :-2] * is_label[rows]).sum(1).where(extra[rows] < 0, student[:, -2])
         buckets = torch.cat([student[:, :-2], student[:, -2:].logsumexp(1, keepdim=True)], 1)
-        divergence = divergence_terms(objective.kind, buckets, targets[rows], objective.beta).sum(1)
+        theirs = without_shared_mask(targets[rows], buckets[:, -1])
+        divergence = divergence_terms(objective.kind, buckets, theirs, objective.beta).sum(1)
         # Rounding can leave the sum just under 0. Lift the value and leave the gradient.
         divergence = divergence - divergence.detach().clamp(max=0)
         divergence, label_loss = (
@@ -58,4 +59,4 @@ def _listed_and_rest(head: Head, listed: Tensor, labels: Tensor) -> ListedAndRes
     bounds = torch.arange(head.tokens + 1, device=listed.device) * listed.shape[1]
     others = ListMask(listed.view(-1), bounds[:-1], bounds[1:], inverted=True)
     rest = SoftmaxTerm(plan_softmax(head, Wanted(), others), labels, mask=others)
-    return ListedAndRestTerm(ListedTerm(listed), rest)
+    return ListedAndRestTerm(listed, rest)

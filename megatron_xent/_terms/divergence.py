@@ -79,7 +79,6 @@ class DivergenceTerm(NamedTuple):
     ) -> None:
         head, given = into.head, upstream.loss
         assert given is not None
-        teachers = self._teacher_blocks(head)
         scale, match = given.where(self.labels != IGNORED, 0).contiguous(), state.match
         if not head.precision.defers_scale:
             match = match.clone()
@@ -89,7 +88,7 @@ class DivergenceTerm(NamedTuple):
 
         def compute(columns: slice, slab: Tensor, add: bool) -> Tensor:
             assert not add
-            ours = into.block().columns(columns)
+            ours, teachers = into.block().columns(columns), self._teacher_blocks(head)
             theirs = [teacher.columns(columns_at(teacher, ids_in(ours))) for teacher in teachers]
             residual = torch.empty_like(scale)
             for chunk in self.plan.chunks(*slab.shape):
@@ -205,7 +204,7 @@ def _summarize(
     if isinstance(block, Product):
         values = block.scale.new_empty(rows, slab_stride(columns))[:, :columns]
     if columns and (needs_summary or values is not None):
-        kernels.summarize(block, labels, None, Wanted(), summary, values=values)
+        kernels.summarize(block, labels, None, Wanted(exact_cap=True), summary, values=values)
     if isinstance(block, Product):
         assert values is not None
         return block.stored_as(values), summary

@@ -11,8 +11,9 @@ from megatron_xent._call.plan import Plan
 from megatron_xent._terms.slabs import Slots
 from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.blocks import Block, Rows
+from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
-from megatron_xent.kernels.tables import Results
+from megatron_xent.kernels.tables import Results, Softmax
 
 
 def raw_logits_at(head: Head, block: Block, ids: Tensor) -> Tensor:
@@ -24,34 +25,41 @@ def raw_logits_at(head: Head, block: Block, ids: Tensor) -> Tensor:
     return head.shard.start_sum(raw)()  # exact in any order: all but one rank add 0
 
 
+def _slope(head: Head, raw: Tensor) -> Tensor | None:
+    return None if head.softcap is None else 1 - torch.tanh(raw / head.softcap).square()
+
+
+def _raw_gradient(ids: Tensor, slope: Tensor | None, upstream: Tensor) -> Tensor:
+    """From that of the capped logits. An ignored token's slope may be NaN."""
+    gradient = upstream if slope is None else upstream * slope
+    return gradient.where((ids >= 0) & (upstream != 0), 0).contiguous()
+
+
 class ListedTerm(NamedTuple):
-    """Gives [N, K] logits for `ids`, which don't repeat within a row. An id of -1 gives -inf."""
+    """Gives [N, K] logits for `ids`, which don't repeat within a row. An id of -1 gives -inf.
+
+    They are capped, but not divided by the temperature: at a low one, fp32 would round them.
+    """
 
     ids: Tensor
 
     def forward(self, head: Head, block: Block) -> tuple[Results, Tensor | None]:
-        raw, slope = raw_logits_at(head, block, self.ids), None
-        if head.softcap is not None:
-            tanh = torch.tanh(raw / head.softcap)
-            raw, slope = tanh * head.softcap, 1 - tanh.square()
-        logits = (raw * head.scale[:, None]).masked_fill_(self.ids < 0, -torch.inf)
-        return Results(listed=logits), slope
+        raw = raw_logits_at(head, block, self.ids)
+        logits = raw if head.softcap is None else torch.tanh(raw / head.softcap) * head.softcap
+        return Results(listed=logits.masked_fill(self.ids < 0, -torch.inf)), _slope(head, raw)
 
     def backward(
         self, state: Tensor | None, upstream: Results, into: Collector, fresh: bool, last: bool
     ) -> None:
-        into.add_listed(self.ids, self.raw_gradient(into.head, state, upstream.listed), last)
-
-    def raw_gradient(self, head: Head, slope: Tensor | None, upstream: Tensor | None) -> Tensor:
-        assert upstream is not None
-        factor = head.scale[:, None] if slope is None else head.scale[:, None] * slope
-        return (upstream * factor).where((self.ids >= 0) & (upstream != 0), 0).contiguous()
+        assert upstream.listed is not None
+        into.add_listed(self.ids, _raw_gradient(self.ids, state, upstream.listed), last)
 
 
 class ListedAndRestTerm(NamedTuple):
-    """Gives listed logits and the logsumexp of all others, with one pair of backward GEMMs."""
+    """Gives finished logits at `ids`, and the logsumexp of all others, with one pair of backward
+    GEMMs. Both are in fp64, since only their differences matter."""
 
-    listed: ListedTerm
+    ids: Tensor
     rest: SoftmaxTerm  # masked to leave the listed ids out
 
     @property
@@ -59,23 +67,22 @@ class ListedAndRestTerm(NamedTuple):
         return self.rest.plan
 
     def pick(self, rows: Rows, plan: Plan) -> "ListedAndRestTerm":
-        return ListedAndRestTerm(ListedTerm(self.listed.ids[rows]), self.rest.pick(rows, plan))
+        return ListedAndRestTerm(self.ids[rows], self.rest.pick(rows, plan))
 
     def forward(
         self, head: Head, block: Block
     ) -> tuple[Results, tuple[Tensor | None, SoftmaxRows]]:
-        rest, state = self.rest.forward(head, block)
-        listed, slope = self.listed.forward(head, block)
-        return listed._replace(logsumexp=rest.logsumexp), (slope, state)
+        _, state = self.rest.forward(head, block)
+        raw = raw_logits_at(head, block, self.ids)
+        logits = head.kernels.finished_logits(block, raw).masked_fill(self.ids < 0, -torch.inf)
+        rest = state.softmax[Softmax.LOGSUMEXP].clone()
+        return Results(listed=logits, logsumexp=rest), (_slope(head, raw), state)
 
     def backward(
-        self,
-        state: tuple[Tensor | None, SoftmaxRows],
-        upstream: Results,
-        into: Collector,
-        fresh: bool,
-        last: bool,
-    ) -> None:
-        slope, rest = state
-        slots = Slots(self.listed.ids, self.listed.raw_gradient(into.head, slope, upstream.listed))
+        self, state: tuple[Tensor | None, SoftmaxRows], upstream: Results, into: Collector,
+        fresh: bool, last: bool,
+    ) -> None:  # fmt: skip
+        assert upstream.listed is not None
+        (slope, rest), scale = state, into.head.scale[:, None]
+        slots = Slots(self.ids, _raw_gradient(self.ids, slope, times(upstream.listed, scale)))
         self.rest.backward(rest, upstream, into, fresh, last, slots)

@@ -20,11 +20,13 @@ from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
+from megatron_xent.kernels.sizes import spans
 from megatron_xent.kernels.tables import IGNORED, Results, Softmax, Summary, Wanted
 
 # A token is confident if its top id leaves less than this to the others. From here on, an fp32 sum
 # that holds the top says less about the others than bf16 would.
 _CONFIDENT = 2.0**-10
+_ENTRIES = 1 << 21  # at a time, which bounds the fp64 temporaries
 
 
 class Listed(NamedTuple):
@@ -34,6 +36,9 @@ class Listed(NamedTuple):
     logits: Tensor
     top_id: Tensor  # [N, 1]: the token's likeliest
     top_log_prob: Tensor  # [N, 1]
+
+    def rows(self, rows: slice) -> "Listed":
+        return Listed(*(field[rows] for field in self))
 
     def log_probs(self, softmax: Tensor) -> Tensor:
         top, logsumexp = softmax[Softmax.TOP, :, None], softmax[Softmax.LOGSUMEXP, :, None]
@@ -69,6 +74,7 @@ class LogProbsTerm(NamedTuple):
         parts = [] if self.ids is None else [(raw_logits_at(head, block, self.ids), self.ids)]
         if self.top_k:
             summary, slab, ranked = summarize_and_rank(term, head, block, self.top_k)
+            ranked.ids.masked_fill_(labels == IGNORED, -1)
             parts.append(ranked)
         else:
             summary, slab = term.summarize(head, block)
@@ -76,20 +82,29 @@ class LogProbsTerm(NamedTuple):
         softmax, results = head.kernels.combine(summaries, term.labels, block.scale, term.wanted)
         assert results.argmax is not None and results.log_prob is not None
 
-        raw, ids = (torch.cat(pieces, 1) for pieces in zip(*parts, strict=True))
-        ids.masked_fill_(labels == IGNORED, -1)
-        # A gathered logit may round unlike the GEMM's, and no log-probability may exceed 0.
-        top, logits = softmax[Softmax.TOP, :, None], head.kernels.finished_logits(block, raw)
-        top_id = results.argmax[:, None].clone()  # the caller may write to its own
-        logits = top.where(ids == top_id, logits.minimum(top))
+        raw, ids = parts[0]
+        if len(parts) > 1:
+            raw, ids = (torch.cat(pieces, 1) for pieces in zip(*parts, strict=True))
+        # Copies, because the caller may write to its results. Only backward needs all the logits.
+        top_id, trains = results.argmax[:, None].clone(), any(head.needed)
+        logits = raw.new_empty(len(raw), raw.shape[1] * trains, dtype=torch.float64)
         listed = Listed(ids, logits, top_id, _top_log_prob(summaries, softmax)[:, None])
-        log_probs = listed.log_probs(softmax).to(raw.dtype)
-        log_probs = results.log_prob[:, None].where(ids == labels, log_probs)
-        log_probs.masked_fill_(ids < 0, 0)
+        for rows in _pieces(ids):
+            part, top = listed.rows(rows), softmax[Softmax.TOP, rows, None]
+            # A gathered logit may round unlike the GEMM's, and no log-probability may exceed 0.
+            own = head.kernels.finished_logits(block.rows(rows), raw[rows]).minimum(top)
+            part = part._replace(logits=top.where(part.ids == part.top_id, own))
+            if trains:
+                logits[rows] = part.logits
+            is_label = part.ids == labels[rows]
+            raw[rows] = results.log_prob[rows, None].where(
+                is_label, part.log_probs(softmax[:, rows])
+            )
+        log_probs, top_ids = raw.masked_fill_(ids < 0, 0), None
 
-        top_ids = ids[:, ids.shape[1] - self.top_k :].clone() if self.top_k else None
-        if self.top_k > head.shard.vocab_size:
-            blanks = log_probs[:, head.shard.vocab_size - self.top_k :]
+        if self.top_k:
+            top_ids = ranked.ids.clone() if trains else ranked.ids
+            blanks = log_probs[:, -self.top_k :][:, head.shard.vocab_size :]
             blanks.masked_fill_(labels != IGNORED, -torch.inf)
         state = SoftmaxRows(summary, softmax, slab), listed
         return results._replace(listed=log_probs, top_ids=top_ids), state
@@ -98,21 +113,42 @@ class LogProbsTerm(NamedTuple):
         self, state: tuple[SoftmaxRows, Listed], upstream: Results, into: Collector, fresh: bool,
         last: bool,
     ) -> None:  # fmt: skip
-        (rows, listed), term = state, self.softmax
+        (tables, listed), term = state, self.softmax
         if upstream.listed is None or not upstream.listed.numel():
-            return term.backward(rows, upstream, into, fresh, last)
-        # Each log-probability is its logit less the logsumexp. The label has a slot already.
-        given = upstream.listed.double().where(listed.ids >= 0, 0)
-        is_label = listed.ids == term.labels[:, None]
-        of_label, given = given.where(is_label, 0).sum(1), given.masked_fill(is_label, 0)
-        upstream = upstream._replace(
-            log_prob=_plus(of_label, upstream.log_prob),
-            logsumexp=_plus(-given.sum(1), upstream.logsumexp),
+            return term.backward(tables, upstream, into, fresh, last)
+        pieces = [
+            _gradients(
+                into.head.pick(rows), tables.softmax[:, rows], term.labels[rows], listed.rows(rows),
+                Results(*(None if x is None else x[rows] for x in upstream)),
+            )
+            for rows in _pieces(listed.ids)
+        ]  # fmt: skip
+        of_log_prob, of_logsumexp, *slots = (
+            xs[0] if len(xs) == 1 else torch.cat(xs) for xs in zip(*pieces, strict=True)
         )
-        listed = listed._replace(ids=listed.ids.masked_fill(is_label, -1))
-        listed, given = _without_repeats(listed, given)
-        slots = _replacements(into.head, rows.softmax, term.labels, listed, given, upstream)
-        term.backward(rows, upstream, into, fresh, last, slots)
+        del pieces
+        upstream = upstream._replace(log_prob=of_log_prob, logsumexp=of_logsumexp)
+        term.backward(tables, upstream, into, fresh, last, Replacements(*slots))
+
+
+def _pieces(ids: Tensor) -> list[slice]:
+    return spans(len(ids), max(_ENTRIES // max(ids.shape[1], 1), 1))
+
+
+def _gradients(
+    head: Head, softmax: Tensor, labels: Tensor, listed: Listed, upstream: Results
+) -> tuple[Tensor, ...]:
+    """What reaches `log_prob` and `logsumexp` in all, and then the fields of `Replacements`."""
+    assert upstream.listed is not None
+    # Each log-probability is its logit less the logsumexp. The label has a slot already.
+    given = upstream.listed.double().where(listed.ids >= 0, 0)
+    is_label = listed.ids == labels[:, None]
+    of_log_prob = _plus(given.where(is_label, 0).sum(1), upstream.log_prob)
+    of_logsumexp = _plus(-given.masked_fill_(is_label, 0).sum(1), upstream.logsumexp)
+    upstream = upstream._replace(log_prob=of_log_prob, logsumexp=of_logsumexp)
+    listed = listed._replace(ids=listed.ids.masked_fill(is_label, -1))
+    listed, given = _without_repeats(listed, given)
+    return of_log_prob, of_logsumexp, *_replacements(head, softmax, labels, listed, given, upstream)
 
 
 def _top_log_prob(summaries: Tensor, softmax: Tensor) -> Tensor:
@@ -122,7 +158,7 @@ def _top_log_prob(summaries: Tensor, softmax: Tensor) -> Tensor:
     ranks = summaries[:, Summary.BELOW_TOP].where(has_top, summaries[:, Summary.REST])
     others = reduce(torch.logaddexp, ranks, label.masked_fill(label == top, -torch.inf))
     rough = top - softmax[Softmax.LOGSUMEXP]
-    return (0 - (others - top).exp().log1p()).where(rough > -_CONFIDENT, rough)
+    return (-(others - top).exp().log1p()).where(rough > -_CONFIDENT, rough)
 
 
 def _plus(gradient: Tensor, other: Tensor | None) -> Tensor:
@@ -156,4 +192,5 @@ def _replacements(
     restarts = (listed.ids == listed.top_id) & (listed.top_log_prob > -_CONFIDENT)
     changes = values.where(restarts, times(given, factor))
     largest = labels.where((labels >= 0) & (upstream.log_prob != 0), listed.top_id[:, 0])
-    return Replacements(listed.ids, values, changes, restarts.any(1), largest)
+    dtype = head.scale.dtype
+    return Replacements(listed.ids, values.to(dtype), changes.to(dtype), restarts.any(1), largest)

@@ -103,7 +103,10 @@ class GradientSlabs(NamedTuple):
         head = self.into.head
         if isinstance(slots, Replacements):
             recounts = head.softcap is None  # forward's sums lack the softcap's slope
-            head.kernels.replace_slots(slab, first_id, *slots[:4], residual, recounts)
+            head.kernels.replace_slots(
+                slab, first_id, slots.ids, slots.values, slots.changes, slots.restarts, residual,
+                recounts,
+            )  # fmt: skip
             if recounts and residual is not None and first_id == head.shard.first_id:
                 residual -= self._exact_sums(without_top=True).where(slots.restarts, 0)
         if not isinstance(slots, Slots):

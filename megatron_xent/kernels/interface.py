@@ -68,8 +68,8 @@ class Kernels(Protocol):
         """Fill the `Summary` table `out`, over the columns that `bits` allows.
 
         `exponentials` receives the first columns of E times the softcap's slope, with 0 at the
-        label and in rows that are not finite. `values` receives a product's raw logits; with
-        `wanted.below_top`, its rows must have room for whole steps of SLAB_STEP columns.
+        label and in rows that are not finite. `values` receives a product's raw logits; without
+        `wanted.exact_cap`, its rows must have room for whole steps of SLAB_STEP columns.
         If a product's `census` says SKIPS, nothing is computed. The host does not wait to see.
         """
 
@@ -120,9 +120,10 @@ class Kernels(Protocol):
     ) -> None:  # fmt: skip
         """Write `values` [N, K] at the `ids` within the slab, which don't repeat in a row.
 
-        They exceed the exact entries that they replace by `changes`. `residual` follows, except in
-        the rows that `restarts` marks: there it becomes the rounding of these values alone, or
-        with `recounts` the stored row's sum less its `changes`.
+        `residual` is a row's stored sum less its exact sum, which grows by `changes`. In the rows
+        that `restarts` marks, the old residual is too noisy to use. There it becomes the rounding
+        of these values alone; or with `recounts`, the new stored sum less `changes`, from which
+        the caller takes the exact sum that the row had.
         """
 
     def scale_rows(
@@ -148,7 +149,7 @@ class Kernels(Protocol):
         """Raw logits at [N, K] ids, and 0 for ids outside the block."""
 
     def finished_logits(self, block: Block, raw: Tensor) -> Tensor:
-        """[N, K] raw logits after softcap and temperature: in fp64, as a `Summary` has them."""
+        """[N, K] raw logits after softcap and temperature: in fp64, rounded as a `Summary`'s."""
 
     def ranking_bytes(self, columns: int, count: int) -> int:
         """The scratch that `largest_logits` needs for one row."""

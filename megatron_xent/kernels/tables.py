@@ -47,7 +47,8 @@ class Wanted(NamedTuple):
     total: bool = False
     shard_max: bool = False  # needs `argmax`
     loss: bool = False  # in place of `log_prob`
-    below_top: bool = False
+    below_top: bool = False  # the `Summary` row of that name
+    exact_cap: bool = False  # the softcap's long formula, by which `divergence` caps stored logits
 
 
 class Results(NamedTuple):

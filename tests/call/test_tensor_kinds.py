@@ -160,9 +160,7 @@ class Offloaded:
         self.tensor.data.copy_(self.copy)
 
 
-@pytest.mark.parametrize(
-    "name", ["hidden", "weight", "bias", "values", "support", "teacher.values"]
-)
+@pytest.mark.parametrize("name", ["hidden", "weight", "bias", "values", "support"])
 def test_storage_that_is_freed_before_backward(name):
     given = make_tensors("cpu")
     leaf = given["values" if name == "values" else "weight"]
@@ -194,12 +192,20 @@ def test_logits_may_be_described_while_the_weight_is_away():
 
 @pytest.mark.parametrize("schedule", ["keep", "stream", "recompute"])
 @pytest.mark.usefixtures("cheap_streaming")
-def test_a_teacher_may_be_offloaded_unless_backward_needs_it(schedule):
+@pytest.mark.parametrize("field", ["weight", "hidden", "bias", "values"])
+def test_a_teacher_may_be_offloaded_unless_backward_needs_it(schedule, field):
     problem = make_problem((512,), 8, 1500, torch.float32, "cpu")
-    theirs = problem.weight.detach().flip(0)
+    theirs = {
+        "hidden": torch.randn(512, 8),
+        "weight": torch.randn(1504, 8),
+        "bias": torch.randn(1504),
+    }
     budget = 1 << 30 if schedule == "keep" else 2 << 20
     student = mx.LinearLogits(*problem.inputs, memory_budget=budget)
-    teacher = mx.LinearLogits(problem.hidden, theirs)
+    teacher = mx.LinearLogits(**theirs, vocab_size=1500)
+    if field == "values":
+        theirs["values"] = torch.randn(512, 1500)
+        teacher = mx.DenseLogits(theirs["values"])
     reduction = "none" if schedule == "recompute" else "sum"
     with watching_streams() as streams:
         first, second = (
@@ -207,9 +213,9 @@ def test_a_teacher_may_be_offloaded_unless_backward_needs_it(schedule):
         )
     assert bool(streams) == (schedule == "stream")
     expected = torch.autograd.grad(first, problem.inputs)
-    Offloaded(theirs)
+    Offloaded(theirs[field])
     if schedule != "recompute":
         actual = torch.autograd.grad(second, problem.inputs, retain_graph=True)
         torch.testing.assert_close(actual, expected, atol=0, rtol=0)
-    with pytest.raises(ValueError, match="^megatron_xent: the storage of teacher.weight"):
+    with pytest.raises(ValueError, match=f"^megatron_xent: the storage of teacher.{field}"):
         second.backward()

@@ -71,3 +71,5 @@ def test_ranks_that_ask_for_different_counts_all_raise(device, group, name):
     asked = count if name == "top_k" else torch.zeros(3, count, dtype=torch.long, device=device)
     with pytest.raises(ValueError, match=rf"{name} must be the same on every rank.*\[2, 3"):
         mx.token_stats(logits, None, **{name: asked})
+    with pytest.raises(ValueError, match=rf"{name} must be the same on every rank.*\[2, -1"):
+        mx.token_stats(logits, None, **({} if group.rank() else {name: asked}))

@@ -89,6 +89,38 @@ def test_a_greedy_teacher_is_a_label(device, temperature):
     assert_gradients(student.inputs, exact.inputs)
 
 
+@pytest.mark.parametrize("form", ["linear", "dense"])
+def test_support_lists_when_greedy(device, form):
+    logits, leaf = logits_from([[-10.0, -9.0, -8.0, -7.0]] * 2, form, device, temperature=1e-8)
+    ids, offsets, labels = (
+        torch.tensor(x, device=device) for x in ([1, 2, 3] * 2, [0, 3, 6], [3, 1])
+    )
+    log_prob = mx.token_stats(logits, labels, support=mx.Support(ids, offsets)).log_prob
+    log_prob.sum().backward()
+    expected = torch.tensor([[0, 0, 0, 0], [0, 1e8, 0, -1e8]], device=device).double()
+    assert log_prob.tolist() == [0, pytest.approx(-2e8)]
+    assert relative_error(leaf.grad if form == "dense" else leaf.grad.T, expected) < 4e-3
+
+
+@pytest.mark.parametrize("temperature", [1e-5, 1e-8])
+@pytest.mark.parametrize("kind", ["reverse_kl", "jsd"])
+def test_a_greedy_student_has_no_gradient_from_a_centred_divergence(device, kind, temperature):
+    ours, theirs = (3 * uneven(torch.empty(16, 50, device=device), seed) for seed in (0, 1))
+    pair = (mx.DenseLogits(x, temperature=temperature) for x in (ours.requires_grad_(), theirs))
+    mx.distillation_loss(*pair, kind=kind, reduction="sum").loss.backward()
+    assert not ours.grad.any()
+
+
+@pytest.mark.parametrize("temperature", [1e-5, 1e-8])
+def test_a_greedy_student_with_ties_under_a_top_k_teacher(device, temperature):
+    logits, leaf = logits_from([[21.0, 19.0, 21.0, 21.0]], "dense", device, temperature=temperature)
+    teacher = mx.TopK(*(torch.tensor([[x]], device=device) for x in (0, math.log(0.5))))
+    loss = mx.distillation_loss(logits, teacher).loss
+    loss.backward()
+    assert loss.item() == pytest.approx(0.5 * math.log(9 / 8), abs=1e-5)
+    assert leaf.grad[0, 0].item() * temperature == pytest.approx(-1 / 6, rel=4e-3)
+
+
 @pytest.mark.parametrize("row", [[0.0, 50.0], [0.0, 55.0], [0.0, -1.0]])
 @pytest.mark.parametrize("upstream", [1e-18, 1e24])
 def test_the_documented_range_of_upstream_gradients(device, row, upstream):

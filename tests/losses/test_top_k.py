@@ -105,6 +105,15 @@ def test_places_beyond_the_vocabulary_are_blank_and_serve_a_teacher(device):
     assert values.grad.abs().max() < 1e-6  # the probabilities sum to 1 whatever the logits are
 
 
+@pytest.mark.parametrize("masked", [-math.inf, -1e9, -1e4])
+@pytest.mark.parametrize("count", [3, 4])
+def test_a_model_with_masked_ids_is_at_no_distance_from_its_own_top_k(device, masked, count):
+    values = torch.tensor([[0, 1, masked, 3]], device=device, requires_grad=True)
+    loss = mx.distillation_loss(mx.DenseLogits(values), top_k_of(values, count)).loss
+    loss.backward()
+    assert loss < 1e-5 and values.grad.abs().max() < 1e-5
+
+
 @pytest.mark.parametrize("overflow", [math.nan, math.inf])
 def test_an_overflow_shows_in_its_token_alone(device, overflow):
     values = uneven(torch.empty(3, 300, device=device))

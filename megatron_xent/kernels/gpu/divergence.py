@@ -8,7 +8,7 @@ from torch import Tensor
 from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.divergences import Objective
 from megatron_xent.kernels.gpu import tile_table
-from megatron_xent.kernels.gpu.constants import FLOOR, KINDS, LN2, LOG2_OF_ZERO, LOG2E, MATCH
+from megatron_xent.kernels.gpu.constants import FLOOR, INF, KINDS, LN2, LOG2_OF_ZERO, LOG2E, MATCH
 from megatron_xent.kernels.gpu.instructions import fast_log2, round_to
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import (
@@ -19,6 +19,8 @@ from megatron_xent.kernels.gpu.logit_tiles import (
 )
 from megatron_xent.kernels.gpu.softcap import capped, times_slope
 from megatron_xent.kernels.sizes import ceil_div
+
+_GREEDY, _NEAR_ZERO = tl.constexpr(2.0**13), tl.constexpr(2.0**-14)
 
 
 @triton.jit
@@ -36,7 +38,9 @@ def _log_probs(
     # In two parts, because logits may have a common offset far larger than their differences.
     shift = logsumexp.to(tl.float64) * LOG2E
     high = shift.to(tl.float32)
-    return z, tl.fma(z, scale * LOG2E, -high) - (shift - high.to(tl.float64)).to(tl.float32)
+    log_p = tl.fma(z, scale * LOG2E, -high) - (shift - high.to(tl.float64)).to(tl.float32)
+    # A greedy token's top must get exactly 1: its gradient would magnify any rounding by 1 / T².
+    return z, tl.where(log_p > tl.where(scale > _GREEDY, -_NEAR_ZERO, INF), 0.0, log_p)
 
 
 @kernel("student", "teacher", "out", "out_stride", "V", "kept", **SAME_BITS)

@@ -2,13 +2,14 @@
 
 Kernels subtract a base from an exponent in one FMA. From FAR on, fp32 can't hold a base that is
 near enough. There `to_log2` is raised to a power of two, so that the top's exponent is exact and
-is its own base. That only lowers other logits' powers, which were at most 2 ** -16 of the top's.
+is its own base. That only lowers other logits' powers. They are at least one fp32 step below the
+top, which is FAR / 2 ** 24 = 16 in the exponent, and so had next to no probability.
 """
 
 import triton
 import triton.language as tl
 
-from megatron_xent.kernels.gpu.constants import INF, LN2, LOG2E
+from megatron_xent.kernels.gpu.constants import LN2, LOG2E
 
 FAR = tl.constexpr(2.0**28)
 
@@ -34,4 +35,4 @@ def is_masked(z: tl.tensor, to_log2: tl.tensor) -> tl.tensor:
 @triton.jit
 def in_nats(z: tl.tensor, to_log2: tl.tensor) -> tl.tensor:
     """z / temperature in fp64, with exactly the factor that the exponentials got."""
-    return tl.where(is_masked(z, to_log2), -INF, z.to(tl.float64) * (to_log2.to(tl.float64) * LN2))
+    return z.to(tl.float64) * (to_log2.to(tl.float64) * LN2)

@@ -73,9 +73,9 @@ def _finished_logits(
 
 
 def finished_logits(block: Block, raw: Tensor) -> Tensor:
-    (rows, count), out = raw.shape, torch.empty_like(raw, dtype=torch.float64)
+    (rows, count), out = raw.shape, raw.new_empty(raw.shape, dtype=torch.float64)
     _finished_logits(
-        rows * ceil_div(count, _FINISHED), raw, block.scale, block.softcap, out, count,
+        rows * ceil_div(count, _FINISHED), raw.contiguous(), block.scale, block.softcap, out, count,
         isinstance(block, Product) and caps_quickly(block), _FINISHED,
     )  # fmt: skip
     return out

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron_xent.kernels.blocks import Block, Product
 from megatron_xent.kernels.gpu.constants import INF, LN2, LOG2E, SUMMARY
-from megatron_xent.kernels.gpu.exponents import in_nats, is_far
+from megatron_xent.kernels.gpu.exponents import in_nats, is_far, is_masked
 from megatron_xent.kernels.gpu.forward.tile_statistics import TILE, base_of, plane, rows_to_compute
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import label_columns
@@ -95,7 +95,7 @@ def _merge(
     scale, rest = to_log2.to(tl.float64) * LN2, tl.sum(mass, 0).to(tl.float64)
     has_label = label_columns(labels, rows, N, first_id, V) >= 0
     label = tl.load(table + N + rows, has_label, other=-INF)
-    log_top = top.to(tl.float64) * scale
+    label, log_top = tl.where(is_masked(label, to_log2), -INF, label), in_nats(top, to_log2)
     log_base = tl.where(is_far(base), log_top, base.to(tl.float64) * LN2)
     out += rows
     stride = out_stride.to(tl.int64)

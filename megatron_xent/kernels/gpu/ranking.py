@@ -25,7 +25,7 @@ _WIDE_GROUP, _NARROW_GROUP = 32, 8  # in fp32, a cache line and a sector
 
 @triton.jit
 def _keys(raw: tl.tensor, present: tl.tensor) -> tl.tensor:
-    """Integers in the order of the floats, with -0 as 0, NaN last, and what is absent first."""
+    """Integers that compare as the floats do. -0 is 0, NaN the largest, and absent the least."""
     bits = raw.to(tl.int32, bitcast=True)
     keys = tl.where(raw != raw, _MOST, tl.where(bits < 0, -(bits & _MOST), bits))
     return tl.where(present, keys, _LEAST)

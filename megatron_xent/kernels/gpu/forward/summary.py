@@ -42,10 +42,10 @@ def summarize(
         claims = labels.new_empty(1, dtype=torch.int32)
         find_anchors(block, labels, bits, table, claims, gate)
         shared = exponentials, values, table, claims, fields, gate
-        # A divergence caps the stored logits again by the long formula, and must meet these sums.
-        for_divergence = values is not None and not wanted.below_top
-        suits_hopper = bits is None and not (for_divergence or choice.why_not_hopper(block.weight))
+        suits_hopper = bits is None and not (
+            wanted.exact_cap or choice.why_not_hopper(block.weight)
+        )
         if not (suits_hopper and choice.launched_on_hopper(block, tile, labels, *shared)):
-            quick_cap = caps_quickly(block) and not for_divergence
+            quick_cap = caps_quickly(block) and not wanted.exact_cap
             summarize_product(block, tile, labels, bits, *shared, quick_cap)
     merge_tiles(block, labels, table, fields, width, out, exponentials, gate)
