@@ -39,6 +39,10 @@ class Checks:
         # Replaces that of an earlier backward. The index keeps a teacher's beside its student's.
         self._sent[rule.name, rule.demand, index] = rule, flags, index
 
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
     def send(self) -> None:
         if self._unsent:
             flags = torch.stack([rule.find_bad().any() for rule in self._unsent])

@@ -29,7 +29,9 @@ def run(
 
     A `forecast` lets the only term stream. A `reduction` is applied to its loss.
     """
-    tokens.checks.send()
+    if tokens.checks.has_unsent:
+        tokens.require_agreement()  # ranks whose arguments differ may not all have as many
+        tokens.checks.send()
     started = start_on_all_tokens(head, tokens, terms)
     tokens.require_agreement()
     rows = counted_rows(head, tokens) if terms else None
