@@ -72,11 +72,12 @@ def _summarize_tile(
         z = without_label(z, places, label - start, V - start, table + N + rows)
 
     top = tl.max(z, 1)
+    tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
+    factor, base = factor_near(top * to_log2, to_log2), base_of(top, to_log2, anchor)
     # What needs z comes first: registers can't hold both z and E across a reduction.
     if FIELDS & TILE.ARGMAX:
         first = _first_at_top(z, top)
         tl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
-    factor, base = factor_near(top * to_log2, to_log2), base_of(top, to_log2, anchor)
     if FIELDS & TILE.BELOW_TOP:
         under = sum_below_top(z, top, factor, base)
         tl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
@@ -85,7 +86,6 @@ def _summarize_tile(
         below = tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
         tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
     total = tl.sum(powers, 1)
-    tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
     tl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
     return z, powers, total
 
