@@ -106,6 +106,7 @@ class Coefficient(IntEnum):
     TOP = 5
     BASE = 6  # in the form that the back end subtracts it
     RESIDUAL = 7  # of a kept slab, once its slots are filled
+    TO_LOG2 = 8  # Triton's E is 2 ** (capped logit * TO_LOG2 - BASE)
 
 
 class Match(IntEnum):

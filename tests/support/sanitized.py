@@ -68,7 +68,7 @@ def announce_unseen_writes():
         return fill_and_call
 
     for module, name, find_destination in (
-        (general, "destination", lambda out, tile: out),
+        (general, "destination", lambda out, *_: out),
         (gradient, "destination", lambda out, tile: out),
         (products, "matmul_into", lambda out, *_, add: None if add else out),
     ):

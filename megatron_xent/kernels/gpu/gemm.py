@@ -143,13 +143,18 @@ def input_precision(weight: Tensor) -> str:
     return "tf32" if tf32 else "ieee"
 
 
-def destination(out: Tensor | None, tile: GemmTile) -> tuple[Any, tuple[int, int] | None]:
-    """A descriptor; or the tensor, with its row stride and the column that stores stop at."""
+def destination(
+    out: Tensor | None, tile: GemmTile, sharers: int = 1
+) -> tuple[Any, tuple[int, int] | None]:
+    """A descriptor; or the tensor, with its row stride and the column that stores stop at.
+
+    So many destinations share the free shared memory: Triton 3.9 gives each a buffer of its own.
+    """
     if out is None:
         return None, None
     if not tile_table.gpu_of(out.device).has_tma:
         return out, (out.stride(0), round_up(out.shape[1], 16))  # a slab's rows have room for that
-    columns = min(tile.columns // 2, _STORE_BYTES * tile.columns // 256 // out.itemsize)
+    columns = min(tile.columns // 2, _STORE_BYTES * tile.columns // 256 // out.itemsize) // sharers
     return _descriptor(out, tile.rows, columns), None
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.gpu import tile_table
-from megatron_xent.kernels.gpu.constants import COEFFICIENT, LOG2E
-from megatron_xent.kernels.gpu.exponents import factor_near
+from megatron_xent.kernels.gpu.constants import COEFFICIENT
 from megatron_xent.kernels.gpu.gemm import (
     NO_TILE,
     Linear,
@@ -67,12 +66,12 @@ def _from_powers(
 
 @triton.jit
 def _from_logits(
-    z: tl.tensor, scales: tl.tensor, softcap: tl.tensor, table: tl.tensor, stride: tl.tensor,
-    rows: tl.tensor, N: tl.tensor, TOLERANCE: tl.constexpr,
+    z: tl.tensor, softcap: tl.tensor, table: tl.tensor, stride: tl.tensor, rows: tl.tensor,
+    N: tl.tensor, TOLERANCE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    to_log2 = tl.load(scales + rows, rows < N, other=1.0) * LOG2E
+    to_log2 = _field(table, stride, COEFFICIENT.TO_LOG2, rows, N)
     base = _field(table, stride, COEFFICIENT.BASE, rows, N)
-    exponents = tl.fma(z, factor_near(base, to_log2)[:, None], -base[:, None])
+    exponents = tl.fma(z, to_log2[:, None], -base[:, None])
     gradient = _from_powers(tl.exp2(exponents), exponents, table, stride, rows, N, TOLERANCE)
     return times_slope(gradient, z, softcap)
 
@@ -115,7 +114,7 @@ def _product_gradient(
         is_dead = _field(table, stride, COEFFICIENT.SCALE, rows, N) == 0
         raw = product_tile(x, w, linear, row, start, N, V, BM, BN, BK, PRECISION)
         z = capped(raw, linear.softcap, QUICK_CAP)
-        gradient = _from_logits(z, scales, linear.softcap, table, stride, rows, N, TOLERANCE)
+        gradient = _from_logits(z, linear.softcap, table, stride, rows, N, TOLERANCE)
         gradient = _without_skipped(gradient, rows, start, label, is_dead, bits, words, N, V)
         rounded, widened = round_to(gradient, DTYPE)
         residual = tl.sum(widened if WHOLE_SUMS else widened - gradient, 1)
@@ -126,18 +125,18 @@ def _product_gradient(
 
 @kernel("stored", "out", "out_stride", "V")
 def _values_gradient(
-    stored: Stored, order: tl.tensor, scales: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
+    stored: Stored, order: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
     bits: tl.tensor, words: tl.tensor, table: tl.tensor, stride: tl.tensor, out: tl.tensor,
     out_stride: tl.tensor, residuals: tl.tensor, N: tl.tensor, V: tl.tensor, BN: tl.constexpr,
-    TOLERANCE: tl.constexpr, ADD: tl.constexpr, WHOLE_SUMS: tl.constexpr,
+    TOLERANCE: tl.constexpr, ADD: tl.constexpr, WHOLE_SUMS: tl.constexpr, HOLDS_E: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`stored` holds raw logits, or E if `scales` is None."""
+    """`stored` holds raw logits, unless it HOLDS_E."""
     row, start = row_and_start(V, BN)
     rows, columns = row + tl.arange(0, 1), start + tl.arange(0, BN)[None, :]
     loaded = load_values(stored, order, row, columns, V, False)
-    if scales is not None:
+    if not HOLDS_E:
         z = capped(loaded, stored.softcap)
-        gradient = _from_logits(z, scales, stored.softcap, table, stride, rows, N, TOLERANCE)
+        gradient = _from_logits(z, stored.softcap, table, stride, rows, N, TOLERANCE)
     else:
         is_wide: tl.constexpr = stored.raw.dtype.element_ty == tl.float32
         exponents = tl.log2(loaded) if is_wide else fast_log2(loaded)
@@ -172,8 +171,8 @@ def softmax_gradient(
         )  # fmt: skip
         torch.sum(residuals, 0, out=residual)
     else:
-        row_data = block.scale, labels, bits, coefficients
-        _from_memory(block, *row_data, tolerance, out, add, residual, whole_sums)
+        row_data = labels, bits, coefficients
+        _from_memory(block, False, *row_data, tolerance, out, add, residual, whole_sums)
 
 
 def gradient_from_exponentials(
@@ -182,12 +181,12 @@ def gradient_from_exponentials(
 ) -> None:  # fmt: skip
     block, tolerance = Values(slab, residual, None, first_id), TOP_TOLERANCE[slab.dtype]
     _from_memory(
-        block, None, labels, None, coefficients, tolerance, slab, False, residual, whole_sums
+        block, True, labels, None, coefficients, tolerance, slab, False, residual, whole_sums
     )
 
 
 def _from_memory(
-    block: Values, scales: Tensor | None, labels: Tensor, bits: Tensor | None, coefficients: Tensor,
+    block: Values, holds_e: bool, labels: Tensor, bits: Tensor | None, coefficients: Tensor,
     tolerance: float | None, out: Tensor, add: bool, residual: Tensor | None, whole_sums: bool,
 ) -> None:  # fmt: skip
     (rows, columns), tile = block.shape, tile_table.GRADIENT_TILE
@@ -195,9 +194,9 @@ def _from_memory(
     residuals = None if residual is None else residual.new_empty(tiles, rows)
     stored, order, _ = stored_arguments(block)
     _values_gradient(
-        rows * tiles, stored, order, scales, labels, block.first_id, *with_words(bits),
+        rows * tiles, stored, order, labels, block.first_id, *with_words(bits),
         coefficients, coefficients.stride(0), out, out.stride(0), residuals, rows, columns,
-        tile.columns, tolerance, add, whole_sums, num_warps=tile.warps,
+        tile.columns, tolerance, add, whole_sums, holds_e, num_warps=tile.warps,
     )  # fmt: skip
     if residuals is not None:
         torch.sum(residuals, 0, out=residual)

@@ -125,11 +125,12 @@ def _optional(vector: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _base_in_log2(base: tl.tensor, to_log2: tl.tensor) -> tl.tensor:
-    """The very number that forward subtracted. A far base is the row's top."""
+def _as_in_forward(base: tl.tensor, to_log2: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The very factor and base that forward's exponents had. A far base is the row's top."""
     exponent = tl.floor(base * LOG2E + 0.5).to(tl.float32)
     top = (base * LOG2E / to_log2.to(tl.float64)).to(tl.float32)
-    return tl.where(is_far(exponent), top * factor_near(exponent, to_log2), exponent)
+    factor = factor_near(exponent, to_log2)
+    return factor, tl.where(is_far(exponent), top * factor, exponent)
 
 
 @kernel()
@@ -194,7 +195,9 @@ def _coefficients(
     tl.store(table + COEFFICIENT.LOG * N, -of_entropy * LN2 * unit)
     tl.store(table + COEFFICIENT.CONSTANT * N, of_total * scale)
     tl.store(table + COEFFICIENT.TOP * N, (top - base) * LOG2E)
-    tl.store(table + COEFFICIENT.BASE * N, _base_in_log2(base, scale.to(tl.float32) * LOG2E))
+    to_log2, subtracted = _as_in_forward(base, scale.to(tl.float32) * LOG2E)
+    tl.store(table + COEFFICIENT.TO_LOG2 * N, to_log2)
+    tl.store(table + COEFFICIENT.BASE * N, subtracted)
     tl.store(table + COEFFICIENT.RESIDUAL * N, residual)
 
 

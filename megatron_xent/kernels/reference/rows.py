@@ -105,6 +105,7 @@ def coefficients(
     table[Coefficient.TOP] = (softmax[Softmax.TOP] - base) * LOG2E
     table[Coefficient.BASE] = base
     table[Coefficient.RESIDUAL] = 0
+    table[Coefficient.TO_LOG2] = scale * LOG2E
     if kept is not None:
         add_slots(kept, first_id, labels[:, None], table[Coefficient.SLOT, :, None], None)
     return table

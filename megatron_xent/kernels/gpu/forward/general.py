@@ -72,12 +72,11 @@ def _summarize_tile(
         z = without_label(z, places, label - start, V - start, table + N + rows)
 
     top = tl.max(z, 1)
-    tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
-    factor, base = factor_near(top * to_log2, to_log2), base_of(top, to_log2, anchor)
     # What needs z comes first: registers can't hold both z and E across a reduction.
     if FIELDS & TILE.ARGMAX:
         first = _first_at_top(z, top)
         tl.store(plane(table, FIELDS, TILE.ARGMAX, tiles, N) + at, first, inside)
+    factor, base = factor_near(top * to_log2, to_log2), base_of(top, to_log2, anchor)
     if FIELDS & TILE.BELOW_TOP:
         under = sum_below_top(z, top, factor, base)
         tl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
@@ -85,6 +84,7 @@ def _summarize_tile(
     if FIELDS & TILE.GAP:
         below = tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
         tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
+    tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
     total = tl.sum(powers, 1)
     tl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
     return z, powers, total
@@ -135,7 +135,8 @@ def summarize_product(
     exponentials: Tensor | None, values: Tensor | None, table: Tensor, claims: Tensor, fields: int,
     gate: tuple[Tensor, int], quick_cap: bool,
 ) -> None:  # fmt: skip
-    stored = *destination(exponentials, tile), *destination(values, tile)
+    sharers = 1 if exponentials is None or values is None else 2
+    stored = *destination(exponentials, tile, sharers), *destination(values, tile, sharers)
     own = labels, *with_words(bits), *stored, table, *gate, fields, quick_cap
     launch_gemm(_summarize_product, block, tile, claims, *own)
 
