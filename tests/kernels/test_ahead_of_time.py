@@ -19,6 +19,8 @@ SPILL_LIMIT = 100
 KNOWN_SPILLS = {("3.9", 100): {"linear teacher"}}
 # A bias or a softcap misses it too. These are the bounds in docs/algorithm.md.
 MOST_SPILL, MOST_SPILL_OF_LONG_SOFTCAP = 312, 1352
+# Top-k's epilogue also stores the logits, and has bounds of its own: plain, and otherwise.
+MOST_SPILL_OF_TOP_K = 152, 496
 
 
 def build(capability, *calls):
@@ -53,10 +55,13 @@ def test_every_variant_builds(capability):
     gemms = build(capability, "every_variant")
     if capability != 90:
         plain = [it for it in gemms if "softcap" not in it["call"] and "bias" not in it["call"]]
-        spilling = {it["call"].rsplit(", ", 1)[0] for it in plain if it["stack"] >= SPILL_LIMIT}
-        assert spilling == KNOWN_SPILLS.get((TRITON, capability), set())
+        ranking = [it for it in gemms if it["call"].startswith("top k")]
+        spilling = [it for it in plain if it["stack"] >= SPILL_LIMIT and it not in ranking]
+        losses = {it["call"].rsplit(", ", 1)[0] for it in spilling}
+        assert losses == KNOWN_SPILLS.get((TRITON, capability), set())
         for it in gemms:
-            limit = MOST_SPILL_OF_LONG_SOFTCAP if "softcap 1000" in it["call"] else MOST_SPILL
+            limit = MOST_SPILL_OF_TOP_K[it not in plain] if it in ranking else MOST_SPILL
+            limit = MOST_SPILL_OF_LONG_SOFTCAP if "softcap 1000" in it["call"] else limit
             assert it["stack"] <= limit, it
     if capability == 90 and not LACKS_GLUON_FEATURES:
         general = {it["call"].split(",")[0] for it in gemms if it["name"] == "_summarize_product"}
