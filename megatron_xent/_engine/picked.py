@@ -24,7 +24,7 @@ class Picked(NamedTuple):
     def backward(
         self, state: Any, upstream: Results, into: Collector, fresh: bool, last: bool
     ) -> None:
-        picked = Results(*(None if x is None else x[self.rows] for x in upstream))
+        picked = upstream.pick(self.rows)
         self.inner.backward(state, picked, _PickedCollector(into, self.rows), fresh, last)
 
     def _spread(self, result: Tensor | None, tokens: int) -> Tensor | None:

@@ -92,8 +92,7 @@ class Stream(NamedTuple):
         if bias is not None:
             bias.zero_()
         for chunk in spans(head.tokens, self.plan.chunk_rows):
-            own = Results(*(None if x is None else x[chunk] for x in upstream))
-            self._run_chunk(head, into.block(), chunk, own, sums)
+            self._run_chunk(head, into.block(), chunk, upstream.pick(chunk), sums)
         into.add_finished(sums)
 
     def _run_chunk(

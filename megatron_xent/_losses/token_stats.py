@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_xent._call.arguments import INTEGERS, check_integer, check_number, check_tensor
 from megatron_xent._call.head import Head, make_head
-from megatron_xent._call.logits import Logits, check_logits, per_token_input, token_shape
+from megatron_xent._call.logits import Logits, check_logits, token_shape
 from megatron_xent._call.tokens import MASK_DTYPES, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
@@ -123,7 +123,7 @@ def token_stats(
 def _check_lists(logits: Logits, ids: Tensor | None, top_k: int | None) -> dict[str, int]:
     """The sizes that every rank must share, with -1 for what it doesn't ask."""
     if ids is not None:
-        check_tensor("log_probs_at", ids, INTEGERS, device=per_token_input(logits).device)
+        check_tensor("log_probs_at", ids, INTEGERS, device=logits.device)
         if not ids.dim() or ids.shape[:-1] != token_shape(logits):
             raise ValueError(
                 f"log_probs_at has shape {tuple(ids.shape)}, expected the labels' shape "

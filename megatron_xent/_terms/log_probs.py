@@ -119,7 +119,7 @@ class LogProbsTerm(NamedTuple):
         pieces = [
             _gradients(
                 into.head.pick(rows), tables.softmax[:, rows], term.labels[rows], listed.rows(rows),
-                Results(*(None if x is None else x[rows] for x in upstream)),
+                upstream.pick(rows),
             )
             for rows in _pieces(listed.ids)
         ]  # fmt: skip

@@ -67,6 +67,9 @@ class Results(NamedTuple):
     divergence: Tensor | None = None
     label_loss: Tensor | None = None
 
+    def pick(self, rows: slice | Tensor) -> "Results":
+        return Results(*(None if x is None else x[rows] for x in self))
+
 
 class Summary(IntEnum):
     """One rank's softmax statistics, in fp64. "The rest" is every column but the label's."""

@@ -67,6 +67,19 @@ def device():
 
 
 @pytest.fixture
+def group(device):
+    return dist.group.WORLD
+
+
+@pytest.fixture
+def several_ranks(device):
+    """The same group, for tests that one rank can't run."""
+    if SIZE == 1:
+        pytest.skip("needs two ranks")
+    return dist.group.WORLD
+
+
+@pytest.fixture
 def shared_path(device):
     """One empty folder for all ranks. Across nodes, TMPDIR must be on a shared file system."""
     with tempfile.TemporaryDirectory() as own:

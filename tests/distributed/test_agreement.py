@@ -16,10 +16,8 @@ from tests.support.schedules import streaming
 
 
 @pytest.fixture
-def group(device):
-    if dist.get_world_size() == 1:
-        pytest.skip("needs two ranks")
-    return dist.group.WORLD
+def group(several_ranks):
+    return several_ranks
 
 
 def test_budgets_that_differ_are_refused(device, group):

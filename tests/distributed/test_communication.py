@@ -18,10 +18,8 @@ either_layout = pytest.mark.parametrize("sequence_parallel", [False, True])
 
 
 @pytest.fixture
-def group(device):
-    if dist.get_world_size() == 1:
-        pytest.skip("needs two ranks")
-    return dist.group.WORLD
+def group(several_ranks):
+    return several_ranks
 
 
 def one_sum_in_fp32(call):

@@ -26,11 +26,6 @@ from tests.support.sharded import WIDTH, Sharded
 BF16 = torch.bfloat16
 
 
-@pytest.fixture
-def group(device):
-    return dist.group.WORLD
-
-
 @pytest.fixture(params=["default", "interpreted"])
 def either_back_end(request, device):
     if request.param == "interpreted":

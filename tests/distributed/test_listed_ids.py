@@ -4,18 +4,12 @@ import math
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import megatron_xent as mx
 from tests.support import reference
 from tests.support.full_size import from_every_rank, own_part
 from tests.support.reference import ROOMY
 from tests.support.sharded import Sharded
-
-
-@pytest.fixture
-def group(device):
-    return dist.group.WORLD
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
@@ -64,9 +58,8 @@ def test_ties_cross_shards_in_the_order_of_their_ids(device, group, short):
 
 
 @pytest.mark.parametrize("name", ["top_k", "log_probs_at"])
+@pytest.mark.usefixtures("several_ranks")
 def test_ranks_that_ask_for_different_counts_all_raise(device, group, name):
-    if group.size() == 1:
-        pytest.skip("needs two ranks")
     count, logits = 2 + group.rank(), mx.DenseLogits(torch.zeros(3, 8, device=device), group=group)
     asked = count if name == "top_k" else torch.zeros(3, count, dtype=torch.long, device=device)
     with pytest.raises(ValueError, match=rf"{name} must be the same on every rank.*\[2, 3"):

@@ -33,10 +33,8 @@ LAYOUTS = {
 
 
 @pytest.fixture
-def group(device):
-    if dist.get_world_size() == 1:
-        pytest.skip("needs two ranks")
-    return dist.group.WORLD
+def group(several_ranks):
+    return several_ranks
 
 
 class Pair(Sharded):
