@@ -13,14 +13,14 @@ from megatron_xent._call.logits import LinearLogits, Logits, check_logits, per_t
 from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._engine.run import plan_stream, run
 from megatron_xent._engine.stream import Forecast, Guess
-from megatron_xent._losses.operator import DIFFERENTIABLE, compilable
+from megatron_xent._losses.operator import DIFFERENTIABLE, Output, compilable
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.blocks import Rows
 from megatron_xent.kernels.sizes import MIB
 from megatron_xent.kernels.tables import Results, Wanted
 
 
-@compilable(lambda arguments: DIFFERENTIABLE, lambda loss: loss)
+@compilable(lambda arguments: [Output(DIFFERENTIABLE)], lambda loss: loss)
 def cross_entropy(
     logits: Logits,
     labels: Tensor,

@@ -24,7 +24,7 @@ from megatron_xent._call.teacher import align
 from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
-from megatron_xent._losses.operator import ABSENT, DETACHED, DIFFERENTIABLE, compilable
+from megatron_xent._losses.operator import DETACHED, DIFFERENTIABLE, Output, compilable
 from megatron_xent._losses.top_k_teacher import top_k_losses
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
@@ -43,11 +43,12 @@ class DistillationLoss:
     label_loss: Tensor | None
 
 
-def _kinds(arguments: dict[str, Any]) -> str:
-    return DIFFERENTIABLE + DETACHED + (ABSENT if arguments["labels"] is None else DETACHED)
+def _outputs(arguments: dict[str, Any]) -> list[Output | None]:
+    label_loss = None if arguments["labels"] is None else Output(DETACHED)
+    return [Output(DIFFERENTIABLE), Output(DETACHED), label_loss]
 
 
-@compilable(_kinds, DistillationLoss)
+@compilable(_outputs, DistillationLoss)
 def distillation_loss(
     student: Logits,
     teacher: Logits | Probabilities | TopK,

@@ -10,7 +10,8 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,8 +24,7 @@ from megatron_xent._losses.admission import admitted, check_all_fake, graph_obst
 from megatron_xent._losses.call_encoding import decode, encode
 from megatron_xent.kernels.tables import accumulator_dtype
 
-# The kinds of result, a letter each. In upper case it has one more dimension, as `top_k` does.
-DIFFERENTIABLE, DETACHED, IDS, ABSENT = "g", "d", "i", "-"
+DIFFERENTIABLE, DETACHED, IDS = "differentiable", "detached", "ids"  # the kinds of output
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # a call reads counts on the host
 _SEPARATOR = "\t"  # Inductor quotes a call in a comment of its code, which a line end would break
@@ -34,15 +34,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
+class Output(NamedTuple):
+    """What a tracer must know of one tensor in a loss's result."""
+
+    kind: str
+    each_token: tuple[int, ...] = ()  # dimensions after the tokens', as `top_k` has
+
+
 def compilable(
-    kinds: Callable[[dict[str, Any]], str],
-    result: Callable[..., Any],
-    widths: Callable[[dict[str, Any]], list[int]] = lambda arguments: [],
+    outputs: Callable[[dict[str, Any]], list[Output | None]], result: Callable[..., Any]
 ) -> Callable[[F], F]:
     """Makes a public loss, whose result `result` builds from its tensors.
 
-    For some arguments, by name, `kinds` describes those tensors, and `widths` gives the last
-    dimension of each one in upper case.
+    `outputs` describes those tensors for some arguments, by name, with None for one not asked for.
     """
 
     def decorate(function: F) -> F:
@@ -64,7 +68,7 @@ def compilable(
                 raise TypeError(f"{name} got multiple values for argument '{twice[0]}'")
             arguments = {**dict.fromkeys(positional), **defaults, **given, **kwargs}
             check_logits(positional[0], arguments[positional[0]])
-            return result(*_call_traced(name, kinds(arguments), widths(arguments), arguments))
+            return result(*_call_traced(name, outputs(arguments), arguments))
 
         # Dynamo counts recompilations by code object, so each loss needs its own.
         loss.__code__ = loss.__code__.replace(co_name=name)
@@ -75,7 +79,7 @@ def compilable(
 
 
 def _call_traced(
-    function: str, kinds: str, widths: list[int], arguments: dict[str, Any]
+    function: str, outputs: list[Output | None], arguments: dict[str, Any]
 ) -> Sequence[Any]:
     """The fields of a public function's result. The first argument is the logits it trains."""
     logits, is_compiling = next(iter(arguments.values())), torch.compiler.is_dynamo_compiling()
@@ -89,6 +93,7 @@ def _call_traced(
     encode("logits", logits, own, [])
     tensors: list[Tensor] = []
     numbers: list[Any] = []
+    kinds = " ".join([output.kind for output in outputs if output is not None])
     call = _SEPARATOR.join([function, kinds, *encode(function, arguments, tensors, numbers)])
     if not is_compiling:
         check_all_fake(tensors)
@@ -98,10 +103,20 @@ def _call_traced(
     device = per_token_input(logits).device.type
     is_cast = device != "meta" and torch.is_autocast_enabled(device)
     autocast = torch.get_autocast_dtype(device) if is_cast else None
-    shape = token_shape(logits) if arguments.get("reduction", "none") == "none" else ()
-    # The 1 keeps the list from being empty, which would be taken for one of tensors.
-    results = iter(forward(call, tensors, numbers, autocast, trains, [1, *widths, *shape]))
-    return [None if kind == ABSENT else next(results) for kind in kinds]
+    tokens = token_shape(logits) if arguments.get("reduction", "none") == "none" else ()
+    shapes = [(*tokens, *output.each_token) for output in outputs if output is not None]
+    results = iter(forward(call, tensors, numbers, autocast, trains, _flattened(shapes)))
+    return [None if output is None else next(results) for output in outputs]
+
+
+def _flattened(shapes: list[tuple[int, ...]]) -> list[int]:
+    """An operator takes no nested lists. So each shape's length comes first, then the shape."""
+    return [number for shape in shapes for number in (len(shape), *shape)]
+
+
+def _unflattened(numbers: list[int]) -> list[list[int]]:
+    stream = iter(numbers)
+    return [[*islice(stream, length)] for length in stream]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,8 +162,8 @@ def _fields(result: Any) -> Sequence[Tensor | None]:
     return [tensor for field in vars(result).values() for tensor in _fields(field)]
 
 
-def _kinds_given(call: str) -> str:
-    return call.split(_SEPARATOR)[1].replace(ABSENT, "")
+def _kinds_given(call: str) -> list[str]:
+    return call.split(_SEPARATOR)[1].split()
 
 
 @torch.library.custom_op("megatron_xent::forward", mutates_args=(), tags=_TAGS)
@@ -158,7 +173,7 @@ def forward(
     numbers: Sequence[Number],
     autocast: torch.dtype | None,
     trains: bool,
-    shape: Sequence[int],
+    shapes: Sequence[int],
 ) -> list[Tensor]:
     """The results that are not absent, then the ticket."""
     graph, ticket = _run(call, tensors, numbers, autocast, trains), tensors[0].new_zeros(1)
@@ -195,17 +210,12 @@ def backward(
 
 @forward.register_fake
 def _fake_forward(
-    call: str, tensors: list[Tensor], numbers: Any, autocast: Any, trains: bool, shape: list[int]
+    call: str, tensors: list[Tensor], numbers: Any, autocast: Any, trains: bool, shapes: list[int]
 ) -> list[Tensor]:
     like, floats = tensors[0], accumulator_dtype(tensors[0].dtype)
-    kinds, widths = _kinds_given(call), iter(shape[1:])
-    tokens = shape[1 + sum(map(str.isupper, kinds)) :]
     results = [
-        like.new_empty(
-            [*tokens, next(widths)] if kind.isupper() else tokens,
-            dtype=torch.int64 if kind.lower() == IDS else floats,
-        )
-        for kind in kinds
+        like.new_empty(shape, dtype=torch.int64 if kind == IDS else floats)
+        for kind, shape in zip(_kinds_given(call), _unflattened(shapes), strict=True)
     ]
     return [*results, like.new_empty(1)]
 
@@ -220,7 +230,7 @@ def _fake_backward(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.call, tensors, ctx.numbers, ctx.autocast, *_ = inputs
     ctx.needed = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
-    kinds = _kinds_given(ctx.call).lower() + DETACHED
+    kinds = [*_kinds_given(ctx.call), DETACHED]
     ctx.mark_non_differentiable(
         *(x for x, kind in zip(output, kinds, strict=True) if kind != DIFFERENTIABLE)
     )

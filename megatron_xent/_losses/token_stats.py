@@ -13,7 +13,7 @@ from megatron_xent._call.logits import Logits, check_logits, token_shape
 from megatron_xent._call.tokens import MASK_DTYPES, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
-from megatron_xent._losses.operator import ABSENT, DIFFERENTIABLE, IDS, compilable
+from megatron_xent._losses.operator import DIFFERENTIABLE, IDS, Output, compilable
 from megatron_xent._losses.support import restricted_to_lists, restricted_to_mask
 from megatron_xent._targets import Support, TopK
 from megatron_xent._terms import GemmTerm
@@ -37,19 +37,22 @@ class TokenStats:
     top_k: TopK | None = None
 
 
-def _kinds(arguments: dict[str, Any]) -> str:
+def _outputs(arguments: dict[str, Any]) -> list[Output | None]:
+    """The fields of `TokenStats`, with those of its `top_k` spread out."""
     entropy, argmax = bool(arguments["entropy"]), bool(arguments["argmax"])
-    lists, ranks = arguments["log_probs_at"] is not None, arguments["top_k"] is not None
-    is_whole = entropy or argmax or lists or ranks or not isinstance(arguments["support"], Support)
-    present = arguments["labels"] is not None, is_whole, entropy, argmax, lists, ranks, ranks
-    kinds = 3 * DIFFERENTIABLE + IDS + (DIFFERENTIABLE + IDS + DIFFERENTIABLE).upper()
-    return "".join([kinds[index] if is_it else ABSENT for index, is_it in enumerate(present)])
-
-
-def _widths(arguments: dict[str, Any]) -> list[int]:
     ids, top_k = arguments["log_probs_at"], arguments["top_k"]
     _check_lists(arguments["logits"], ids, top_k)
-    return ([] if ids is None else [ids.shape[-1]]) + ([] if top_k is None else [top_k, top_k])
+    others = entropy or argmax or ids is not None or top_k is not None
+    only_lists = isinstance(arguments["support"], Support) and not others
+    return [
+        None if arguments["labels"] is None else Output(DIFFERENTIABLE),
+        None if only_lists else Output(DIFFERENTIABLE),
+        Output(DIFFERENTIABLE) if entropy else None,
+        Output(IDS) if argmax else None,
+        None if ids is None else Output(DIFFERENTIABLE, (ids.shape[-1],)),
+        None if top_k is None else Output(IDS, (top_k,)),
+        None if top_k is None else Output(DIFFERENTIABLE, (top_k,)),
+    ]
 
 
 def _from_tensors(*fields: Any) -> TokenStats:
@@ -57,7 +60,7 @@ def _from_tensors(*fields: Any) -> TokenStats:
     return TokenStats(fields[0], fields[1], fields[2], fields[3], fields[4], top_k)
 
 
-@compilable(_kinds, _from_tensors, _widths)
+@compilable(_outputs, _from_tensors)
 def token_stats(
     logits: Logits,
     labels: Tensor | None = None,
