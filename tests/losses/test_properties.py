@@ -5,6 +5,7 @@ import torch
 
 from tests.support.random_cases.draw import draw_case, seeds
 from tests.support.random_cases.exact import check_case
+from tests.support.sanitized import rare_cases
 
 pytestmark = pytest.mark.usefixtures("cheap_streaming")
 
@@ -19,6 +20,15 @@ def is_quick_in_triton(seed):
 @pytest.mark.parametrize("seed", seeds(quick=200))
 def test_torch(seed):
     check_case(draw_case(seed), torch.device("cpu"))
+
+
+@pytest.mark.slow_if("wide")
+@pytest.mark.parametrize(
+    "case", list(rare_cases()), ids=lambda case: "wide" if case.vocab_size > 1000 else "narrow"
+)
+def test_the_sanitizers_own_cases(case):
+    """Otherwise a case that can't pass would show only on a GPU."""
+    check_case(case, torch.device("cpu"))
 
 
 TRITON_SEEDS = seeds(200 if torch.cuda.is_available() else 36, is_quick_in_triton)

@@ -34,7 +34,10 @@ def rare_cases():
     stats = Case(0, "token_stats", (13,), 523, student, options=options)
     yield from (replace(stats, support=support) for support in ("short lists", "lists", "mask"))
     listing = replace(stats, listed_ids=9, options=options | {"top_k": 17})
-    yield from (listing, replace(listing, student=replace(student, form="dense")))
+    yield listing
+    yield replace(listing, student=replace(student, form="dense"), trained=("source",))
+    widest = replace(student, width=140001)  # more groups than a selection holds in registers
+    yield replace(listing, vocab_size=139999, student=widest, options=options | {"top_k": 1024})
     mixed = {"reduction": "sum", "kind": "jsd", "beta": 0.5, "label_weight": 0.3}
     yield replace(stats, loss="distillation", options=mixed, teacher=Model("top_k", FP32, 531))
     for seed, hidden_size in enumerate([72, 328] * 2):

@@ -19,7 +19,8 @@ from megatron_xent.kernels.gpu.logit_tiles import (
 from megatron_xent.kernels.sizes import ceil_div
 
 _LEAST, _MOST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
-_READ_COLUMNS, _HELD_KEYS = 4096, 4096
+_READ_COLUMNS = 4096
+_FEWEST_HELD, _MOST_HELD, _KEYS_A_WARP = 2048, 16384, 1024
 _WIDE_GROUP, _NARROW_GROUP = 32, 8  # in fp32, a cache line and a sector
 
 
@@ -103,6 +104,11 @@ def _group_width(columns: int, count: int) -> int:
     return _WIDE_GROUP if count * _WIDE_GROUP * _NARROW_GROUP <= columns else _NARROW_GROUP
 
 
+def _held_keys(length: int) -> int:
+    """Every step of a bisection reads again the keys that registers don't hold."""
+    return min(max(triton.next_power_of_2(length), _FEWEST_HELD), _MOST_HELD)
+
+
 def ranking_bytes(columns: int, count: int) -> int:
     return 4 * (ceil_div(columns, _NARROW_GROUP) + count)
 
@@ -116,11 +122,13 @@ def largest_logits(block: Values, logits: Tensor, ids: Tensor) -> None:
         rows * ceil_div(columns, _READ_COLUMNS), stored, order, maxima, columns, _READ_COLUMNS,
         width,
     )  # fmt: skip
+    held = _held_keys(maxima.shape[1])
     _select(
         rows, maxima, None, None, None, maxima.shape[1], columns, 0, groups, None,
-        groups.stride(0), groups.shape[1], _HELD_KEYS, width,
+        groups.stride(0), groups.shape[1], held, width, num_warps=held // _KEYS_A_WARP,
     )  # fmt: skip
+    held = _held_keys(groups.shape[1] * width)
     _select(
         rows, None, stored, order, groups, groups.shape[1] * width, columns, block.first_id, ids,
-        logits, ids.stride(0), count, _HELD_KEYS // 2, width,
+        logits, ids.stride(0), count, held, width, num_warps=held // _KEYS_A_WARP,
     )  # fmt: skip
