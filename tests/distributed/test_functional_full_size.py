@@ -30,6 +30,10 @@ def test_log_probs_and_entropy(group, shape):
     full_size.check_log_probs_and_entropy(shape, group)
 
 
+def test_listed_ids(group):
+    full_size.check_listed_ids((2048, 4096, 64128), 64, group)
+
+
 @pytest.mark.parametrize("teacher", full_size.TEACHERS)
 @pytest.mark.parametrize("kind", full_size.KINDS)
 def test_distillation(group, kind, teacher):

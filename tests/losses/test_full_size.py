@@ -33,6 +33,14 @@ def test_log_probs_and_entropy_with_an_offset():
     full_size.check_log_probs_and_entropy((2169, 896, 151936), offset=True)
 
 
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [((8192, 4096, 128256), 64), ((2169, 896, 50257), 1024), ((2169, 896, 151936), 1024)],
+)
+def test_listed_ids(shape, count):
+    full_size.check_listed_ids(shape, count)
+
+
 @pytest.mark.parametrize("teacher", full_size.TEACHERS)
 @pytest.mark.parametrize("kind", full_size.KINDS)
 def test_distillation(kind, teacher):
@@ -48,7 +56,7 @@ def peak_of(function):
 
 
 @pytest.mark.parametrize("budget", [8 * MIB, 100 * MIB, 300 * MIB])
-@pytest.mark.parametrize("loss", ["cross_entropy", "support", "dense teacher", "top k"])
+@pytest.mark.parametrize("loss", ["cross_entropy", "support", "lists", "dense teacher", "top k"])
 def test_the_budget_holds(loss, budget):
     tokens, hidden_size, vocab = 2048, 128, 100000
     problem = make_problem((tokens,), hidden_size, vocab, torch.bfloat16, "cuda")
@@ -65,6 +73,9 @@ def test_the_budget_holds(loss, budget):
         elif loss == "support":
             stats = mx.token_stats(logits, problem.labels, entropy=True, support=mask)
             total = (stats.log_prob + stats.entropy).sum()
+        elif loss == "lists":
+            stats = mx.token_stats(logits, problem.labels, log_probs_at=ids, top_k=2)
+            total = stats.log_probs_at.sum() + stats.top_k.log_probs.sum()
         else:
             teacher = mx.TopK(ids, ids - 6.0) if loss == "top k" else logits
             total = mx.distillation_loss(logits, teacher, kind="jsd", labels=problem.labels).loss

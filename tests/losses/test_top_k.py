@@ -161,3 +161,28 @@ def test_it_keeps_to_the_budget(count):
     with torch.no_grad():
         mx.token_stats(logits, None, top_k=count)
     assert torch.cuda.max_memory_allocated() - before < budget + 16384 * (64 * count + 400)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_ranks_new_inputs():
+    problem = make_problem((40,), 64, 3000, torch.bfloat16, "cuda")
+    ids, graph, stream = (
+        problem.labels[:, None].repeat(1, 2),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+
+    def step():
+        stats = mx.token_stats(mx.LinearLogits(*problem.inputs), None, log_probs_at=ids, top_k=5)
+        both = torch.cat([stats.log_probs_at, stats.top_k.log_probs], 1)
+        return stats.top_k.ids, both.detach(), *torch.autograd.grad(both.sum(), problem.inputs)
+
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = step()
+    problem.hidden.detach().neg_()
+    ids[:, 1] = 7
+    graph.replay()
+    torch.testing.assert_close(replayed, step(), rtol=0, atol=0)

@@ -130,6 +130,28 @@ def check_log_probs_and_entropy(shape, group=None, offset=False):
             torch.testing.assert_close(part.double(), exact_part, atol=0.02, rtol=0.04)
 
 
+def check_listed_ids(shape, count, group=None):
+    """The top `count`, beside log-probs at each label and at random ids."""
+    problem = random_problem(shape, group)
+    logits, vocab = sharded_logits(problem, group), len(problem.weight)
+    ids = (problem.labels[:, None] + 2003 * torch.arange(64, device="cuda")) % vocab
+    stats = mx.token_stats(logits, None, log_probs_at=ids, top_k=count)
+    ours = torch.cat([stats.log_probs_at, stats.top_k.log_probs], 1)
+    upstream, ids = uneven(ours) / count, torch.cat([ids, stats.top_k.ids], 1)
+    ours.backward(upstream)
+
+    def at_ids(z, rows):
+        ranked, top = z.detach().topk(count + 1)
+        is_clear = -ranked.diff(prepend=ranked[:, :1] + 1) > 1e-3
+        is_clear = is_clear[:, :-1] & is_clear[:, 1:]
+        assert is_clear.any() and torch.equal(ids[rows, 64:][is_clear], top[:, :-1][is_clear])
+        return reference.log_probs_at(z, ids[rows])
+
+    exact = exact_results(problem, group, at_ids, upstream)
+    worst, gradient = report(f"64 ids and the top {count} {shape}", logits, ours, exact, group)
+    assert worst <= 1e-3 and gradient <= 5e-3
+
+
 def check_distillation(kind, form, group=None):
     shape = (1024, 2048, 64000)
     problem = random_problem(shape, group)
