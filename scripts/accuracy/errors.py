@@ -54,14 +54,19 @@ def compare_top_gradients(title: str, hidden: Tensor, weight: Tensor, k: int) ->
         print_errors(name, results, exact)
 
 
-def compare_rankings(hidden: Tensor, weight: Tensor, k: int) -> None:
-    exact = plain_logits(hidden.double(), weight.double()).log_softmax(1)
+def clear_ranking(exact: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The top k ids, and which of their places are too far from both neighbours to swap."""
     ranked, ids = exact.topk(k + 1)
     gaps = -ranked.diff(prepend=torch.full_like(ranked[:, :1], torch.inf))
-    clear = torch.minimum(gaps[:, :-1], gaps[:, 1:]) > CLEAR_GAP
+    return ids[:, :k], torch.minimum(gaps[:, :-1], gaps[:, 1:]) > CLEAR_GAP
+
+
+def compare_rankings(hidden: Tensor, weight: Tensor, k: int) -> None:
+    exact = plain_logits(hidden.double(), weight.double()).log_softmax(1)
+    ids, clear = clear_ranking(exact, k)
     print(f"Top {k}: {clear.sum()} of {clear.numel()} places are {CLEAR_GAP} from both neighbours")
     for name, ranking in RANKINGS.items():
         top = ranking(hidden, weight, k)
-        wrong = (top.ids != ids[:, :k])[clear].sum()
+        wrong = (top.ids != ids)[clear].sum()
         worst = (top.log_probs - exact.gather(1, top.ids)).abs().max()
         print(f"  {name:12} {wrong} of those hold another id, worst log-prob {worst:.1e}")

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
+from scripts.accuracy.errors import clear_ranking
 from tests.support import reference
 from tests.support.reference import Problem, relative_error, uneven
 
@@ -141,10 +142,8 @@ def check_listed_ids(shape, count, group=None):
     ours.backward(upstream)
 
     def at_ids(z, rows):
-        ranked, top = z.detach().topk(count + 1)
-        is_clear = -ranked.diff(prepend=ranked[:, :1] + 1) > 1e-3
-        is_clear = is_clear[:, :-1] & is_clear[:, 1:]
-        assert is_clear.any() and torch.equal(ids[rows, 64:][is_clear], top[:, :-1][is_clear])
+        top, is_clear = clear_ranking(z.detach(), count)
+        assert is_clear.any() and torch.equal(ids[rows, 64:][is_clear], top[is_clear])
         return reference.log_probs_at(z, ids[rows])
 
     exact = exact_results(problem, group, at_ids, upstream)
