@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -61,6 +62,15 @@ def cheap_streaming(monkeypatch):
     monkeypatch.setattr("megatron_xent._call.plan._GUESSING_COST", 0)
     monkeypatch.setattr("megatron_xent._call.plan._FLOPS_PER_COLLECTIVE", 0)
     monkeypatch.setattr("megatron_xent._call.plan._FLOPS_PER_SENT_BYTE", 0)
+
+
+@pytest.fixture
+def set_tf32():
+    # Not by monkeypatch: pytest 9.2 undoes it with delattr, which leaves TF32 on for later tests.
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_tf32
+    yield partial(setattr, matmul, "allow_tf32")
+    matmul.allow_tf32 = before
 
 
 @pytest.fixture

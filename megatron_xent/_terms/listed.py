@@ -16,10 +16,10 @@ from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.tables import Results, Softmax
 
 
-def raw_logits_at(head: Head, block: Block, ids: Tensor) -> Tensor:
+def raw_logits_at(head: Head, block: Block, ids: Tensor, *, like_gemm: bool) -> Tensor:
     """Before softcap and temperature, from whichever rank has each id."""
     if block.shape[1] and ids.numel():
-        raw = head.kernels.listed_logits(block, ids)
+        raw = head.kernels.listed_logits(block, ids, like_gemm)
     else:
         raw = head.scale.new_zeros(ids.shape)
     return head.shard.start_sum(raw)()  # exact in any order: all but one rank add 0
@@ -44,7 +44,7 @@ class ListedTerm(NamedTuple):
     ids: Tensor
 
     def forward(self, head: Head, block: Block) -> tuple[Results, Tensor | None]:
-        raw = raw_logits_at(head, block, self.ids)
+        raw = raw_logits_at(head, block, self.ids, like_gemm=False)
         logits = raw if head.softcap is None else torch.tanh(raw / head.softcap) * head.softcap
         return Results(listed=logits.masked_fill(self.ids < 0, -torch.inf)), _slope(head, raw)
 
@@ -73,7 +73,7 @@ class ListedAndRestTerm(NamedTuple):
         self, head: Head, block: Block
     ) -> tuple[Results, tuple[Tensor | None, SoftmaxRows]]:
         _, state = self.rest.forward(head, block)
-        raw = raw_logits_at(head, block, self.ids)
+        raw = raw_logits_at(head, block, self.ids, like_gemm=True)
         logits = head.kernels.finished_logits(block, raw).masked_fill(self.ids < 0, -torch.inf)
         rest = state.softmax[Softmax.LOGSUMEXP].clone()
         return Results(listed=logits, logsumexp=rest), (_slope(head, raw), state)

@@ -71,7 +71,9 @@ class LogProbsTerm(NamedTuple):
 
     def forward(self, head: Head, block: Block) -> tuple[Results, tuple[SoftmaxRows, Listed]]:
         term, labels = self.softmax, self.softmax.labels[:, None]
-        parts = [] if self.ids is None else [(raw_logits_at(head, block, self.ids), self.ids)]
+        parts = []
+        if self.ids is not None:
+            parts.append((raw_logits_at(head, block, self.ids, like_gemm=True), self.ids))
         if self.top_k:
             summary, slab, ranked = summarize_and_rank(term, head, block, self.top_k)
             ranked.ids.masked_fill_(labels == IGNORED, -1)

@@ -145,8 +145,12 @@ class Kernels(Protocol):
         table says, and `residual` then each row's residual.
         """
 
-    def listed_logits(self, block: Block, ids: Tensor) -> Tensor:
-        """Raw logits at [N, K] ids, and 0 for ids outside the block."""
+    def listed_logits(self, block: Block, ids: Tensor, like_gemm: bool = False) -> Tensor:
+        """Raw logits at [N, K] ids, and 0 for ids outside the block.
+
+        Logits that will meet a `Summary` ask to round `like_gemm`, so that the errors cancel. That
+        is coarser than a sum in fp32, and far coarser under TF32.
+        """
 
     def finished_logits(self, block: Block, raw: Tensor) -> Tensor:
         """[N, K] raw logits after softcap and temperature: in fp64, rounded as a `Summary`'s."""

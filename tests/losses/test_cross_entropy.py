@@ -282,15 +282,12 @@ def test_a_gpu_without_tma(triton_device, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_fp32_follows_the_tf32_setting(request):
-    # Not by monkeypatch: pytest 9.2 undoes it with delattr, which leaves TF32 on for later tests.
-    matmul = torch.backends.cuda.matmul
-    request.addfinalizer(partial(setattr, matmul, "allow_tf32", matmul.allow_tf32))
+def test_fp32_follows_the_tf32_setting(set_tf32):
     problem = make_problem((64,), 48, 300, torch.float32, "cuda")
     expected = reference.cross_entropy(problem.exact().logits(), problem.labels)
 
     def worst_error(allow_tf32):
-        matmul.allow_tf32 = allow_tf32
+        set_tf32(allow_tf32)
         losses = mx.linear_cross_entropy(*problem.inputs, problem.labels, reduction="none")
         return (losses - expected).abs().max()
 

@@ -164,6 +164,17 @@ def test_short_lists_take_no_gemm_and_add_into_main_grad(device, monkeypatch):
     assert relative_error(weight.main_grad - 1, exact.weight.grad) < 1e-5
 
 
+@pytest.mark.gpu
+def test_short_lists_stay_exact_under_tf32(set_tf32):
+    problem = make_problem((64,), 1032, 300, torch.float32, "cuda")
+    ids = (problem.labels[:, None] + torch.arange(20, device="cuda")) % 300
+    lists = mx.Support(ids.flatten(), 20 * torch.arange(65, device="cuda"))
+    expected = problem.exact().logits().gather(1, ids).log_softmax(1)[:, 0]
+    set_tf32(True)
+    stats = mx.token_stats(mx.LinearLogits(*problem.inputs), problem.labels, support=lists)
+    assert (stats.log_prob - expected).abs().max() < 2e-5
+
+
 def test_no_tokens(device):
     problem = make_problem((0,), 16, 30, torch.bfloat16, device)
     lists = mx.Support(problem.labels, problem.labels.new_zeros(1))

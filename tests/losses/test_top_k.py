@@ -137,8 +137,10 @@ def test_no_tokens(device):
 
 
 @pytest.mark.gpu
-def test_both_routes_to_an_id_agree_and_repeat():
-    problem = make_problem((700,), 1032, 9001, torch.bfloat16, "cuda", bias=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_both_routes_to_an_id_agree_and_repeat(set_tf32, dtype):
+    set_tf32(True)
+    problem = make_problem((700,), 1032, 9001, dtype, "cuda", bias=True)
     problem.shift_logits(-100)
     logits = mx.LinearLogits(*problem.inputs[:2], bias=problem.bias)
     top = mx.token_stats(logits, None, top_k=70).top_k

@@ -24,28 +24,32 @@ def _listed_logits(
     first_id: tl.tensor, ids: tl.tensor, out: tl.tensor, V: tl.tensor, H: tl.tensor, K: tl.tensor,
     BK: tl.constexpr, BH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """On tensor cores, so that a logit rounds as it does in the GEMM whose sums it will meet."""
+    """On tensor cores at the GEMM's PRECISION; or, if that is None, as a tree of fp32 sums."""
+    ON_MMA: tl.constexpr = PRECISION is not None
     pieces = tl.cdiv(K, BK)
     row = (tl.program_id(0) // pieces).to(tl.int64)
     places = tl.program_id(0) % pieces * BK + tl.arange(0, BK)
     columns = tl.load(ids + row * K + places, places < K, other=-1) - first_id
     listed = (columns >= 0) & (columns < V)
-    lanes = tl.arange(0, 16)  # an MMA takes 16 tokens: this one, and zeros
-    products = tl.zeros((BK, 16), tl.float32)
+    lanes = tl.arange(0, 16 if ON_MMA else 1)  # an MMA takes 16 tokens: this one, and zeros
+    products = tl.zeros((BK, 16 if ON_MMA else BH), tl.float32)
     for start in range(0, H * tl.max(listed.to(tl.int32)), BH):
         depths = (start + tl.arange(0, BH)).to(tl.int64)[None, :]
         at = w + columns[:, None] * w_strides[0] + depths * w_strides[1]
         left = tl.load(at, listed[:, None] & (depths < H), other=0.0)
         at = x + (row + lanes[:, None]) * x_stride + depths
         right = tl.load(at, (lanes[:, None] == 0) & (depths < H), other=0.0)
-        products = tl.dot(left, right.T, products, input_precision=PRECISION)
-    raw = tl.sum(tl.where(lanes[None, :] == 0, products, 0.0), 1)
+        if ON_MMA:
+            products = tl.dot(left, right.T, products, input_precision=PRECISION)
+        else:
+            products += left.to(tl.float32) * right.to(tl.float32)
+    raw = tl.sum(tl.where(lanes[None, :] == 0, products, 0.0) if ON_MMA else products, 1)
     if bias is not None:
         raw += tl.load(bias + columns, listed, other=0.0)
     tl.store(out + row * K + places, tl.where(listed, raw, 0.0), places < K)
 
 
-def listed_logits(block: Block, ids: Tensor) -> Tensor:
+def listed_logits(block: Block, ids: Tensor, like_gemm: bool = False) -> Tensor:
     if isinstance(block, Values):
         columns = ids - block.first_id
         nearest = columns.clamp(0, block.shape[1] - 1)
@@ -53,10 +57,11 @@ def listed_logits(block: Block, ids: Tensor) -> Tensor:
         return block.values[rows[:, None], nearest].float().masked_fill_(nearest != columns, 0)
     hidden, weight = aligned_rows(block.hidden), block.weight
     out = block.scale.new_empty(ids.shape)
+    count, depth = (_MMA_IDS, _MMA_BYTES // weight.itemsize) if like_gemm else (_IDS, _DEPTH)
     _listed_logits(
-        len(ids) * ceil_div(ids.shape[1], _MMA_IDS), hidden, hidden.stride(0), weight,
+        len(ids) * ceil_div(ids.shape[1], count), hidden, hidden.stride(0), weight,
         weight.stride(), block.bias, block.first_id, ids, out, *weight.shape, ids.shape[1],
-        _MMA_IDS, _MMA_BYTES // weight.itemsize, input_precision(weight),
+        count, depth, input_precision(weight) if like_gemm else None,
     )  # fmt: skip
     return out
 

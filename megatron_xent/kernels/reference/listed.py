@@ -12,7 +12,7 @@ from megatron_xent.kernels.sizes import spans
 _ENTRIES = 4096  # bounds the gathered rows
 
 
-def listed_logits(block: Block, ids: Tensor) -> Tensor:
+def listed_logits(block: Block, ids: Tensor, like_gemm: bool = False) -> Tensor:
     out = block.scale.new_zeros(ids.shape)
     for rows, places, columns in _entries(ids, block.first_id, block.shape[1]):
         if isinstance(block, Values):
