@@ -26,7 +26,7 @@ _GREEDY, _NEAR_ZERO = tl.constexpr(2.0**13), tl.constexpr(2.0**-14)
 @triton.jit
 def _floor(scale: tl.tensor) -> tl.tensor:
     """Stands for a logit of -inf, and stays finite at a low temperature."""
-    return 1.0 / tl.maximum(scale, 1.0) * FLOOR
+    return FLOOR / tl.maximum(scale, 1.0)
 
 
 @triton.jit
