@@ -37,7 +37,8 @@ def test_a_failed_call_frees_its_slab(monkeypatch, no_cycle_collector, phase):
     def fail(*args, **kwargs):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    with monkeypatch.context() as patch:
+    # Autograd's CUDA thread would let go of the graph only just after the error has arrived here.
+    with monkeypatch.context() as patch, torch.autograd.set_multithreading_enabled(False):
         patch.setattr(softmax, "new_slab", watched_slab)
         place = (softmax, "new_summary") if phase == "forward" else (products, "matmul_into")
         patch.setattr(*place, fail)
