@@ -230,10 +230,15 @@ def main() -> None:
     if script:
         sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
     install(pretrain=True)
-    if is_module:
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    try:
+        if is_module:
+            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+    finally:
+        # pretrain() leaves its groups open, and a gloo thread that outlives Python aborts the rank.
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 if __name__ == "__main__":
