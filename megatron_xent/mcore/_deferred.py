@@ -42,6 +42,8 @@ class Projection:
         self.is_formed = False
         # Megatron-FSDP's gradient hooks, which only note the moment that backward arrives.
         self.signals: list[Callable] = []
+        # Set once a model has returned the stand-in to a framework; see _lazy.py.
+        self.describe: Callable | None = None
 
     def defer(self) -> "DeferredLogits":
         return _stand_in(_Values(self, Transform()), self.product.dtype, batch_first=False)
@@ -90,12 +92,13 @@ class DeferredLogits(LazyTensor):
     @property
     def is_pending(self) -> bool:
         """Whether the product and the transform still tell all: values and gradient."""
-        return (
-            self.shared.dense is None
-            and self.grad_fn is self._node
-            # An autograd function's forward runs without grad mode, and has a backward of its own.
-            and torch.is_grad_enabled() == self.shared.projection.product.grad_enabled
-        )
+        # An autograd function's forward runs without grad mode, and has a backward of its own.
+        has_lost_grad = self.shared.projection.product.grad_enabled and not torch.is_grad_enabled()
+        return self.is_untouched and not has_lost_grad
+
+    @property
+    def is_untouched(self) -> bool:
+        return self.shared.dense is None and self.grad_fn is self._node
 
     def capped_and_masked(self, options: HeadOptions) -> "DeferredLogits":
         transform, group = self.shared.transform, self.shared.projection.product.group
@@ -245,7 +248,8 @@ def _batch_major(logits: Tensor) -> Tensor:
 def _stand_in(values: _Values, dtype: torch.dtype, batch_first: bool) -> DeferredLogits:
     product = values.projection.product
     inputs = product.hidden, product.weight, product.bias
-    logits = _Defer.apply(product, values.transform, dtype, batch_first, *inputs)
+    with torch.set_grad_enabled(product.grad_enabled):
+        logits = _Defer.apply(product, values.transform, dtype, batch_first, *inputs)
     logits.shared, logits.batch_first, logits._node = values, batch_first, logits.grad_fn
     return logits
 

@@ -131,9 +131,10 @@ class HeadCall:
                 projection.form()
 
     def finish(self, output: Any, keeper: str) -> Any:
-        """Logits that outlive the call are formed now, while the weight is still the same."""
+        """Logits that outlive the call are formed now, unless they are meant to stay lazy."""
         self.guard.stop()
-        if any(it.derived and not it.is_formed for it in self._projections):
+        kept = (it for it in self._projections if it.derived and it.describe is None)
+        if any(not it.is_formed for it in kept):
             self.fall_back(f"{keeper} keeps the logits, or returns them")
         else:
             self.meet()

@@ -20,6 +20,7 @@ from megatron_xent.mcore._head_call import HeadCall, formed_only
 from megatron_xent.mcore._head_loss import HeadLoss
 from megatron_xent.mcore._labels import EarlyCount, drop_masked_outliers
 from megatron_xent.mcore._layer import FusedOutputLayer
+from megatron_xent.mcore._lazy import keep_lazy
 from megatron_xent.mcore._obstacles import (
     is_megatrons,
     layer_obstacle,
@@ -43,6 +44,7 @@ class PatchedHead:
         self.model, self._asked = model, asked
         self.loss = HeadLoss(model, HeadOptions(**asked))
         self.expects_labels = False
+        self.returns_lazy_logits = False
         self.capture: Capture | None = None
         self._reporter = reporter_of(model)
         self._call: HeadCall | None = None
@@ -168,6 +170,9 @@ class PatchedHead:
             call.guard.stop()
             if self.capture is not None:
                 output = self._hand_over(call, self.capture, output)
+            elif self.returns_lazy_logits and self._is_logits(_first(output)):
+                call.require_stand_in(_first(output), self._layer)
+                keep_lazy(_first(output), self.loss, self._reporter)
             is_stock_layer = is_megatrons(type(self._layer).forward)
             keeper = (self.model, method.name) if is_stock_layer else (self._layer, "forward")
             output = call.finish(output, method_name(*keeper))
@@ -208,7 +213,7 @@ class PatchedHead:
         """Run one of the model's methods, as part of the call."""
         if (labels := arguments.get("labels")) is not None:
             call.labels, call.loss_mask = labels, arguments.get("loss_mask")
-        if self.capture is not None or call.labels is not None:
+        if self._wants_no_logits(call):
             call.defers = not (self._obstacle or call.cause)
         if method is not self._head_method:
             return method.original(*arguments.args, **arguments.kwargs)
@@ -230,9 +235,12 @@ class PatchedHead:
         self._report_obstacle(call)  # a subclass's forward may never reach Megatron's head
         return call.run_layer(self._layer, functools.partial(forward, *args, **kwargs))
 
+    def _wants_no_logits(self, call: HeadCall) -> bool:
+        return self.capture is not None or call.labels is not None or self.returns_lazy_logits
+
     def _report_obstacle(self, call: HeadCall) -> None:
         expects_labels = self.expects_labels or self.options.strict
-        if self.capture is not None or call.labels is not None:
+        if self._wants_no_logits(call):
             if self._obstacle:
                 call.fall_back(self._obstacle)
         elif expects_labels and self.model.training and torch.is_grad_enabled():

@@ -1,0 +1,1 @@
+"""One switch for each framework that drives Megatron. Importing this package imports none."""

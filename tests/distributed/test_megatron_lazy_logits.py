@@ -1,0 +1,165 @@
+"""The logits that a model returns to a framework's own loss, against a stock model's."""
+
+import contextlib
+
+import pytest
+import torch
+
+from tests.support.megatron_models import (
+    SEQUENCE_PARALLEL,
+    SHARDED,
+    VOCABULARY,
+    build_model,
+    make_batch,
+    token_weights,
+    without,
+)
+from tests.support.megatron_training import assert_close_in_norm, watch
+
+# isort: split
+from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
+
+from megatron_xent.mcore._lazy import formed, is_lazy, lazy_stats
+from megatron_xent.mcore._switch import leave_stock, switch_on
+
+pytestmark = pytest.mark.usefixtures("megatron")
+
+LAYOUTS = pytest.mark.parametrize("setup", [SHARDED, SEQUENCE_PARALLEL], ids=["tp", "sp"])
+
+
+def logits_of(model):
+    return model(**without(make_batch(), "labels", "loss_mask"))
+
+
+def lazy_model(setup=SHARDED, **options):
+    model = build_model(setup)
+    switch_on(model, lazy_logits=True, **options)
+    return model
+
+
+def temperatures():
+    return 0.5 + token_weights(make_batch()["labels"]).flip(1)
+
+
+def plain_loss(logits):
+    logits = gather_from_tensor_model_parallel_region(logits).double() / 2
+    log_probs = (logits / temperatures()[..., None]).log_softmax(-1)
+    log_prob = log_probs.gather(-1, make_batch()["labels"][..., None])[..., 0]
+    return log_prob - (log_probs.exp() * log_probs).sum(-1) + log_probs.topk(3).values[..., 2]
+
+
+def lazy_loss(logits):
+    asked = {"temperature": temperatures(), "entropy": True, "top_k": 3}
+    stats = lazy_stats(logits.div_(2), make_batch()["labels"], **asked)
+    return stats.log_prob + stats.entropy + stats.top_k.log_probs[..., 2]
+
+
+def assert_trains_as_stock(setup, model, loss, steps=1):
+    stock = build_model(setup)
+    with watch(model) as run:
+        for _ in range(steps):
+            losses = loss(logits_of(model))
+            losses.backward(token_weights(losses).to(losses.dtype) / steps)
+    expected = plain_loss(logits_of(stock))
+    expected.backward(token_weights(expected).double())
+    torch.testing.assert_close(losses.double(), expected, atol=5e-5, rtol=0)
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_close_in_norm(ours.grad, theirs.grad, 1e-4)
+    return run
+
+
+@LAYOUTS
+def test_an_adapters_loss_forms_no_logits_and_says_so_once(setup, capsys):
+    model = lazy_model(setup, memory_budget=3 << 20)
+
+    def loss(logits):
+        switch_on(model, lazy_logits=True, memory_budget=3 << 20)  # as a hook does at each step
+        return lazy_loss(logits)
+
+    run = assert_trains_as_stock(setup, model, loss, steps=2)
+    assert (run.logits_made, run.warnings) == (0, [])
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == (torch.distributed.get_rank() == 0)
+    assert all("is fused" in line and "3 MiB" in line for line in lines)
+
+
+@LAYOUTS
+def test_any_other_reader_gets_stocks_logits_and_one_warning(setup, capsys):
+    run = assert_trains_as_stock(setup, lazy_model(setup), lambda x: plain_loss(x[:]), steps=2)
+    (warning,) = run.warnings
+    assert run.logits_made == 2 and "needs the logits for" in warning
+    assert "is fused" not in capsys.readouterr().out
+
+
+def test_an_adapter_can_name_the_option_that_needs_logits():
+    def loss(logits):
+        real = formed(logits, "an option is set")
+        assert type(real) is torch.Tensor and not is_lazy(logits)
+        return plain_loss(real)
+
+    run = assert_trains_as_stock(SHARDED, lazy_model(), loss, steps=2)
+    assert run.warnings == ["megatron_xent: the LM head stays stock: an option is set"]
+
+
+def test_strict_mode_refuses_a_reader():
+    logits = logits_of(lazy_model(strict=True))
+    with pytest.raises(RuntimeError, match="strict.*needs the logits"):
+        logits.sum()
+
+
+@pytest.mark.parametrize("without_grad", ["forward", "loss"])
+def test_no_grad_around_one_half_gives_no_gradient(without_grad):
+    def mode(part):
+        return torch.no_grad() if part == without_grad else contextlib.nullcontext()
+
+    model, labels = lazy_model(strict=True), make_batch()["labels"]
+    expected = lazy_stats(logits_of(model), labels, temperature=2).log_prob
+    with mode("forward"):
+        logits = logits_of(model)
+    halved = logits / 2
+    with mode("loss"):
+        log_prob = lazy_stats(halved, labels).log_prob
+    assert torch.equal(log_prob, expected) and not log_prob.requires_grad
+
+
+@pytest.mark.parametrize("use", [lazy_loss, torch.sum])
+def test_a_weight_that_was_swapped_is_an_error(use):
+    model = lazy_model()
+    logits = logits_of(model)
+    model.load_state_dict(build_model(seed=1).state_dict())
+    with pytest.raises(RuntimeError, match="has been overwritten"):
+        use(logits)
+
+
+def test_a_head_that_cannot_be_fused_returns_real_logits():
+    model = build_model()
+    model.output_layer.register_forward_hook(lambda *args: None)
+    with watch(model) as run:
+        switch_on(model, lazy_logits=True)
+        logits = logits_of(model)
+    assert type(logits) is torch.Tensor and len(run.warnings) == 1
+
+
+def test_losses_stay_losses():
+    model, batch = lazy_model(), without(make_batch(), "loss_mask")
+    with watch(model) as run:
+        losses = model(**batch)
+    torch.testing.assert_close(losses, build_model()(**batch), atol=2e-5, rtol=0)
+    assert run.logits_made == 0
+
+
+def test_without_the_option_logits_are_real():
+    model = build_model()
+    switch_on(model)
+    logits = logits_of(model)
+    assert type(logits) is torch.Tensor and VOCABULARY % logits.shape[-1] == 0
+
+
+def test_leaving_a_model_stock_warns_once_or_raises():
+    model = build_model()
+    with watch(model) as run:
+        for _ in range(2):
+            leave_stock([model], "it is a critic")
+    assert run.warnings == ["megatron_xent: the LM head stays stock: it is a critic"]
+    with pytest.raises(RuntimeError, match="it is a critic"):
+        leave_stock(model, "it is a critic", strict=True)
