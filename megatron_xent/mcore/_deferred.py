@@ -29,6 +29,7 @@ _METADATA = {
     *(Tensor.is_floating_point, Tensor.get_device, torch.is_floating_point, torch.numel),
     *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "grad_fn", "requires_grad")),
 }
+_DATA = vars(torch._C.TensorBase)["data"].__get__
 _CASTS = ("bfloat16", "clone", "cuda", "double", "float", "half", "to", "type", "type_as")
 NO_POINTER = "megatron_xent: compiled code asks for the address of logits that were never formed"
 
@@ -172,6 +173,8 @@ class DeferredLogits(LazyTensor):
             return self
         if function is Tensor.register_hook and "megatron_fsdp" in calling_module():
             return values.projection.signals.extend(operands)
+        if function == _DATA and calling_module() == "megatron.core.transformer.module":
+            return torch.empty(0, dtype=self.dtype, device=self.device)  # Float16Module's type test
         if function is Tensor.contiguous and not operands:
             if self.batch_first == values.is_batch_major or 1 in self.shape[:2]:
                 return self

@@ -1,6 +1,7 @@
 """The logits that a model returns to a framework's own loss, against a stock model's."""
 
 import contextlib
+import dataclasses
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.support.megatron_training import assert_close_in_norm, watch
 
 # isort: split
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
+from megatron.core.transformer.module import Float16Module
 
 from megatron_xent.mcore._lazy import formed, is_lazy, lazy_stats
 from megatron_xent.mcore._switch import leave_stock, switch_on
@@ -138,6 +140,12 @@ def test_a_head_that_cannot_be_fused_returns_real_logits():
         switch_on(model, lazy_logits=True)
         logits = logits_of(model)
     assert type(logits) is torch.Tensor and len(run.warnings) == 1
+
+
+def test_they_pass_through_megatrons_cast_to_fp32():
+    model = lazy_model(dataclasses.replace(SHARDED, dtype=torch.bfloat16), strict=True)
+    logits = logits_of(Float16Module(model.config, model))
+    assert is_lazy(logits) and logits.dtype == torch.float32
 
 
 def test_losses_stay_losses():
