@@ -1,0 +1,367 @@
+"""verl's own worker, engine and losses, with and without the switch."""
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+import re
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.distributed.frameworks.verl_on_cpu import (
+    PROMPTS,
+    RESPONSES,
+    SWITCH,
+    VOCABULARY,
+    Engine,
+    Job,
+    actor_config,
+    build_worker,
+    distillation,
+    fresh_process,
+    rollouts,
+    save_model,
+    use_groups,
+)
+from tests.support.megatron_models import RANKS, needs
+from tests.support.megatron_training import TOLERANCES, Run, assert_close_in_norm, watching
+
+# isort: split
+from verl.utils import tensordict_utils as tu
+from verl.utils.metric import reduce_metrics
+from verl.workers.config import CriticConfig
+from verl.workers.utils.losses import ppo_loss, value_loss
+from verl.workers.utils.padding import no_padding_2_padding
+
+from scripts import verl_without_te
+
+slow = pytest.mark.slow
+PER_SAMPLE = torch.tensor([0.6, 1.0, 1.7, 0.9])
+NO_SP = {"sequence_parallel": False, "override_transformer_config": {"sequence_parallel": False}}
+PADDED = {"use_remove_padding": False}
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    return {tied: save_model(tmp_path_factory.mktemp("qwen"), tied) for tied in (False, True)}
+
+
+@pytest.fixture
+def run(paths):
+    """Builds a worker, and returns what `work` and the plugin did with it."""
+
+    def run(job, work, fused):
+        record, printed = Run(), io.StringIO()
+        with (
+            fresh_process(),
+            watching(record, VOCABULARY // job.tp),
+            contextlib.redirect_stdout(printed),
+        ):
+            record.results = work(build_worker(job, paths[job.tied], fused))
+        record.lines = fused_lines(printed.getvalue())
+        return record
+
+    return run
+
+
+def fused_lines(printed):
+    """Those of all ranks."""
+    texts = [None] * RANKS
+    dist.all_gather_object(texts, printed)
+    return re.findall(r"megatron_xent: the LM head is fused.*", "".join(texts))
+
+
+def update(loss, **settings):
+    def work(worker):
+        gradients, engine, step = {}, worker.engine, worker.engine.optimizer_step
+
+        def record_and_step():
+            for name, parameter in engine.module[0].named_parameters():
+                gradients[name] = parameter.main_grad.clone()
+            return step()
+
+        engine.optimizer_step = record_and_step
+        worker.set_loss_fn(loss)
+        output = worker.train_mini_batch(rollouts(num_mini_batch=1, **settings))
+        metrics = {} if output is None else reduce_metrics(tu.get(output, "metrics"))
+        metrics = {name: x for name, x in metrics.items() if not name.startswith(("perf", "mfu"))}
+        return metrics, gradients
+
+    return work
+
+
+def log_probs(**settings):
+    def work(worker):
+        batch = rollouts(compute_loss=False, **settings)
+        output = worker.infer_batch(batch)
+        names = [] if output is None else [it for it in output.keys() if it != "metrics"]  # noqa: SIM118
+        return {name: output[name].values() for name in names}
+
+    return work
+
+
+def ppo(**options):
+    return functools.partial(ppo_loss, config=actor_config(**options))
+
+
+def assert_same_update(ours, stock):
+    loss_tolerance, tolerance = TOLERANCES[torch.float32]
+    (metrics, gradients), (stock_metrics, stock_gradients) = ours.results, stock.results
+    assert metrics == pytest.approx(stock_metrics, rel=loss_tolerance, abs=loss_tolerance)
+    assert gradients and gradients.keys() == stock_gradients.keys()
+    for name, gradient in stock_gradients.items():
+        assert gradient.any(), name
+        assert_close_in_norm(gradients[name], gradient, tolerance, name)
+
+
+def assert_fused(ours, stock, lines=1):
+    assert (ours.logits_made, ours.warnings, len(ours.lines)) == (0, [], lines)
+    made = torch.tensor(stock.logits_made)
+    dist.all_reduce(made)
+    assert made > 0 and not stock.lines
+
+
+def case(name, job, *marks, **settings):
+    return pytest.param(job, settings, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("job", "settings"),
+    [
+        case("sp", Job(), temperature=PER_SAMPLE),
+        case("no-sp", Job(engine=NO_SP), slow),
+        case("tied", Job(tied=True), slow, calculate_entropy=False),
+        case("nested", Job(), slow, nested=True),
+        case("padded", Job(model=PADDED), slow, temperature=PER_SAMPLE),
+        case("bucket", Job(engine={"pad_to_length": True, "pad_to_length_bucket": 32}), slow),
+        case("dynamic", Job(engine={"use_dynamic_bsz": True, "max_token_len_per_gpu": 24}), slow),
+        case("pipeline", Job(tp=RANKS // 2, pp=2, tied=True), slow),
+        case("context", Job(tp=RANKS // 2, cp=2), slow, temperature=PER_SAMPLE),
+        case("padded-context", Job(tp=RANKS // 2, cp=2, model=PADDED), slow),
+    ],
+)
+def test_the_actors_update(run, job, settings):
+    stock, ours = (run(job, update(ppo(), **settings), fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+    assert not ours.results[0] or "actor/pg_loss" in ours.results[0]
+
+
+@slow
+def test_in_bf16_it_is_no_further_from_fp32_than_stock(run):
+    exact = run(Job(), update(ppo()), False)
+    stock, ours = (run(Job(dtype="bfloat16"), update(ppo()), fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    assert ours.results[0] == pytest.approx(stock.results[0], rel=TOLERANCES[torch.bfloat16][1])
+    flat = (torch.cat([x.flatten() for x in it.results[1].values()]) for it in (exact, stock, ours))
+    exact, stock, ours = flat
+    assert (ours - exact).norm() <= (stock - exact).norm()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("job", "settings"),
+    [
+        case("actor", Job(), temperature=PER_SAMPLE, calculate_sum_pi_squared=True),
+        case("reference", Job(engine={"forward_only": True}), calculate_entropy=False),
+        case("nested", Job(engine=NO_SP), nested=True, calculate_sum_pi_squared=True),
+        case("padded", Job(model=PADDED)),
+    ],
+)
+def test_a_log_prob_pass_skips_just_the_prompts(run, job, settings):
+    stock, ours = (run(job, log_probs(**settings), fused) for fused in (False, True))
+    assert_fused(ours, stock, lines=0 if job.engine.get("forward_only") else 1)
+    assert ours.results.keys() == stock.results.keys()
+    for name, expected in stock.results.items():
+        responses = (no_padding_2_padding(x, rollouts()) for x in (ours.results[name], expected))
+        torch.testing.assert_close(*responses, atol=2e-5, rtol=2e-5)
+    if stock.results:
+        assert ours.results["log_probs"].count_nonzero() == sum(RESPONSES)
+        assert stock.results["log_probs"].count_nonzero() == sum(PROMPTS + RESPONSES)
+
+
+@slow
+def test_a_greedy_rollout_is_scored_on_its_argmax(run):
+    work = log_probs(temperature=torch.tensor([0.0, 1.0, 0.0, 0.5]), calculate_sum_pi_squared=True)
+    stock, ours = (run(Job(), work, fused) for fused in (False, True))
+    for name in stock.results.keys() & {"log_probs", "sum_pi_squared"}:
+        responses = (no_padding_2_padding(it.results[name], rollouts()) for it in (ours, stock))
+        torch.testing.assert_close(*responses, atol=2e-5, rtol=2e-5)
+    assert_fused(ours, stock)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("job", "settings"),
+    [
+        case("with-ppo", Job(), temperature=PER_SAMPLE),
+        case("no-sp", Job(engine=NO_SP), calculate_entropy=False),
+        case("context", Job(tp=RANKS // 2, cp=2)),
+        case("padded", Job(model=PADDED, engine={"pad_bshd_to_minibatch_max": False})),
+    ],
+)
+@pytest.mark.parametrize("floor", [None, -6.0])
+def test_top_k_distillation(run, job, settings, floor):
+    work = update(distillation(floor), distillation_use_topk=True, **settings)
+    stock, ours = (run(job, work, fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+    assert not ours.results[0] or ours.results[0]["distillation/overlap_ratio"] > 0
+
+
+@slow
+def test_distillation_alone_needs_no_log_probs(run):
+    loss = distillation(-6.0)
+    vars(loss.keywords["distillation_config"].distillation_loss)["use_task_rewards"] = False
+    settings = {"distillation_only": True, "calculate_entropy": False}
+    work = update(loss, distillation_use_topk=True, **settings)
+    stock, ours = (run(Job(), work, fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+
+
+@slow
+def test_a_loss_of_ones_own_gets_every_token(run):
+    def on_prompts_too(model_output, data, dp_group):
+        log_probs = torch.cat([sequence[:-1] for sequence in model_output["log_probs"].unbind()])
+        return -(log_probs * torch.arange(len(log_probs)).cos()).mean(), {}
+
+    stock, ours = (run(Job(), update(on_prompts_too), fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+
+
+def own_distillation(student_logits=None, **arguments):
+    scaled = None if student_logits is None else student_logits * 0.5 + 1
+    return distillation(None)(student_logits=scaled, **arguments)
+
+
+@slow
+def test_a_distillation_loss_of_ones_own_gets_real_logits(run):
+    work = update(own_distillation, distillation_use_topk=True)
+    stock, ours = (run(Job(), work, fused) for fused in (False, True))
+    (warning,) = ours.warnings
+    assert "not verl's own" in warning and not ours.lines
+    assert ours.logits_made == stock.logits_made
+    assert_same_update(ours, stock)
+    with (
+        mock.patch.dict(os.environ, MEGATRON_XENT_STRICT="1"),
+        pytest.raises(RuntimeError, match="strict.*not verl's own"),
+    ):
+        run(Job(), work, True)
+
+
+@slow
+def test_a_critic_runs_as_stock_even_in_strict_mode(run):
+    config = CriticConfig(strategy="megatron", ppo_micro_batch_size_per_gpu=2)
+    work, job = update(functools.partial(value_loss, config=config)), Job(kind="value_model")
+    with mock.patch.dict(os.environ, MEGATRON_XENT_STRICT="1"):
+        stock, ours = (run(job, work, fused) for fused in (False, True))
+    (warning,) = ours.warnings
+    assert "value head" in warning and not ours.lines
+    assert_same_update(ours, stock)
+
+
+@slow
+def test_it_takes_the_place_of_verls_fused_kernels_within_the_budget(run):
+    stock = run(Job(engine=NO_SP), update(ppo()), False)
+    with mock.patch.dict(os.environ, MEGATRON_XENT_BUDGET_MB="0.25", MEGATRON_XENT_STRICT="1"):
+        ours = run(Job(engine=NO_SP, model={"use_fused_kernels": True}), update(ppo()), True)
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+    assert "0.25 MiB" in ours.lines[0]
+
+
+@slow
+def test_multi_token_prediction_through_verls_postprocess(run):
+    from mbridge.core.llm_bridge import LLMBridge
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
+    from verl.workers.config import MtpConfig
+
+    arguments = LLMBridge._get_gptmodel_args
+
+    def with_mtp(bridge):
+        layers = bridge._get_transformer_layer_spec()
+        spec = get_gpt_mtp_block_spec(bridge.config, layers, use_transformer_engine=False)
+        return {**arguments(bridge), "mtp_block_spec": spec}
+
+    job = Job(
+        engine={"override_transformer_config": {"mtp_num_layers": 1, "init_method_std": 0.3}},
+        model={"mtp": MtpConfig(enable=True, enable_train=True)},
+    )
+    with (
+        mock.patch.object(LLMBridge, "_get_gptmodel_args", with_mtp),
+        mock.patch.object(LLMBridge, "load_weights"),
+        mock.patch("transformers.Qwen3Config.num_nextn_predict_layers", 1, create=True),
+    ):
+        stock, ours = (run(job, update(ppo()), fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+    assert any(".mtp." in name for name in ours.results[1])
+
+
+@slow
+def test_a_moved_hook_is_refused_and_nothing_is_changed():
+    def renamed(self, logits, labels, **options):
+        raise AssertionError
+
+    with fresh_process(), mock.patch.object(Engine, "_lm_head_logits_processor", renamed):
+        initialize = Engine.initialize
+        with pytest.raises(RuntimeError, match=r"_lm_head_logits_processor.*verl 0\.9\.1"):
+            importlib.import_module(SWITCH)
+        assert Engine.initialize is initialize
+
+
+@slow
+@needs(RANKS == 2, "two ranks")
+def test_the_whole_sft_trainer(paths, shared_path):
+    import hydra
+    import pandas
+    import verl.trainer
+    from safetensors.torch import load_file
+    from verl.trainer.sft_trainer import SFTTrainer
+
+    def conversation(n):
+        question, answer = (" ".join(str(n * k * 37 % 250) for k in range(n)) for n in (n, 13 - n))
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+    data = shared_path / f"chat-{dist.get_rank()}.parquet"
+    pandas.DataFrame({"messages": [conversation(n) for n in range(1, 13)]}).to_parquet(data)
+    overrides = verl_without_te.TRANSFORMER_CONFIG.items()
+    line = [
+        *("engine=megatron", "optim=megatron", "optim.lr=1e-2", f"model.path={paths[False]}"),
+        *("engine.tensor_model_parallel_size=2", "engine.vanilla_mbridge=True"),
+        *(f"++engine.override_transformer_config.{name}={value}" for name, value in overrides),
+        *(f"data.train_files={data}", f"data.val_files={data}", "data.train_batch_size=4"),
+        *("data.num_workers=0", "trainer.total_epochs=2", "trainer.logger=[console]"),
+        *("trainer.device=cpu", "checkpoint.save_contents=[model]"),
+    ]
+
+    def train(name, *switch):
+        record, printed = Run(), io.StringIO()
+        use_groups(Job())
+        with hydra.initialize_config_dir(f"{verl.trainer.__path__[0]}/config", version_base=None):
+            folder = f"trainer.default_local_dir={shared_path / name}"
+            config = hydra.compose("sft_trainer_engine", [*line, folder, *switch])
+        with (
+            fresh_process(),
+            watching(record, VOCABULARY // 2),
+            contextlib.redirect_stdout(printed),
+        ):
+            SFTTrainer(config).fit()
+        record.lines = fused_lines(printed.getvalue())
+        logged = re.findall(r"(?:train|val)/(?:loss|grad_norm):([\d.]+)", printed.getvalue())
+        (saved,) = (shared_path / name).rglob("*.safetensors")
+        return record, list(map(float, logged)), load_file(saved)
+
+    stock, stock_logged, stock_saved = train("stock")
+    ours, logged, saved = train("fused", f"model.external_lib={SWITCH}")
+    assert_fused(ours, stock)
+    assert len(logged) == (13 if dist.get_rank() == 0 else 0)
+    assert logged == pytest.approx(stock_logged, rel=TOLERANCES[torch.bfloat16][1])
+    assert saved.keys() == stock_saved.keys()
+    assert_close_in_norm(saved["lm_head.weight"], stock_saved["lm_head.weight"], 2e-2)
