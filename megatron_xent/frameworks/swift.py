@@ -1,0 +1,20 @@
+"""The fused head in ms-swift's `megatron pt`, `sft` and `rlhf`:
+
+    megatron sft ... --external_plugins "$(python -m megatron_xent.frameworks.swift)"
+
+In Python, pass `external_plugins=[PLUGIN]`. MEGATRON_XENT_BUDGET_MB and MEGATRON_XENT_STRICT set
+the budget and strict mode.
+"""
+
+from pathlib import Path
+
+__all__ = ["PLUGIN"]
+
+# swift puts a plugin's folder first on sys.path, which spawned workers inherit. So the plugin has
+# a folder to itself: in this one, they would take this file for the swift package.
+PLUGIN = str(Path(__file__).absolute().parent / "_swift_plugin" / "megatron_xent_swift.py")
+
+if __name__ == "__main__":
+    print(PLUGIN)
+elif not __package__:
+    raise ImportError(f"{__file__} is not the plugin. Pass --external_plugins {PLUGIN}")
