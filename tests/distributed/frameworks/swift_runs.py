@@ -1,8 +1,10 @@
 """Runs `megatron pt`, `sft` and `rlhf` from their command lines, on a tiny Qwen3."""
 
 import contextlib
+import copy
 import dataclasses
 import io
+import itertools
 import json
 import os
 import random
@@ -10,6 +12,7 @@ import string
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -174,13 +177,11 @@ def stub_rollout(stack):
 @dataclasses.dataclass
 class SwiftRun(Run):
     lines: list = dataclasses.field(default_factory=list)  # the plugin's, from all ranks
-    trainer: object = None
 
 
 def recorder(run):
     class Recorder(MegatronCallback):
         def on_train_begin(self):
-            run.trainer = self.trainer
             run.has_head = self.trainer.unwrapped_models[-1].post_process
 
         def on_step_end(self):
@@ -205,10 +206,10 @@ def command_line(folder, flags, setup=SHARDED):
     return [word.format(folder) for word in (*COMMON, *f"{layout} {places} {flags}".split())]
 
 
-def train(folder, line, setup=SHARDED, *, plugins=(PLUGIN,)):
+def train(folder, line, setup=SHARDED, *, plugins=(PLUGIN,), main=None):
     """`line` is a command and its flags, in which {0} is the folder of `write_inputs`."""
     command, flags = line.split(maxsplit=1)
-    main = getattr(swift.megatron, f"megatron_{command.replace('pt', 'pretrain')}_main")
+    main = main or getattr(swift.megatron, f"megatron_{command.replace('pt', 'pretrain')}_main")
     arguments = [*command_line(folder, flags, setup), "--callbacks", "recorder"]
     if plugins:
         arguments += ["--external_plugins", *map(str, plugins)]
@@ -226,6 +227,43 @@ def train(folder, line, setup=SHARDED, *, plugins=(PLUGIN,)):
     dist.all_gather_object(lines, printed.getvalue().splitlines())
     run.lines = [line for own in lines for line in own if line.startswith("megatron_xent:")]
     return run
+
+
+def rollouts_of(folder, line):
+    """The micro-batches of each step of a stock run of GRPO."""
+    from swift.megatron.trainers import MegatronGRPOTrainer
+
+    steps = []
+    with mock.patch.object(
+        MegatronGRPOTrainer, "_on_train_step_batch", lambda _, it: steps.append(copy.deepcopy(it))
+    ):
+        train(folder, line, plugins=())
+    return steps
+
+
+def as_ray_worker(steps, arguments):
+    """Stands for Ray and for swift's driver, which hands a worker its micro-batches."""
+    with pytest.MonkeyPatch.context() as patch:
+        weight_transfer = "swift.ray.megatron.checkpoint_engine"
+        for name in ("ray", "ray.runtime_env", "ray.util.scheduling_strategies", weight_transfer):
+            stub = mock.MagicMock(__spec__=None, CheckpointEngineMixin=object)
+            patch.setitem(sys.modules, name, stub)
+        from swift.ray.megatron.megatron_worker import MegatronWorker
+    worker = MegatronWorker()
+    with mock.patch("swift.ray.megatron.driver_utils._dict_to_argv", lambda config: arguments):
+        worker.init_actor({}, "swift.ray.megatron.loss.grpo.GRPOLoss")
+    passes = {"old": worker.compute_logps, "ref": worker.compute_ref_logps}
+    if "--teacher_model" in arguments:
+        worker.init_teacher_model(None)
+        worker.compute_teacher_logps(copy.deepcopy(steps[0][:1]))
+    worker.setup({"eval_iters": 0})
+    for batches in copy.deepcopy(steps):
+        for batch, (name, compute) in itertools.product(batches, passes.items()):
+            rows = [
+                log_probs for row in compute([copy.deepcopy(batch)]) for log_probs in row.values()
+            ]
+            setattr(batch["grpo_batch"], f"{name}_per_token_logps", torch.stack(rows))
+        worker.train_step(batches)
 
 
 @contextlib.contextmanager

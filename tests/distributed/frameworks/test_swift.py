@@ -1,5 +1,6 @@
 """ms-swift's own pipelines, from the command line to the optimizer, stock against fused."""
 
+import functools
 import json
 import os
 import pkgutil
@@ -15,7 +16,9 @@ from megatron.core import tensor_parallel
 from megatron_xent.frameworks import swift as switch
 from tests.distributed.frameworks.swift_runs import (
     STEPS,
+    as_ray_worker,
     command_line,
+    rollouts_of,
     train,
     write_inputs,
 )
@@ -50,6 +53,7 @@ GRPO = """
     --num_generations 2 --steps_per_generation 2 --temperature 0.7 --log_entropy true
 """
 REFERENCE = "--ref_model {0}/other"
+TEACHER = "--teacher_model {0}/other --teacher_model_type qwen3"
 LORA = "--tuner_type lora"
 PADDED = "--padding_free false"
 # No updates, after which two runs' weights would be rounded differently.
@@ -152,7 +156,7 @@ def test_kto(folder, flags, setup):
     entropy_mask=f"{REFERENCE} --top_entropy_quantile 0.4",
     sequence_level=f"{REFERENCE} --importance_sampling_level sequence --loss_type dapo",
     lora=LORA,
-    teacher="--teacher_model {0}/other --teacher_model_type qwen3",
+    teacher=TEACHER,
     tied="--model {0}/tied",
     sequence_parallel=(REFERENCE, SEQUENCE_PARALLEL),
     pipelined=(REFERENCE, PIPELINED),
@@ -168,6 +172,18 @@ def test_grpo(folder, flags, setup):
 @pytest.mark.parametrize("line", [SFT, DPO, GRPO], ids=["sft", "dpo", "grpo"])
 def test_a_sharded_head_at_the_end_of_a_pipeline(folder, line):
     check_parity(folder, line, Setup(tp=2, pp=2, sp=True))
+
+
+@slow
+def test_a_ray_worker_fuses_all_but_its_teacher(folder):
+    line = f"{GRPO} {REFERENCE}"
+    main = functools.partial(as_ray_worker, rollouts_of(folder, line))
+    stock, fused = train(folder, line, plugins=(), main=main), train(folder, line, main=main)
+    assert_fused(fused, stock)
+    assert_same_training(fused, stock)
+    taught = train(folder, f"{line} {TEACHER}", main=main)
+    assert_stock_because(taught, "the teacher")
+    assert (taught.logits_made, len(taught.lines)) == (1, 1)
 
 
 @slow
