@@ -1,0 +1,80 @@
+"""The fused head in miles:
+
+--custom-megatron-before-log-prob-hook-path megatron_xent.frameworks.miles.hook
+--custom-megatron-before-train-step-hook-path megatron_xent.frameworks.miles.hook
+"""
+
+import pkgutil
+from argparse import Namespace
+from functools import partial
+
+from torch import Tensor
+
+from megatron_xent.frameworks._hooks import Framework
+from megatron_xent.frameworks._slime_responses import Responses
+from megatron_xent.frameworks._slime_switch import Switch
+
+__all__ = ["hook"]
+
+_PROCESSORS = "miles.backends.training_utils.loss_hub.logit_processors"
+_LAYOUT = ("args", "total_lengths", "response_lengths", "max_seq_lens")
+
+
+def hook(args: Namespace, *_: object) -> None:
+    """Fuse the LM head in the log-prob passes and in the loss, from now on.
+
+    It serves both flags, and `--custom-megatron-init-path`. MEGATRON_XENT_BUDGET_MB sets the memory
+    budget, and MEGATRON_XENT_STRICT=1 makes it an error for the head to stay stock.
+    """
+    _SWITCH.turn_on(args)
+
+
+def _log_probs_and_entropy(
+    logits: Tensor,
+    *,
+    args: Namespace,
+    unconcat_tokens: list[Tensor],
+    total_lengths: list[int],
+    response_lengths: list[int],
+    with_entropy: bool = False,
+    entropy_requires_grad: bool = True,
+    non_loss_data: bool = True,
+    max_seq_lens: list[int] | None = None,
+) -> dict[str, list[Tensor]]:
+    processors = pkgutil.resolve_name(_PROCESSORS)
+    layout = {
+        "args": args,
+        "total_lengths": total_lengths,
+        "response_lengths": response_lengths,
+        "max_seq_lens": max_seq_lens,
+    }
+    get_responses = partial(processors.get_responses, **layout)
+    results = Responses.locate(logits, unconcat_tokens, get_responses).score(
+        logits,
+        # miles leaves the logits of a greedy rollout unscaled.
+        temperature=args.rollout_temperature if args.rollout_temperature > 0 else 1.0,
+        entropy=with_entropy,
+        trains_entropy=entropy_requires_grad,
+    )
+    if args.allgather_cp:
+        processors.allgather_cp_redistribute(results, logits=logits, **layout)
+    return results
+
+
+def _obstacle(args: Namespace) -> str | None:
+    if args.true_on_policy_mode or getattr(args, "true_on_policy_contract", None):
+        return "--true-on-policy-mode asks for the sampler's own rounding"
+    return None
+
+
+_SWITCH = Switch(
+    Framework("miles", "0.1.0, at commit 31f1ca961a"),
+    scorer_module=_PROCESSORS,
+    losses_module="miles.backends.training_utils.loss_hub.losses",
+    fused_scorer=_log_probs_and_entropy,
+    helpers={
+        f"{_PROCESSORS}:get_responses": ("unconcat_tokens", *_LAYOUT),
+        f"{_PROCESSORS}:allgather_cp_redistribute": ("logits", *_LAYOUT),
+    },
+    obstacle=_obstacle,
+)

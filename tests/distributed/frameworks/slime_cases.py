@@ -1,0 +1,281 @@
+"""The tests that slime and miles share. Each file subclasses `Cases`, and supplies `driver`."""
+
+import functools
+import gc
+import importlib
+import inspect
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.distributed.frameworks.slime_actor import LONG, MIXED, PROMPT_HEAVY, ROLLOUTS, VOCABULARY
+
+TP, CP, PP = (f"--{kind}-parallel-size 2" for kind in ("tensor-model", "context", "pipeline-model"))
+GRPO = "--use-kl-loss --kl-loss-coef 0.1 --entropy-coef 0.05 --rollout-temperature 0.7"
+SFT = "--loss-type sft_loss --disable-compute-advantages-and-returns --calculate-per-token-loss"
+OVERLAP = "--overlap-grad-reduce"
+RECOMPUTE = "--recompute-loss-function"
+INTERLEAVED = "--num-layers 4 --num-layers-per-virtual-pipeline-stage 1"
+MTP = "--mtp-num-layers 1 --enable-mtp-training"
+TIED = {"untie_embeddings_and_output_weights": False}
+BF16 = {"dtype": torch.bfloat16}
+EMPTY_RANK = {"lengths": PROMPT_HEAVY}
+# On the command line, slime takes it only for models with sparse attention.
+ALL_GATHER = {"allgather_cp": True}
+STEPS = 2  # of a rollout
+
+
+def custom_loss(name):
+    return f"{GRPO} --loss-type custom_loss --custom-loss-function-path {__name__}.{name}"
+
+
+policy_loss = None  # the framework's, during a test
+
+
+def loss_of_log_probs(args, batch, logits, reduce):
+    loss, metrics = policy_loss(args, batch, logits, reduce)
+    return loss + logits.sum() * 0.0, metrics
+
+
+def loss_that_reads_first(args, batch, logits, reduce):
+    penalty = logits.square().mean()
+    loss, metrics = policy_loss(args, batch, logits, reduce)
+    return loss + penalty, {**metrics, "penalty": penalty.detach()}
+
+
+def loss_that_sums_last(args, batch, logits, reduce):
+    loss, metrics = policy_loss(args, batch, logits, reduce)
+    penalty = 1e-3 * logits.sum() + 1e-3 * logits.sum(-1).square().mean()
+    return loss + penalty, {**metrics, "penalty": penalty.detach()}
+
+
+def assert_same(actual, expected):
+    from tests.support.megatron_training import TOLERANCES, assert_close_in_norm
+
+    token_tolerance, tolerance = TOLERANCES[expected.dtype]
+    torch.testing.assert_close(actual.passes, expected.passes, atol=token_tolerance, rtol=0)
+    assert all(bool(metrics) == expected.has_head for metrics in expected.metrics)
+    torch.testing.assert_close(actual.metrics, expected.metrics, atol=token_tolerance, rtol=0)
+    assert len(expected.gradients) == ROLLOUTS * STEPS
+    for step, (ours, theirs) in enumerate(zip(actual.gradients, expected.gradients, strict=True)):
+        assert ours.keys() == theirs.keys() and any(x.any() for x in theirs.values())
+        for key, gradient in theirs.items():
+            assert_close_in_norm(ours[key], gradient, tolerance, f"{key}, step {step}")
+
+
+def assert_fused(fused, stock, budget=4096):
+    assert (stock.logits_made > 0) == stock.has_head, "the watch for logits does not work"
+    assert (fused.logits_made, fused.warnings, stock.lines) == (0, [], [])
+    (line,) = fused.lines
+    assert "the LM head is fused" in line and f"{budget} MiB" in line
+    sweeps = len(stock.passes) + ROLLOUTS
+    assert len(fused.fused_calls) == sweeps * stock.micro_batches * stock.has_head
+
+
+def assert_stock(run, cause):
+    (warning,) = run.warnings
+    assert cause in warning
+    assert (run.fused_calls, run.lines) == ([], [])
+
+
+def on_policy_kls(run):
+    """Between the actor's pass and the loss, in each rollout's first step."""
+    return [metrics["ppo_kl"] for metrics in run.metrics[::STEPS]]
+
+
+def compare(driver, flags, **options):
+    stock = driver.run(flags, **options)
+    fused = driver.run(f"{flags} {driver.both_flags}", **options)
+    assert_same(fused, stock)
+    return fused, stock
+
+
+@pytest.mark.slow
+class Cases:
+    @pytest.fixture(autouse=True)
+    def _policy_loss(self, driver, monkeypatch):
+        monkeypatch.setitem(globals(), "policy_loss", driver.losses.policy_loss_function)
+
+    @pytest.mark.parametrize(
+        ("flags", "options"),
+        [
+            pytest.param(f"{TP} {GRPO} --use-rollout-entropy", {}, id="tp"),
+            pytest.param(f"{TP} {GRPO} --sequence-parallel", {}, id="sp"),
+            # The tolerance is for stock's rounding of unscaled logits, at equal weights.
+            pytest.param(
+                f"{TP} {GRPO} --sequence-parallel --rollout-temperature 1 --lr 0", BF16, id="bf16"
+            ),
+            pytest.param(f"{TP} {GRPO}", TIED, id="tied"),
+            pytest.param(f"{TP} {GRPO} --entropy-coef 0", {}, id="no entropy loss"),
+            pytest.param(f"{TP} {GRPO} --advantage-estimator gspo --use-tis", {}, id="gspo"),
+            pytest.param(f"{TP} {GRPO} {RECOMPUTE}", {}, id="recompute"),
+            pytest.param(f"{TP} {GRPO}", {"offload_train": True}, id="groups are reloaded"),
+            pytest.param(f"{TP} {SFT}", {}, id="sft"),
+            pytest.param(f"{TP} {custom_loss('loss_of_log_probs')}", {}, id="custom loss"),
+            pytest.param(f"{PP} {GRPO}", {}, id="pp"),
+            pytest.param(f"{PP} {GRPO} {INTERLEAVED}", {}, id="interleaved"),
+            pytest.param(f"{TP} {GRPO} {MTP}", {}, id="mtp"),
+            pytest.param(f"{TP} {GRPO} {MTP} --sequence-parallel", TIED, id="mtp tied"),
+            pytest.param(f"{CP} {GRPO}", {}, id="zigzag"),
+            pytest.param(f"{CP} {GRPO} --advantage-estimator gspo", {}, id="zigzag gspo"),
+            pytest.param(f"{CP} {GRPO} {OVERLAP}", EMPTY_RANK, id="zigzag empty"),
+            pytest.param(f"{CP} {SFT} {RECOMPUTE}", EMPTY_RANK, id="zigzag empty sft"),
+            pytest.param(f"{CP} {GRPO}", ALL_GATHER, id="all-gather"),
+            pytest.param(f"{CP} {GRPO} {OVERLAP}", ALL_GATHER | EMPTY_RANK, id="all-gather empty"),
+            pytest.param(
+                f"{CP} {GRPO} {RECOMPUTE} --entropy-coef 0",
+                ALL_GATHER | EMPTY_RANK,
+                id="all-gather empty recompute",
+            ),
+        ],
+    )
+    def test_it_trains_as_stock_does(self, driver, flags, options):
+        fused, stock = compare(driver, flags, **options)
+        assert_fused(fused, stock)
+        if "lengths" in options:
+            is_empty = torch.tensor(any((labels < 0).all() for _, labels, _ in fused.fused_calls))
+            dist.all_reduce(is_empty, dist.ReduceOp.MAX)
+            assert is_empty, "every rank held a response token"
+
+    @pytest.mark.parametrize("layout", [{}, ALL_GATHER], ids=["zigzag", "all-gather"])
+    @pytest.mark.parametrize("lengths", [MIXED, PROMPT_HEAVY], ids=["mixed", "empty"])
+    def test_tensor_with_context_parallelism(self, driver, layout, lengths):
+        if dist.get_world_size() != 4:
+            pytest.skip("needs four ranks")
+        flags = f"{TP} {CP} {GRPO} --sequence-parallel {driver.sampling}"
+        assert_fused(*compare(driver, flags, lengths=lengths, **layout))
+
+    def test_only_response_tokens_count(self, driver):
+        run = driver.run(f"{TP} {SFT} {driver.both_flags}")
+        counted = sum(int((labels >= 0).sum()) for _, labels, _ in run.fused_calls)
+        assert counted == ROLLOUTS * sum(response for _, response in MIXED)
+
+    def test_hidden_states_are_freed_without_the_garbage_collector(self, driver):
+        from megatron_xent.frameworks import _slime_responses
+
+        held, lazy_stats = [], _slime_responses.lazy_stats
+
+        def noting(logits, *args, **kwargs):
+            assert not any(
+                earlier() is not None for earlier in held[:-1]
+            )  # the schedule may hold one
+            held.append(weakref.ref(logits))
+            return lazy_stats(logits, *args, **kwargs)
+
+        gc.disable()
+        try:
+            with mock.patch.object(_slime_responses, "lazy_stats", noting):
+                driver.run(f"{CP} {GRPO} {driver.both_flags}", **ALL_GATHER)
+        finally:
+            gc.enable()
+        assert held
+
+    @pytest.mark.parametrize("flag", ["both_flags", "pass_flag", "init_flag"])
+    def test_the_ratio_is_exactly_one_on_policy(self, driver, flag):
+        run = driver.run(f"{TP} {GRPO} {getattr(driver, flag)}", **BF16)
+        assert on_policy_kls(run) == [0, 0] and run.metrics[1]["ppo_kl"] != 0
+        assert (run.logits_made, run.warnings, len(run.lines)) == (0, [], 1)
+
+    def test_the_step_flag_alone_waits_for_the_second_rollout(self, driver):
+        run = driver.run(f"{TP} {GRPO} {driver.step_flag}", **BF16)
+        assert on_policy_kls(run) == [0, 0]
+        assert run.logits_made == len(run.fused_calls) == 3 * run.micro_batches
+        (warning,) = run.warnings
+        assert "before-log-prob-hook-path" in warning
+
+    def test_the_step_flag_alone_fuses_a_run_without_passes(self, driver):
+        flags = f"{TP} {SFT}"
+        assert_fused(driver.run(f"{flags} {driver.step_flag}"), driver.run(flags))
+
+    @pytest.mark.parametrize("loss", ["loss_that_reads_first", "loss_that_sums_last"])
+    def test_a_custom_loss_gets_real_logits(self, driver, loss):
+        fused, _ = compare(driver, f"{TP} {custom_loss(loss)}")
+        (warning,) = fused.warnings
+        assert "needs the logits" in warning
+
+    def test_passes_follow_a_custom_loss_to_the_stock_head(self, driver):
+        run = driver.run(f"{TP} {custom_loss('loss_that_reads_first')} {driver.both_flags}", **BF16)
+        first, second = on_policy_kls(run)
+        assert first != 0 and second == 0
+
+    def test_a_recomputed_custom_loss_stays_stock(self, driver):
+        fused, _ = compare(driver, f"{TP} {custom_loss('loss_that_reads_first')} {RECOMPUTE}")
+        assert_stock(fused, RECOMPUTE)
+
+    def test_a_schedule_plan_stays_stock(self, driver):
+        """The plan itself needs a GPU, so the ordinary schedule runs in its place."""
+        from megatron.core.pipeline_parallel import schedules
+
+        def ask_for_a_plan(actor):
+            actor.model[0].config.overlap_moe_expert_parallel_comm = True
+
+        def without_plan(*, model, forward_only, **options):
+            with mock.patch.object(model[0].config, "overlap_moe_expert_parallel_comm", False):
+                return schedule(model=model, forward_only=forward_only, **options)
+
+        schedule = schedules.forward_backward_no_pipelining
+        with mock.patch.object(schedules, "forward_backward_no_pipelining", without_plan):
+            fused, _ = compare(driver, f"{TP} {GRPO}", prepare=ask_for_a_plan)
+        assert_stock(fused, "--overlap-moe-expert-parallel-comm")
+
+    def test_a_critic_only_warns_even_under_strict(self, driver, monkeypatch):
+        monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+        fused, _ = compare(driver, TP, role="critic", advantage_estimator="ppo")
+        assert_stock(fused, "critic")
+
+    def test_strict_lets_a_fused_run_pass(self, driver, monkeypatch):
+        monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+        assert_fused(*compare(driver, f"{CP} {GRPO}", **ALL_GATHER, **EMPTY_RANK))
+
+    @pytest.mark.parametrize(
+        ("flags", "cause"),
+        [
+            (custom_loss("loss_that_sums_last"), "needs the logits"),
+            (f"{custom_loss('loss_of_log_probs')} {RECOMPUTE}", RECOMPUTE),
+        ],
+        ids=["reads", "recomputed"],
+    )
+    def test_strict_refuses_the_stock_head(self, driver, monkeypatch, flags, cause):
+        monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+        with pytest.raises(RuntimeError, match=f"would stay stock.*{cause}"):
+            driver.run(f"{TP} {flags} {driver.both_flags}")
+
+    def test_the_budget_reaches_the_head(self, driver, monkeypatch):
+        monkeypatch.setenv("MEGATRON_XENT_BUDGET_MB", "0.5")
+        fused, stock = compare(driver, f"{TP} {GRPO}", lengths=LONG)
+        assert_fused(fused, stock, budget=0.5)
+        assert {logits.memory_budget for logits, *_ in fused.fused_calls} == {2**19}
+        assert all(
+            4 * labels.numel() * VOCABULARY // 2 > 2**19 for _, labels, _ in fused.fused_calls
+        )
+
+    @pytest.mark.parametrize(
+        ("owner", "name", "moved"),
+        [
+            ("steps", "forward_only", lambda f: None),
+            ("steps", "train_one_step", lambda: None),
+            ("losses", "policy_loss_function", lambda: None),
+            ("scorers", "get_responses", lambda logits: None),
+            ("scorers", "get_log_probs_and_entropy", None),
+        ],
+    )
+    def test_another_version_is_refused(self, driver, monkeypatch, owner, name, moved):
+        if moved is None:  # the same, with one more option
+            stock = getattr(driver.scorers, name)
+            moved = functools.partial(stock)
+            signature = inspect.signature(stock)
+            *old, last = signature.parameters.values()
+            moved.__signature__ = signature.replace(
+                parameters=[*old, last, last.replace(name="new")]
+            )
+        monkeypatch.setattr(getattr(driver, owner), name, moved)
+        before = dict(vars(driver.steps)), dict(vars(driver.losses))
+        with driver.as_a_new_process():
+            adapter = importlib.import_module(f"megatron_xent.frameworks.{driver.name}")
+            assert adapter.__all__ == ["hook"]
+            with pytest.raises(RuntimeError, match=f"{name}.*tried with {driver.name} 0"):
+                adapter.hook(mock.Mock(), [], "")
+            assert (vars(driver.steps), vars(driver.losses)) == before
