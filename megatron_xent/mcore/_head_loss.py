@@ -206,6 +206,12 @@ class HeadLoss:
     def vocab_size(self) -> int:
         return self.options.vocab_size or self.vocabulary
 
+    def counted_tokens(self, call: HeadCall) -> Tensor | None:
+        """[s, b], False where another loss may skip a token of the main head."""
+        mask = None if call.labels is None else matching_mask(call.loss_mask, call.labels)
+        mask = self._skip_mask(mask)
+        return None if mask is None else (mask != 0).t().contiguous()
+
     def _skip_mask(self, mask: Tensor | None) -> Tensor | None:
         # The gradient of a mask is each token's loss, also where the mask is 0.
         if mask is None or mask.requires_grad or not self.options.skip_masked_tokens:

@@ -13,6 +13,7 @@ from megatron_xent._engine.saved import without_selective_checkpointing
 from megatron_xent.kernels.tables import accumulator_dtype
 
 IGNORE_INDEX = -1
+_ATTACHED_MASK = "_megatron_xent_loss_mask"
 
 
 class EarlyCount(NamedTuple):
@@ -38,6 +39,15 @@ class EarlyCount(NamedTuple):
 
 def versions_of(*tensors: Tensor | None) -> list[int]:
     return [x._version for x in tensors if x is not None and not x.is_inference()]
+
+
+def attach_loss_mask(labels: Tensor, loss_mask: Tensor | None) -> None:
+    """Tell the head alone of a mask that the model won't be given. MTP's loss stays without it."""
+    setattr(labels, _ATTACHED_MASK, loss_mask)
+
+
+def loss_mask_of(labels: Any, given: Any) -> Any:
+    return getattr(labels, _ATTACHED_MASK, None) if given is None else given
 
 
 def matching_mask(mask: Tensor | None, labels: Tensor) -> Tensor | None:

@@ -37,6 +37,14 @@ _PLAIN_LOSSES = {
 _PLAIN_LOSS_ARGUMENTS = {"cuda_graph_capturable", "grad_fp8_format"}
 
 
+class Vouched(functools.partial):
+    """A hook on the layer, or a loss method on the model, that an adapter knows to be no obstacle.
+
+    Such a hook only keeps the logits: see `PatchedHead.keep_for_later`. Such a method returns what
+    the class's method does, or reads no logits.
+    """
+
+
 def projection_obstacle(layer: Any) -> str | None:
     """What makes the layer's own forward more than a sharded matrix product."""
     if getattr(layer, "gtp_remat_size", 1) > 1:
@@ -79,7 +87,7 @@ def _interception_obstacle(layer: Module) -> str | None:
         return f"output_layer has a forward of its own, {name_of(layer.forward)}"
     for hooks in (layer._forward_hooks, layer._backward_hooks, layer._backward_pre_hooks):
         for hook in hooks.values():
-            if not name_of(hook).endswith(_HARMLESS_HOOKS):
+            if not (isinstance(hook, Vouched) or name_of(hook).endswith(_HARMLESS_HOOKS)):
                 return f"output_layer has a hook, {name_of(hook)}"
     return None
 

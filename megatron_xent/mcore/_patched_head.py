@@ -18,10 +18,11 @@ from megatron_xent.mcore._deferred import DeferredLogits
 from megatron_xent.mcore._flush import take_over_deferral
 from megatron_xent.mcore._head_call import HeadCall, formed_only
 from megatron_xent.mcore._head_loss import HeadLoss
-from megatron_xent.mcore._labels import EarlyCount, drop_masked_outliers
+from megatron_xent.mcore._labels import EarlyCount, drop_masked_outliers, loss_mask_of
 from megatron_xent.mcore._layer import FusedOutputLayer
 from megatron_xent.mcore._lazy import keep_lazy
 from megatron_xent.mcore._obstacles import (
+    Vouched,
     is_megatrons,
     layer_obstacle,
     loss_obstacle,
@@ -81,12 +82,23 @@ class PatchedHead:
             return None
         if self.capture is not None:
             return self.capture.obstacle or layer_obstacle(self.model)
-        if (own := self._loss_method.rival()) is not None:
+        if not isinstance(own := self._loss_method.rival(), Vouched | None):
             return f"the model has a {LOSS_METHOD} of its own, {name_of(own)}"
         return layer_obstacle(self.model) or loss_obstacle(self.model)
 
     def report(self, cause: str) -> None:
         self._reporter.stays_stock(cause, self.options.strict)
+
+    def keep_for_later(self, logits: Tensor) -> Tensor | None:
+        """From a `Vouched` hook: leave the layer's logits lazy, for a loss after the model's call.
+
+        Returns the [s, b] tokens which that loss has to count, or None for all.
+        """
+        if self._call is None:
+            return None
+        self._call.require_stand_in(logits, self._layer)
+        keep_lazy(logits, self.loss, self._reporter)
+        return self.loss.counted_tokens(self._call)
 
     def _follow_forward(self) -> None:
         """A subclass may ask for logits, and take them on to the loss itself."""
@@ -145,7 +157,8 @@ class PatchedHead:
         if args and "labels" not in kwargs:
             names = positional_names(model.forward, type(model), "forward")
         arguments = Arguments(names, args, kwargs)
-        return self.loss.count_early(arguments.get("labels"), arguments.get("loss_mask"))
+        labels = arguments.get("labels")
+        return self.loss.count_early(labels, loss_mask_of(labels, arguments.get("loss_mask")))
 
     def _run_forward(self, *args: Any, **kwargs: Any) -> Any:
         assert self._forward_method is not None
@@ -212,7 +225,7 @@ class PatchedHead:
     def _run(self, call: HeadCall, method: Override, arguments: Arguments) -> Any:
         """Run one of the model's methods, as part of the call."""
         if (labels := arguments.get("labels")) is not None:
-            call.labels, call.loss_mask = labels, arguments.get("loss_mask")
+            call.labels, call.loss_mask = labels, loss_mask_of(labels, arguments.get("loss_mask"))
         if self._wants_no_logits(call):
             call.defers = not (self._obstacle or call.cause)
         if method is not self._head_method:
@@ -307,13 +320,15 @@ class PatchedHead:
 
     def _fusing_inherited_loss(self, call: HeadCall, stock: Callable) -> Any:
         """A subclass's method reaches Megatron's through `super()`, which skips the instance."""
+        is_inherited = getattr(type(self.model), LOSS_METHOD) is stock
+        is_wrapped = not (is_inherited and isinstance(self._loss_method.rival(), Vouched))
 
         @functools.wraps(stock)
         def loss(model: Any, *args: Any, **kwargs: Any) -> Any:
             with mock.patch.object(LanguageModule, LOSS_METHOD, stock):
                 if model is not self.model:
                     return stock(model, *args, **kwargs)
-                return self.loss(call, stock.__get__(model), True, *args, **kwargs)
+                return self.loss(call, stock.__get__(model), is_wrapped, *args, **kwargs)
 
         return mock.patch.object(LanguageModule, LOSS_METHOD, loss)
 
