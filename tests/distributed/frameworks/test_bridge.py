@@ -1,0 +1,466 @@
+"""Megatron-Bridge's own `pretrain`, `finetune` and `distill`, stock against fused."""
+
+import dataclasses
+import functools
+import json
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.distributed.frameworks.bridge_runs import (
+    IS_OLD,
+    LENGTH,
+    LOADER,
+    VOCABULARY,
+    AtStart,
+    RandomText,
+    assert_fused,
+    assert_same,
+    configure,
+    distilling,
+    provider,
+    sample,
+    train,
+)
+from tests.distributed.test_modelopt import modelopt  # noqa: F401
+from tests.support.megatron_models import RANKS, needs
+from tests.support.megatron_training import assert_stock_because
+
+# isort: split
+from megatron.bridge.data.builders.gpt_sft import GPTSFTDatasetConfig
+from megatron.bridge.models.gemma.gemma4_provider import Gemma4DenseProvider
+from megatron.bridge.peft.lora import LoRA
+from megatron.bridge.training import callbacks, gpt_step
+from megatron.bridge.training import config as configs
+from megatron.bridge.training import train as loop
+from megatron.bridge.training.finetune import finetune
+from megatron.bridge.training.model_load_save import load_model_config
+from megatron.bridge.training.post_training.distillation import loss_func_kd
+from megatron.bridge.training.utils.train_utils import create_value_head_hook
+from modelopt.torch import quantization
+from modelopt.torch.distill.plugins.megatron import LogitsKLLoss
+
+from megatron_xent.frameworks import _modelopt
+from megatron_xent.frameworks.bridge import FusedLMHead
+
+slow = pytest.mark.slow
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    monkeypatch.delenv("MEGATRON_XENT_STRICT", raising=False)
+    monkeypatch.delenv("MEGATRON_XENT_BUDGET_MB", raising=False)
+
+
+def spare_the_logits(model):
+    """Megatron's cross-entropy overwrites fp32 logits, which ModelOpt has yet to read."""
+    if hasattr(model, "teacher_model") and model.config.params_dtype == torch.float32:
+        loss = model.compute_language_model_loss
+        model.compute_language_model_loss = lambda labels, logits: loss(labels, logits.clone())
+
+
+def check_parity(make_config, *both, options=None, **how):
+    config = make_config()
+    stock = train(config, *both, AtStart(spare_the_logits), **how)
+    fused = train(make_config(), *both, FusedLMHead(strict=True, **options or {}), **how)
+    assert_fused(fused, stock)
+    assert_same(fused, stock, config.model.params_dtype)
+    return fused, stock
+
+
+def check_stays_stock(make_config, cause, *both, **how):
+    stock = train(make_config(), *both, **how)
+    run = train(make_config(), *both, FusedLMHead(), **how)
+    assert_stock_because(run, cause)
+    assert_same(run, stock)
+    with pytest.raises(RuntimeError, match=f"strict.*{cause}"):
+        train(make_config(), *both, FusedLMHead(strict=True), **how)
+    return run
+
+
+def assert_prompts_skipped(fused, stock):
+    """Every sample starts with at least three masked tokens."""
+    assert stock.losses and all(losses[:, :3].all() for losses in stock.losses)
+    assert all(losses.any() and not losses[:, :3].any() for losses in fused.losses)
+
+
+def test_pretraining_is_fused_with_masked_tokens_skipped():
+    assert_prompts_skipped(*check_parity(lambda: configure(provider())))
+
+
+def gemma4(**changes):
+    sizes = {"num_layers": 2, "kv_channels": 8, "global_kv_channels": 8, "num_query_groups": 2}
+    shared = {"num_kv_shared_layers": 0, "window_attn_skip_freq": 2, "per_layer_embed_dim": 8}
+    cap = {"final_logit_softcapping": 3.0, "per_layer_embed_vocab_size": VOCABULARY}
+    tied = {"share_embeddings_and_output_weights": True}
+    return provider(Gemma4DenseProvider, **sizes, **shared, **cap, **tied, **changes)
+
+
+def gemma2():
+    from megatron.bridge.models.gemma.gemma2_provider import Gemma2ModelProvider
+
+    plain = {"layernorm_zero_centered_gamma": False, "window_size": None}
+    return provider(Gemma2ModelProvider, kv_channels=8, final_logit_softcapping=3.0, **plain)
+
+
+MODELS = {
+    "tied-sp": lambda: provider(sp=True, share_embeddings_and_output_weights=True),
+    "bf16": lambda: provider(dtype=BF16),
+    "pipeline": lambda: provider(tp=RANKS // 2, pp=2),
+    "interleaved": lambda: provider(
+        tp=RANKS // 2, pp=2, num_layers=4, virtual_pipeline_model_parallel_size=2
+    ),
+    "gemma4": gemma4,
+    "gemma2": pytest.param(gemma2, marks=needs(IS_OLD, "a Bridge that has Gemma 2")),
+}
+
+
+@slow
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_other_models_and_layouts(model):
+    check_parity(lambda: configure(model(), steps=1))
+
+
+@slow
+def test_skipping_leaves_the_mtp_loss_as_it_is():
+    assert_prompts_skipped(*check_parity(lambda: configure(provider(mtp_num_layers=1))))
+
+
+@slow
+def test_evaluation_alone_is_fused():
+    check_parity(lambda: configure(provider(), skip_train=True))
+
+
+@slow
+def test_options_come_from_keywords_and_else_from_the_environment(monkeypatch):
+    stock = train(configure(provider()))
+    monkeypatch.setenv("MEGATRON_XENT_BUDGET_MB", "3")
+    (line,) = train(configure(provider(), steps=1), FusedLMHead()).lines
+    assert "a 3 MiB budget" in line
+
+    run = train(configure(provider()), FusedLMHead(memory_budget=2**19, skip_masked_tokens=False))
+    assert_fused(run, stock)
+    assert_same(run, stock)
+    assert "a 0.5 MiB budget" in run.lines[0]
+    torch.testing.assert_close(run.losses, stock.losses, atol=2e-5, rtol=0)
+    with pytest.raises(TypeError, match="budget_mb"):
+        FusedLMHead(budget_mb=3)
+
+
+def saving(folder, **changes):
+    return configs.CheckpointConfig(save=str(folder), save_interval=2, **changes)
+
+
+def instructions(folder):
+    """For Bridge's own SFT dataset, which masks the prompts."""
+    if dist.get_rank() == 0 and not (folder / "training.jsonl").exists():
+        draw = random.Random(0)
+
+        def text():
+            return " ".join(map(str, draw.sample(range(VOCABULARY - 2), draw.randint(5, 12))))
+
+        rows = (json.dumps({"input": text(), "output": text()}) for _ in range(16))
+        (folder / "training.jsonl").write_text("\n".join(rows) + "\n")
+    dist.barrier()
+    splits = {"do_validation": False, "do_test": False}
+    return GPTSFTDatasetConfig(seq_length=LENGTH, dataset_root=str(folder), **splits, **LOADER)
+
+
+def finetuning(folder, make_peft):
+    train(configure(provider(), checkpoint=saving(folder / "base")))
+    return lambda: configure(
+        provider(),
+        dataset=instructions(folder),
+        peft=make_peft(),
+        checkpoint=configs.CheckpointConfig(pretrained_checkpoint=str(folder / "base")),
+        validation=configs.ValidationConfig(eval_iters=0, eval_interval=9),
+    )
+
+
+@slow
+@pytest.mark.parametrize("make_peft", [lambda: None, lambda: LoRA(dim=4)], ids=["sft", "lora"])
+def test_finetuning(shared_path, make_peft):
+    fused, stock = check_parity(finetuning(shared_path, make_peft), entry=finetune)
+    assert_prompts_skipped(fused, stock)
+    trains_head = any("output_layer" in name for _, name in fused.gradients[0])
+    assert trains_head == (make_peft() is None)
+
+
+@slow
+def test_lora_on_the_head_stays_stock(shared_path):
+    on_head = functools.partial(LoRA, dim=4, target_modules=["linear_fc1", "output_layer"])
+    check_stays_stock(finetuning(shared_path, on_head), "LoRALinear", entry=finetune)
+
+
+def step_without_labels(state, batches, model):
+    batch = next(batches)
+
+    def loss(output):
+        return output.square().mean(), {"size": output.detach().square().mean()}
+
+    return model(batch["tokens"], batch["position_ids"], None), loss
+
+
+@slow
+def test_a_step_that_takes_logits_stays_stock():
+    def config():
+        return configure(provider(), steps=1)
+
+    check_stays_stock(config, "without `labels`", step=step_without_labels)
+
+
+@slow
+def test_a_value_head_only_warns_under_strict(monkeypatch):
+    def config():
+        model = provider()
+        model.register_pre_wrap_hook(create_value_head_hook(model.hidden_size, False))
+        return configure(model, steps=1)
+
+    monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+    run = train(config(), FusedLMHead(), step=step_without_labels)
+    assert_same(run, train(config(), step=step_without_labels))
+    assert not run.lines and len(run.warnings) == 1 and "value or class" in run.warnings[0]
+
+
+@dataclasses.dataclass
+class Pairs(RandomText):
+    def build_datasets(self, context):
+        reference = {"loss_multiplier": 1.0, "ref_num_tokens": 20}
+        return [
+            [
+                {**row, **reference, "pair_id": index // 2, "ref_logprob_sum": -300.0 - index}
+                for index, row in enumerate(split)
+            ]
+            for split in super().build_datasets(context)
+        ]
+
+    pad_seq_length_to_mult: int = 1
+
+
+@slow
+@needs(not IS_OLD, "a Bridge that has DPO")
+def test_dpo_is_fused_and_refuses_what_would_change_its_log_probs():
+    from megatron.bridge.training import dpo, dpo_step
+
+    def config():
+        dataset = Pairs(dataloader_type="single", **LOADER)
+        return configure(provider(), steps=1, dataset=dataset, dpo=dpo.DPOLossConfig())
+
+    stock = train(config(), step=dpo_step.forward_step)
+    fused = train(config(), FusedLMHead(strict=True), step=dpo_step.forward_step)
+    assert_fused(fused, stock)
+    assert_same(fused, stock, tokens=2 * LENGTH)  # it logs weighted sums over a sequence
+    with pytest.raises(ValueError, match="z_loss cannot be used with DPO"):
+        train(config(), FusedLMHead(z_loss=1e-4), step=dpo_step.forward_step)
+
+
+def reversed_kl():
+    student = provider()
+    criterion = LogitsKLLoss(student, temperature=0.7, reverse=True)
+    return distilling(student, criterion={("output_layer", "output_layer"): criterion})
+
+
+MIXED = {"kd_loss_alpha": 0.6, "logit_kl_temperature": 2.0}
+DISTILLATIONS = {
+    "default": distilling,
+    "with-labels-sp": lambda: distilling(provider(sp=True), **MIXED),
+    "reverse": reversed_kl,
+    "bf16": lambda: distilling(provider(dtype=BF16), **MIXED),
+    "pipeline": lambda: distilling(provider(tp=RANKS // 2, pp=2), **MIXED),
+    "gemma4": lambda: distilling(gemma4(), gemma4(hidden_size=48), **MIXED),
+    "mtp": lambda: distilling(provider(mtp_num_layers=1)),
+    "mtp-skipped": lambda: distilling(
+        provider(mtp_num_layers=1), freeze_mtp=True, skip_frozen_mtp=True, **MIXED
+    ),
+    "hidden-states": lambda: distilling(
+        intermediate_layer_pairs=[("decoder.final_layernorm",) * 2], **MIXED
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize("model", DISTILLATIONS.values(), ids=DISTILLATIONS)
+def test_distillation_forms_neither_models_logits(model):
+    fused, _ = check_parity(lambda: configure(model(), steps=1 + (model is distilling)))
+    assert not fused.has_head or all(it["logits distillation loss"] > 0.1 for it in fused.metrics)
+
+
+@slow
+@pytest.mark.parametrize("skips", [True, False])
+def test_distillation_takes_the_budget_and_skips_masked_tokens(skips):
+    options = {"memory_budget": 2**16, "skip_masked_tokens": skips}
+    with mock.patch.object(_modelopt, "distillation_loss", wraps=_modelopt.distillation_loss) as kl:
+        fused, stock = check_parity(lambda: configure(distilling(**MIXED)), options=options)
+    assert {call.args[0].memory_budget for call in kl.call_args_list} == {2**16}
+    assert {call.kwargs["loss_mask"] is not None for call in kl.call_args_list} == {skips}
+    if skips:
+        assert_prompts_skipped(fused, stock)
+
+
+@slow
+def test_distillation_masks_both_models_padding():
+    real = VOCABULARY - 10
+
+    def mask_padding(student):
+        width = VOCABULARY // RANKS
+        is_padding = torch.arange(width) + width * dist.get_rank() >= real
+        for model in (student, student.teacher_model):
+            model.output_layer.register_forward_hook(
+                lambda layer, args, output: (output[0].masked_fill(is_padding, -1e9), None),
+                prepend=True,
+            )
+
+    def config():
+        return configure(distilling(**MIXED), steps=1)
+
+    stock = train(config(), AtStart(mask_padding), AtStart(spare_the_logits))
+    fused = train(config(), FusedLMHead(vocab_size=real))
+    assert_fused(fused, stock)
+    assert_same(fused, stock)
+
+
+@slow
+def test_distillation_with_overlapped_data_parallelism():
+    def config():
+        overlaps = {"overlap_grad_reduce": True, "overlap_param_gather": True}
+        config = configure(distilling(provider(tp=RANKS // 2), **MIXED))
+        config.ddp = configs.DistributedDataParallelConfig(grad_reduce_in_fp32=True, **overlaps)
+        config.train.global_batch_size = 8
+        config.ddp.use_distributed_optimizer = config.optimizer.use_distributed_optimizer = True
+        return config
+
+    check_parity(config)
+
+
+@slow
+@pytest.mark.usefixtures("modelopt")
+def test_a_quantised_student_is_fused():
+    def quantise(chunks):
+        def calibrate(model):
+            model(sample(0)["tokens"][None], torch.arange(LENGTH)[None], None)
+
+        return [quantization.quantize(chunks[0], quantization.INT8_DEFAULT_CFG, calibrate)]
+
+    def config():
+        student = provider()
+        student.register_pre_wrap_hook(quantise)
+        return configure(distilling(student), steps=1)
+
+    layers = []
+    note_layer = AtStart(lambda student: layers.append(student.output_layer))
+    stock = train(config(), AtStart(spare_the_logits))
+    fused = train(config(), note_layer, FusedLMHead(strict=True))
+    assert hasattr(layers[0], "weight_quantizer")
+    assert stock.logits_made > fused.logits_made == 1 and len(fused.lines) == 1  # the calibration's
+    assert_same(fused, stock)
+
+
+@slow
+def test_z_loss_goes_with_the_label_loss_of_a_distillation():
+    plain, regular = (
+        train(configure(distilling(**MIXED), steps=1), FusedLMHead(z_loss=weight)).metrics[0]
+        for weight in (0.0, 0.1)
+    )
+    assert regular["lm loss"] > plain["lm loss"] + 1
+    assert regular["logits distillation loss"] == plain["logits distillation loss"]
+    with pytest.raises(RuntimeError, match="z_loss cannot be applied"):
+        train(configure(distilling()), FusedLMHead(z_loss=0.1))
+
+
+@slow
+def test_a_gradient_for_a_skipped_token_is_refused():
+    def step(state, batches, model):
+        output, loss = gpt_step.forward_step_modelopt(state, batches, model)
+        everywhere = {**loss.keywords, "loss_mask": torch.ones(2, LENGTH)}
+        return output, functools.partial(loss_func_kd, **everywhere)
+
+    with pytest.raises(ValueError, match="masked token's gradient must be 0"):
+        train(configure(distilling()), FusedLMHead(), step=step)
+
+
+@slow
+def test_top_k_distillation_stays_stock():
+    def config():
+        return configure(distilling(logit_kl_topk=8), steps=1)
+
+    assert not check_stays_stock(config, "TopLogitsKLLoss needs the logits").lines
+    with pytest.raises(ValueError, match="cannot be applied.*TopLogitsKLLoss"):
+        train(config(), FusedLMHead(softcap=30.0))
+
+
+@slow
+@pytest.mark.parametrize("watched", ["student", "teacher"])
+def test_a_hook_on_one_head_leaves_the_other_fused(watched):
+    def add_hook(student):
+        model = student if watched == "student" else student.teacher_model
+        model.output_layer.register_forward_hook(lambda *args: None)
+
+    def config():
+        no_evaluation = configs.ValidationConfig(eval_iters=0, eval_interval=9)
+        return configure(distilling(logit_kl_temperature=2.0), steps=1, validation=no_evaluation)
+
+    run = check_stays_stock(config, "has a hook", AtStart(add_hook))
+    assert run.logits_made == 2  # one for each micro-batch
+    assert len(run.lines) == (watched == "teacher")
+
+
+@slow
+@pytest.mark.parametrize("model", [provider, lambda: distilling(**MIXED)], ids=["gpt", "student"])
+def test_a_checkpoint_knows_nothing_of_the_plugin(shared_path, model):
+    folder = shared_path / "run"
+
+    def saved_configuration(*callbacks):
+        train(configure(model(), checkpoint=saving(folder)), *callbacks)
+        return (folder / "iter_0000002" / "run_config.yaml").read_text()
+
+    stocks = saved_configuration()
+    assert saved_configuration(FusedLMHead(strict=True)) == stocks
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert len(files) > 3 and not any(b"megatron_xent" in path.read_bytes() for path in files)
+    assert load_model_config(str(folder / "iter_0000002"))[0].hidden_size == 32
+
+    loading = configs.CheckpointConfig(load=str(folder))
+    spare = AtStart(spare_the_logits)
+    resumed = train(configure(model(), steps=3, checkpoint=loading), spare)
+    unbroken = train(configure(model(), steps=3), spare)
+    unbroken.gradients, unbroken.metrics = unbroken.gradients[2:], unbroken.metrics[2:3]
+    resumed.metrics = resumed.metrics[:1]
+    assert_same(resumed, unbroken)
+
+
+@slow
+def test_a_bridge_whose_hook_has_moved_is_refused(monkeypatch):
+    refusal = "does not support this version of Megatron-Bridge.*0.6.2 and 0.8.0"
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=refusal):
+        patch.delattr(callbacks.Callback, "on_train_start")
+        FusedLMHead()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=refusal):
+        patch.setattr(loop, "train", lambda forward_step_func, model: None)
+        FusedLMHead()
+    if IS_OLD:
+        monkeypatch.setattr(gpt_step, "_forward_step_common", lambda *args: None)
+        with pytest.raises(RuntimeError, match=refusal):
+            FusedLMHead()
+
+
+CHANGED_LOSSES = {
+    "value": lambda loss: loss + 0.1,
+    "gradient": lambda loss: 2 * loss - loss.detach(),
+}
+
+
+@slow
+@pytest.mark.parametrize("change", CHANGED_LOSSES.values(), ids=CHANGED_LOSSES)
+def test_a_modelopt_with_another_loss_is_refused(monkeypatch, change):
+    finish = LogitsKLLoss.post_forward
+    monkeypatch.setattr(
+        LogitsKLLoss,
+        "post_forward",
+        lambda self, loss, **flags: finish(self, change(loss), **flags),
+    )
+    with pytest.raises(RuntimeError, match="version of nvidia-modelopt.*KL divergence.*0.49"):
+        train(configure(distilling()), FusedLMHead())
