@@ -43,8 +43,9 @@ def is_within(name, package):
         ("tests", []),
         ("megatron_xent.kernels.gpu", ["kernels"]),
         ("megatron_xent.kernels.reference", ["kernels"]),
-        ("megatron_xent.mcore", ["mcore", "__main__", "_self_check"]),
+        ("megatron_xent.mcore", ["mcore", "frameworks", "__main__", "_self_check"]),
         ("megatron_xent.compat", []),
+        ("megatron_xent.frameworks", ["frameworks"]),
     ],
 )
 def test_who_may_import(package, importers):
@@ -66,6 +67,13 @@ def test_a_layer_imports_only_those_below_it(layer):
         if is_within(name, f"megatron_xent.{layer}"):
             ours = (it for it in imported_by(ast.walk(tree)) if is_within(it, "megatron_xent"))
             assert {f"{it}.".split(".")[1] for it in ours} <= allowed, name
+
+
+def test_a_frameworks_switch_needs_only_the_public_api_and_mcore():
+    for name, tree in TREES.items():
+        if is_within(name, "megatron_xent.frameworks"):
+            ours = (it for it in imported_by(ast.walk(tree)) if is_within(it, "megatron_xent"))
+            assert {f"{it}.".split(".")[1] for it in ours} <= {"", "frameworks", "mcore"}, name
 
 
 def test_there_is_no_cycle():

@@ -19,13 +19,13 @@ class Framework:
         A function there must have the parameters in `takes`, and mention the globals and attributes
         in `uses`: rebinding a name that it no longer reads would have no effect.
         """
-        package = path.replace(":", ".").partition(".")[0]
+        module, _, attribute = path.partition(":")
         try:
-            found = pkgutil.resolve_name(path)
+            found = pkgutil.resolve_name(f"{module}:{attribute}")
         except AttributeError:
             self.refuse(path)
         except ModuleNotFoundError as error:
-            if error.name == package or not path.startswith(error.name or "?"):
+            if "." not in (error.name or "") or not f"{module}.".startswith(f"{error.name}."):
                 raise  # the framework, or something that it needs, is not installed
             self.refuse(path)
         if takes and not set(takes) <= inspect.signature(found).parameters.keys():

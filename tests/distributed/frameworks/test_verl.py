@@ -17,6 +17,7 @@ from tests.distributed.frameworks.verl_on_cpu import (
     RESPONSES,
     SWITCH,
     VOCABULARY,
+    WITH_BRIDGE,
     Engine,
     Job,
     actor_config,
@@ -27,6 +28,7 @@ from tests.distributed.frameworks.verl_on_cpu import (
     save_model,
     use_groups,
 )
+from tests.support import jobs
 from tests.support.megatron_models import RANKS, needs
 from tests.support.megatron_training import TOLERANCES, Run, assert_close_in_norm, watching
 
@@ -81,7 +83,8 @@ def update(loss, **settings):
 
         def record_and_step():
             for name, parameter in engine.module[0].named_parameters():
-                gradients[name] = parameter.main_grad.clone()
+                if parameter.requires_grad:
+                    gradients[name] = parameter.main_grad.clone()
             return step()
 
         engine.optimizer_step = record_and_step
@@ -267,6 +270,17 @@ def test_a_critic_runs_as_stock_even_in_strict_mode(run):
 
 
 @slow
+@needs(WITH_BRIDGE, "Megatron-Bridge")
+def test_lora_leaves_the_head_frozen_and_fused(run):
+    lora = {"rank": 4, "lora_B_init_method": "xavier", "target_modules": ["linear_fc1"]}
+    job = Job(model={"lora": lora})
+    stock, ours = (run(job, update(ppo()), fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+    assert all("adapter" in name for name in ours.results[1])
+
+
+@slow
 def test_it_takes_the_place_of_verls_fused_kernels_within_the_budget(run):
     stock = run(Job(engine=NO_SP), update(ppo()), False)
     with mock.patch.dict(os.environ, MEGATRON_XENT_BUDGET_MB="0.25", MEGATRON_XENT_STRICT="1"):
@@ -277,6 +291,7 @@ def test_it_takes_the_place_of_verls_fused_kernels_within_the_budget(run):
 
 
 @slow
+@needs(not WITH_BRIDGE, "mbridge, into which it puts an MTP layer")
 def test_multi_token_prediction_through_verls_postprocess(run):
     from mbridge.core.llm_bridge import LLMBridge
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
@@ -317,6 +332,15 @@ def test_a_moved_hook_is_refused_and_nothing_is_changed():
 
 
 @slow
+def test_verls_environment_variable_switches_it_on_too():
+    show = (
+        "import verl.workers.engine as e; print(e.MegatronEngineWithLMHead.initialize.__module__)"
+    )
+    result = jobs.python("-c", show, VERL_USE_EXTERNAL_MODULES=SWITCH)
+    assert SWITCH in result.output.splitlines(), result.output
+
+
+@slow
 @needs(RANKS == 2, "two ranks")
 def test_the_whole_sft_trainer(paths, shared_path):
     import hydra
@@ -334,7 +358,7 @@ def test_the_whole_sft_trainer(paths, shared_path):
     overrides = verl_without_te.TRANSFORMER_CONFIG.items()
     line = [
         *("engine=megatron", "optim=megatron", "optim.lr=1e-2", f"model.path={paths[False]}"),
-        *("engine.tensor_model_parallel_size=2", "engine.vanilla_mbridge=True"),
+        *("engine.tensor_model_parallel_size=2", f"engine.vanilla_mbridge={not WITH_BRIDGE}"),
         *(f"++engine.override_transformer_config.{name}={value}" for name, value in overrides),
         *(f"data.train_files={data}", f"data.val_files={data}", "data.train_batch_size=4"),
         *("data.num_workers=0", "trainer.total_epochs=2", "trainer.logger=[console]"),

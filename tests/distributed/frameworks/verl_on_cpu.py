@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import sys
 import types
 from unittest import mock
@@ -10,7 +11,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import transformers
-from mbridge.models.qwen2 import Qwen2Bridge
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from verl.models.mcore import registry
 from verl.plugin.platform.platform_cuda import PlatformCUDA
@@ -22,13 +22,16 @@ from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
 from verl.workers.utils.padding import left_right_2_no_padding
 
 from scripts import cpu_megatron, verl_without_te
+from tests.distributed.frameworks import verl_with_bridge
 from tests.support.megatron_models import RANKS, Setup, use_layout
 
 cpu_megatron.install()
-verl_without_te.install()
+WITH_BRIDGE = bool(importlib.util.find_spec("megatron.bridge"))
+verl_with_bridge.install() if WITH_BRIDGE else verl_without_te.install()
 PlatformCUDA.device_name = "cpu"
 torch.cuda.mem_get_info = lambda *args: (0, 0)
 
+_MBRIDGES_NAMES = "mbridge.models.qwen2:Qwen2Bridge._DIRECT_MAPPING"  # a tied model changes them
 SWITCH = "megatron_xent.frameworks.verl"
 VOCABULARY, TOP_K = 256, 6
 PROMPTS, RESPONSES = [5, 1, 9, 3], [7, 12, 1, 10]
@@ -62,7 +65,7 @@ def fresh_process():
         mock.patch.object(Engine, "initialize", Engine.initialize),
         mock.patch.object(Engine, "_lm_head_logits_processor", Engine._lm_head_logits_processor),
         mock.patch.dict(vars(registry)),
-        mock.patch.dict(Qwen2Bridge._DIRECT_MAPPING),  # which a tied model changes for good
+        mock.patch.dict({} if WITH_BRIDGE else _MBRIDGES_NAMES),
         mock.patch.dict("os.environ", VERL_ENGINE_DEVICE="cuda", WORLD_SIZE=str(RANKS)),
     ):
         try:
@@ -97,7 +100,7 @@ def build_worker(job, path, fused):
     )
     engine = configs.McoreEngineConfig(
         **{"use_dynamic_bsz": False, "use_distributed_optimizer": False, **engine},
-        vanilla_mbridge=True,
+        vanilla_mbridge=not WITH_BRIDGE,
         micro_batch_size_per_gpu=2,
         infer_micro_batch_size_per_gpu=2,
         tensor_model_parallel_size=job.tp,
