@@ -3,7 +3,8 @@
 #   scripts/test_framework.sh <environment> [pytest arguments]
 # An environment is a file in scripts/requirements/, such as verl or swift-1.6. Its packages go into
 # a folder of their own, over the torch of scripts/setup.sh. MEGATRON_XENT_RANKS is 2 by default.
-# slime and miles run from the checkout that MEGATRON_XENT_SLIME or MEGATRON_XENT_MILES names.
+# slime and miles run from the checkout that MEGATRON_XENT_SLIME or MEGATRON_XENT_MILES names, on
+# their own patched Megatron-LM, which MEGATRON_XENT_SLIME_MEGATRON or ..._MILES_MEGATRON names.
 set -euo pipefail
 
 fail() {
@@ -19,9 +20,10 @@ framework=${environment%%-*}
 
 checkout=
 if [[ $framework == slime || $framework == miles ]]; then
-  variable=MEGATRON_XENT_${framework^^}
-  [[ -d ${!variable:-}/$framework ]] || fail "set $variable to a checkout of $framework"
-  checkout=$(realpath "${!variable}")
+  own=MEGATRON_XENT_${framework^^} megatron=MEGATRON_XENT_${framework^^}_MEGATRON
+  [[ -d ${!own:-}/$framework ]] || fail "set $own to a checkout of $framework"
+  [[ -d ${!megatron:-}/megatron ]] || fail "set $megatron to the Megatron-LM of its Dockerfile"
+  checkout=$(realpath "${!own}"):$(realpath "${!megatron}")
 fi
 
 python=$("$scripts/setup.sh")

@@ -42,7 +42,7 @@ class Switch:
     framework: Framework
     scorer_module: str  # where SCORER is defined
     losses_module: str  # where the losses call it
-    fused_scorer: Callable  # SCORER for lazy logits, with the same parameters
+    fused_scorer: Callable  # SCORER for lazy logits, with the parameters of every known version
     helpers: dict[str, Sequence[str]]  # what that calls, and with which keywords
     obstacle: Callable[[Namespace], str | None]
 
@@ -90,8 +90,8 @@ class Switch:
             require(path, takes=keywords)
         # A parameter that is new to us may change the log-probs.
         path, known = f"{self.scorer_module}:{SCORER}", _parameters(self.fused_scorer)
-        if set(_parameters(scorer := require(path))) != set(known):
-            self.framework.refuse(f"{path} to take exactly {', '.join(known)}")
+        if not set(_parameters(scorer := require(path))) <= set(known):
+            self.framework.refuse(f"{path} to take no more than {', '.join(known)}")
         return scorer
 
     def _run_schedule(

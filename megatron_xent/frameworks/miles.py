@@ -6,11 +6,14 @@
 
 import pkgutil
 from argparse import Namespace
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from megatron_xent.frameworks._hooks import Framework
+from megatron_xent.frameworks._slime_nuclei import Lists, nuclei
 from megatron_xent.frameworks._slime_responses import Responses
 from megatron_xent.frameworks._slime_switch import Switch
 
@@ -40,6 +43,10 @@ def _log_probs_and_entropy(
     entropy_requires_grad: bool = True,
     non_loss_data: bool = True,
     max_seq_lens: list[int] | None = None,
+    # Versions that replay top-p pass either a record for each sample, or the two lists.
+    rollout_sampling_mask: Sequence[Any] | None = None,
+    rollout_sampling_mask_ids: Lists | None = None,
+    rollout_sampling_mask_offsets: Lists | None = None,
 ) -> dict[str, list[Tensor]]:
     processors = pkgutil.resolve_name(_PROCESSORS)
     layout = {
@@ -49,16 +56,31 @@ def _log_probs_and_entropy(
         "max_seq_lens": max_seq_lens,
     }
     get_responses = partial(processors.get_responses, **layout)
-    results = Responses.locate(logits, unconcat_tokens, get_responses).score(
+    responses = Responses.locate(logits, unconcat_tokens, get_responses)
+    ids, offsets, support = rollout_sampling_mask_ids, rollout_sampling_mask_offsets, None
+    if rollout_sampling_mask is not None:
+        ids, offsets = zip(*map(_ids_and_offsets, rollout_sampling_mask), strict=True)
+    if ids is not None or offsets is not None:
+        if ids is None or offsets is None or [len(x) - 1 for x in offsets] != [*response_lengths]:
+            raise ValueError("a sampling mask needs a set of ids for each response token")
+        support = nuclei(
+            responses, ids, offsets, total_lengths, response_lengths, include_label=False
+        )
+    results = responses.score(
         logits,
         # miles leaves the logits of a greedy rollout unscaled.
         temperature=args.rollout_temperature if args.rollout_temperature > 0 else 1.0,
         entropy=with_entropy,
         trains_entropy=entropy_requires_grad,
+        support=support,
     )
     if args.allgather_cp:
         processors.allgather_cp_redistribute(results, logits=logits, **layout)
     return results
+
+
+def _ids_and_offsets(mask: Any) -> tuple[Tensor, Tensor]:
+    return mask._as_tensors() if hasattr(mask, "_as_tensors") else (mask.ids, mask.offsets)
 
 
 def _obstacle(args: Namespace) -> str | None:
@@ -68,7 +90,7 @@ def _obstacle(args: Namespace) -> str | None:
 
 
 _SWITCH = Switch(
-    Framework("miles", "0.1.0, at commit 31f1ca961a"),
+    Framework("miles", "0.1.0, at commits 31f1ca961a, 20884edbd and c602bcd8c"),
     scorer_module=_PROCESSORS,
     losses_module="miles.backends.training_utils.loss_hub.losses",
     fused_scorer=_log_probs_and_entropy,

@@ -153,7 +153,7 @@ class Driver:
         from megatron.core.models.gpt import GPTModel
 
         if "mtp_kwargs" not in inspect.signature(GPTModel.forward).parameters:
-            pytest.fail(f"put the patched Megatron-LM of {self.name}'s Dockerfile on PYTHONPATH")
+            pytest.fail(f"this Megatron-LM lacks the patches of {self.name}'s Dockerfile")
         sys.meta_path.insert(0, _Absent())
         # Before the tests' layouts take note of `new_group`, so that their groups are wrapped.
         self.module("utils.reloadable_process_group").monkey_patch_torch_dist()

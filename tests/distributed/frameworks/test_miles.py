@@ -1,6 +1,7 @@
 """miles' own actor, stock against fused."""
 
 import contextlib
+import inspect
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 pytest.register_assert_rewrite("tests.distributed.frameworks.slime_cases")
 
-from tests.distributed.frameworks.slime_actor import LONG, Driver  # noqa: E402
+from tests.distributed.frameworks.slime_actor import LONG, VOCABULARY, Driver  # noqa: E402
 from tests.distributed.frameworks.slime_cases import (  # noqa: E402
     ALL_GATHER,
     BF16,
@@ -22,9 +23,55 @@ from tests.distributed.frameworks.slime_cases import (  # noqa: E402
     assert_fused,
     assert_stock,
     compare,
+    on_policy_kls,
 )
 
 BSHD = "--qkv-format bshd"
+TOP_P = "--rollout-top-p 0.9 --rollout-top-k 1000"
+LAYOUTS = [
+    pytest.param(f"{TP} --sequence-parallel", {}, id="sp"),
+    pytest.param(f"{TP} {BSHD}", {}, id="bshd"),
+    # Stock's masks fail on a rank that holds none of a sample's response.
+    pytest.param(CP, {"lengths": LONG}, id="zigzag"),
+    pytest.param(f"{CP} {BSHD}", {"lengths": LONG}, id="bshd zigzag"),
+    pytest.param(f"{CP} --micro-batch-size 1", ALL_GATHER | {"lengths": LONG}, id="all-gather"),
+]
+
+
+def nuclei(all_tokens, response_lengths):
+    """Each sample's ids and offsets. A set holds its label, and some take the masked product."""
+    for tokens, size in zip(all_tokens, response_lengths, strict=True):
+        ids, offsets = [], [0]
+        for label in tokens[len(tokens) - size :].tolist():
+            others = torch.randperm(VOCABULARY, generator=torch.Generator().manual_seed(label))
+            ids += {label, *others[: [3, 40, 0, 900, 7][label % 5]].tolist()}
+            offsets.append(len(ids))
+        yield torch.tensor(ids, dtype=torch.int32), torch.tensor(offsets)
+
+
+def loss_with_records(args, batch, logits, reduce):
+    """For a version whose log-probs take the records, although its own losses pass none yet."""
+    from miles.backends.training_utils.loss_hub import logit_processors
+
+    names = ("unconcat_tokens", "total_lengths", "response_lengths", "max_seq_lens")
+    sets = nuclei(batch["unconcat_tokens"], batch["response_lengths"])
+    results = logit_processors.get_log_probs_and_entropy(
+        logits,
+        args=args,
+        **{name: batch.get(name) for name in names},
+        rollout_sampling_mask=[logit_processors.RolloutSamplingMask(*own) for own in sets],
+    )
+    loss = reduce(torch.cat(results["log_probs"]).sin()) + 0 * logits.sum()
+    return loss, {"loss": loss.detach()}
+
+
+def parameters(driver):
+    return inspect.signature(driver.scorers.get_log_probs_and_entropy).parameters
+
+
+def needs_parameter(driver, name):
+    if name not in parameters(driver):
+        pytest.skip(f"needs a miles whose log-probs take {name}")
 
 
 class Miles(Driver):
@@ -49,6 +96,10 @@ class Miles(Driver):
             return real(*args, group=getattr(group, "group", group), **kwargs)
 
         def fetch(args, data, *_, **__):
+            if args.rollout_top_p < 1:
+                ids, offsets = zip(*nuclei(data["tokens"], data["response_lengths"]), strict=True)
+                data["rollout_sampling_mask_ids"] = [*ids]
+                data["rollout_sampling_mask_offsets"] = [*offsets]
             return data, contextlib.nullcontext()
 
         yield self.module("backends.training_utils.data"), "process_rollout_data", fetch
@@ -91,6 +142,25 @@ class TestMiles(Cases):
     )
     def test_its_own_options(self, driver, flags):
         assert_fused(*compare(driver, f"{TP} {GRPO} {flags}"))
+
+    @pytest.mark.parametrize(("flags", "options"), LAYOUTS)
+    def test_top_p_is_replayed(self, driver, flags, options):
+        needs_parameter(driver, "rollout_sampling_mask_ids")
+        fused, stock = compare(driver, f"{GRPO} {TOP_P} {flags}", **options)
+        assert_fused(fused, stock)
+        assert on_policy_kls(fused) == [0, 0]
+        assert any(asked["support"] for *_, asked in fused.fused_calls)
+
+    @pytest.mark.parametrize(("flags", "options"), LAYOUTS)
+    def test_top_p_is_replayed_from_records(self, driver, flags, options):
+        needs_parameter(driver, "rollout_sampling_mask")
+        loss = f"--loss-type custom_loss --custom-loss-function-path {__name__}.loss_with_records"
+        assert_fused(*compare(driver, f"{GRPO} {loss} {flags}", **options))
+
+    def test_a_critic_only_warns_even_under_strict(self, driver, monkeypatch):
+        if "rollout_sampling_mask_ids" in parameters(driver):
+            pytest.skip("this miles passes masks to its critic, which takes none")
+        super().test_a_critic_only_warns_even_under_strict(driver, monkeypatch)
 
     def test_true_on_policy_stays_stock(self, driver):
         fused, _ = compare(driver, f"{TP} {GRPO}", true_on_policy_mode=True, lengths=LONG, **BF16)
