@@ -114,7 +114,6 @@ def test_grpo_trains_as_stock_does(folder):
     lora=LORA,
     lora_with_trained_head=f"{LORA} --modules_to_save output_layer",
     tied="--model {0}/tied",
-    mtp="--mtp_num_layers 1",
     sequence_parallel=("", SEQUENCE_PARALLEL),
     pipelined=("--model {0}/tied", PIPELINED),
     context_parallel=("", CONTEXT_PARALLEL),
@@ -122,6 +121,17 @@ def test_grpo_trains_as_stock_does(folder):
 )
 def test_sft(folder, flags, setup):
     check_parity(folder, f"{SFT} {flags}", setup)
+
+
+@slow
+def test_mtp(folder):
+    from mcore_bridge import ModelConfig
+
+    flags = "--mtp_num_layers 1"
+    if hasattr(ModelConfig, "mtp_allow_random_init"):  # from 1.8 on
+        flags += ' --megatron_extra_kwargs {{"mtp_allow_random_init":true}}'
+    metrics = check_parity(folder, f"{SFT} {flags}").metrics[0]
+    assert metrics["mtp_1_loss"] > 0
 
 
 @slow
