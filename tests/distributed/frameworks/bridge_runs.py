@@ -59,7 +59,8 @@ def provider(kind=GPTModelProvider, *, tp=RANKS, pp=1, sp=False, dtype=torch.flo
         **dict.fromkeys(("masked_softmax_fusion", "gradient_accumulation_fusion"), False),
         **dict.fromkeys(("persist_layer_norm", "apply_rope_fusion"), False),
     }
-    return kind(**{**fields, **changes})
+    known = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: it for name, it in fields.items() if name in known} | changes)
 
 
 def distilling(student=None, teacher=None, **settings):

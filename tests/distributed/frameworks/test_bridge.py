@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import random
+import shutil
 from unittest import mock
 
 import pytest
@@ -32,6 +33,7 @@ from tests.support.megatron_training import assert_stock_because
 # isort: split
 from megatron.bridge.data.builders.gpt_sft import GPTSFTDatasetConfig
 from megatron.bridge.models.gemma.gemma4_provider import Gemma4DenseProvider
+from megatron.bridge.models.hybrid.hybrid_provider import HybridModelProvider
 from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training import callbacks, gpt_step
 from megatron.bridge.training import config as configs
@@ -40,6 +42,11 @@ from megatron.bridge.training.finetune import finetune
 from megatron.bridge.training.model_load_save import load_model_config
 from megatron.bridge.training.post_training.distillation import loss_func_kd
 from megatron.bridge.training.utils.train_utils import create_value_head_hook
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from modelopt.torch import quantization
 from modelopt.torch.distill.plugins.megatron import LogitsKLLoss
 
@@ -107,6 +114,18 @@ def gemma2():
     return provider(Gemma2ModelProvider, kv_channels=8, final_logit_softcapping=3.0, **plain)
 
 
+def hybrid(**changes):
+    """Attention layers only: Mamba's mixer needs mamba-ssm, and never meets the head."""
+    attention = get_gpt_layer_local_spec()
+    attention.submodules.pre_mlp_layernorm = attention.submodules.mlp = IdentityOp
+    attention.submodules.mlp_bda = IdentityFuncOp
+    layers = HybridStackSubmodules(attention_layer=attention)
+    spec = ModuleSpec(HybridStack, params={"post_layer_norm": False}, submodules=layers)
+    small = {"init_method_std": 0.2, "hybrid_layer_pattern": "*"}  # it has no final norm
+    changes["attention_backend"] = AttnBackend.auto  # all models in a process must have the same
+    return provider(HybridModelProvider, hybrid_stack_spec=spec, **small, **changes)
+
+
 MODELS = {
     "tied-sp": lambda: provider(sp=True, share_embeddings_and_output_weights=True),
     "bf16": lambda: provider(dtype=BF16),
@@ -114,6 +133,7 @@ MODELS = {
     "interleaved": lambda: provider(
         tp=RANKS // 2, pp=2, num_layers=4, virtual_pipeline_model_parallel_size=2
     ),
+    "hybrid": hybrid,
     "gemma4": gemma4,
     "gemma2": pytest.param(gemma2, marks=needs(IS_OLD, "a Bridge that has Gemma 2")),
 }
@@ -272,6 +292,7 @@ DISTILLATIONS = {
     "bf16": lambda: distilling(provider(dtype=BF16), **MIXED),
     "pipeline": lambda: distilling(provider(tp=RANKS // 2, pp=2), **MIXED),
     "gemma4": lambda: distilling(gemma4(), gemma4(hidden_size=48), **MIXED),
+    "hybrid": lambda: distilling(hybrid(), hybrid(hidden_size=48), **MIXED),
     "mtp": lambda: distilling(provider(mtp_num_layers=1)),
     "mtp-skipped": lambda: distilling(
         provider(mtp_num_layers=1), freeze_mtp=True, skip_frozen_mtp=True, **MIXED
@@ -418,6 +439,10 @@ def test_a_checkpoint_knows_nothing_of_the_plugin(shared_path, model):
         return (folder / "iter_0000002" / "run_config.yaml").read_text()
 
     stocks = saved_configuration()
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder)
+    dist.barrier()
     assert saved_configuration(FusedLMHead(strict=True)) == stocks
     files = [path for path in folder.rglob("*") if path.is_file()]
     assert len(files) > 3 and not any(b"megatron_xent" in path.read_bytes() for path in files)
