@@ -1,10 +1,13 @@
 #!/usr/bin/env bash
 # All that CI has no time for. Takes hours on two cores, and needs no GPU.
 #   scripts/test_before_release.sh [path ...]    with Megatron-LM checkouts to test too
+# slime and miles are tested if their checkouts are named: see test_framework.sh.
 set -euo pipefail
 
 scripts=$(dirname "${BASH_SOURCE[0]}")
 unset PYTHONDONTWRITEBYTECODE # as in .ci/run
+skipped=
+two_parallelisms="context or pipeline"
 
 stage() {
   printf '\n=== %d:%02d  %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$1"
@@ -26,6 +29,17 @@ fi
 stage "The Hugging Face recipe, on real models"
 "$scripts/test_transformers.sh"
 
+for environment in $(basename -s .txt "$scripts"/requirements/*.txt); do
+  stage "The switch, in $environment"
+  checkout=MEGATRON_XENT_${environment^^}
+  if [[ $environment =~ ^(slime|miles)$ && ! ${!checkout:-} ]]; then
+    skipped+=" $environment"
+    continue
+  fi
+  "$scripts/test_framework.sh" "$environment"
+  MEGATRON_XENT_RANKS=4 "$scripts/test_framework.sh" "$environment" -k "$two_parallelisms"
+done
+
 stage "Every variant of the kernels, on each Triton"
 "$scripts/test_tritons.sh"
 
@@ -37,4 +51,4 @@ for torch in oldest newest; do
   "$scripts/test_releases.sh" 0.21.0 # the only one that imports with the newest torch
 done
 
-stage "Passed"
+stage "Passed${skipped:+, but with no checkout of$skipped}"

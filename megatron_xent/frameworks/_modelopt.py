@@ -78,8 +78,6 @@ def fuse_distillation(model: Any, options: dict[str, Any]) -> None:
             setattr(owner, LOSS_METHOD, Vouched(method))
     with model.hide_teacher_model():
         switch_on(student, **options)
-    if (head := head_of(student)) is not None:
-        head.expects_labels = True
     shared = {name: options[name] for name in _TEACHER_OPTIONS if name in options}
     switch_on(teacher, announces=False, **shared)
 

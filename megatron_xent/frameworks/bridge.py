@@ -13,7 +13,7 @@ from megatron_xent.frameworks._hooks import Framework
 from megatron_xent.frameworks._modelopt import distillation_model_in, fuse_distillation
 from megatron_xent.mcore._labels import attach_loss_mask
 from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._patch import head_of, language_models
+from megatron_xent.mcore._patch import language_models
 from megatron_xent.mcore._switch import leave_stock, switch_on
 
 __all__ = ["FusedLMHead"]
@@ -66,10 +66,8 @@ class FusedLMHead(_Callback):
         for model in language_models(chunk):
             if isinstance(layer := getattr(model, "output_layer", None), Linear):
                 leave_stock(model, f"{type(layer).__name__} is a value or classification head")
-                continue
-            switch_on(model, **self._options)
-            if (head := head_of(model)) is not None:
-                head.expects_labels = True  # or a step that takes logits would stay stock unnoticed
+            else:
+                switch_on(model, **self._options)
 
 
 def _step_without_mask() -> Any:

@@ -1,7 +1,6 @@
 """The fused head in miles:
 
---custom-megatron-before-log-prob-hook-path megatron_xent.frameworks.miles.hook
---custom-megatron-before-train-step-hook-path megatron_xent.frameworks.miles.hook
+--custom-megatron-init-path megatron_xent.frameworks.miles.hook
 """
 
 import pkgutil
@@ -26,8 +25,8 @@ _LAYOUT = ("args", "total_lengths", "response_lengths", "max_seq_lens")
 def hook(args: Namespace, *_: object) -> None:
     """Fuse the LM head in the log-prob passes and in the loss, from now on.
 
-    It serves both flags, and `--custom-megatron-init-path`. MEGATRON_XENT_BUDGET_MB sets the memory
-    budget, and MEGATRON_XENT_STRICT=1 makes it an error for the head to stay stock.
+    It also serves as the hook before a log-prob pass or a training step. MEGATRON_XENT_BUDGET_MB
+    sets the memory budget, and MEGATRON_XENT_STRICT=1 makes a stock head an error.
     """
     _SWITCH.turn_on(args)
 

@@ -17,7 +17,8 @@ def switch_on(
 ) -> None:
     """`patch_model`, with the line that says so. It is cheap to repeat, as hooks do at each step.
 
-    With `lazy_logits`, the logits that the model returns are lazy. Losses stay losses.
+    With `lazy_logits`, the logits that the model returns are lazy. Losses stay losses. Without it,
+    training on logits warns, since the head would stay stock unnoticed.
     """
     asked = HeadOptions(**options)
     for chunk in language_models(model):
@@ -27,7 +28,7 @@ def switch_on(
             if head is not None:
                 head.loss.announces = reporter_of(chunk).announces_flush = announces
         if head is not None:
-            head.returns_lazy_logits = lazy_logits
+            head.returns_lazy_logits, head.expects_labels = lazy_logits, not lazy_logits
 
 
 def leave_stock(model: Chunks, cause: str, strict: bool = False) -> None:

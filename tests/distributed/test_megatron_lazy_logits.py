@@ -9,7 +9,6 @@ import torch
 from tests.support.megatron_models import (
     SEQUENCE_PARALLEL,
     SHARDED,
-    VOCABULARY,
     build_model,
     make_batch,
     token_weights,
@@ -159,8 +158,10 @@ def test_losses_stay_losses():
 def test_without_the_option_logits_are_real():
     model = build_model()
     switch_on(model)
-    logits = logits_of(model)
-    assert type(logits) is torch.Tensor and VOCABULARY % logits.shape[-1] == 0
+    with watch(model) as run:
+        logits = logits_of(model)
+    (warning,) = run.warnings
+    assert type(logits) is torch.Tensor and "without `labels`" in warning
 
 
 def test_leaving_a_model_stock_warns_once_or_raises():

@@ -10,6 +10,7 @@ REPOSITORY = Path(__file__).parents[2]
 DOCUMENTS = [REPOSITORY / "README.md", REPOSITORY / "patches" / "README.md"]
 DOCUMENTS += sorted(REPOSITORY.glob("docs/*.md"))
 RECIPES = REPOSITORY / "docs" / "recipes.md"  # functions, which tests/recipes calls
+FRAMEWORKS = REPOSITORY / "docs" / "frameworks.md"  # each needs its framework's environment
 
 
 def fenced_blocks(document):
@@ -21,7 +22,7 @@ def samples(with_megatron):
     return [
         pytest.param(text, id=f"{document.stem}-{index}")
         for document in DOCUMENTS
-        if document != RECIPES
+        if document not in (RECIPES, FRAMEWORKS)
         for index, (language, text) in enumerate(fenced_blocks(document))
         if language == "python" and ("megatron_xent.mcore" in text) == with_megatron
     ]

@@ -27,6 +27,7 @@ from tests.distributed.frameworks.bridge_runs import (
     train,
 )
 from tests.distributed.test_modelopt import modelopt  # noqa: F401
+from tests.support.doc_samples import FRAMEWORKS, fenced_blocks, run_sample
 from tests.support.megatron_models import RANKS, needs
 from tests.support.megatron_training import assert_stock_because
 
@@ -489,3 +490,16 @@ def test_a_modelopt_with_another_loss_is_refused(monkeypatch, change):
     )
     with pytest.raises(RuntimeError, match="version of nvidia-modelopt.*KL divergence.*0.49"):
         train(configure(distilling()), FusedLMHead())
+
+
+@slow
+def test_the_manuals_lines():
+    runs = []
+
+    def entry(*_, callbacks):
+        runs.append(train(configure(provider(), steps=1), *callbacks))
+
+    (text,) = (text for language, text in fenced_blocks(FRAMEWORKS) if language == "python")
+    entries = dict.fromkeys(("pretrain", "finetune", "distill"), entry)
+    run_sample(text, config=None, forward_step=None, **entries)
+    assert [(run.logits_made, len(run.lines)) for run in runs] == [(0, 1)] * 3
