@@ -54,7 +54,7 @@ def build_engine(hidden: int, layers: int, options: dict[str, Any]) -> Any:
             num_hidden_layers=max(layers, 1),
             num_attention_heads=16,
             num_key_value_heads=8,
-            tie_word_embeddings=hidden == 1024,
+            tie_word_embeddings=layers > 0,  # or a token would predict itself
         ).save_pretrained(folder)
         verl_without_te.word_tokenizer(["end"]).save_pretrained(folder)
         model = configs.HFModelConfig(path=folder, **options)

@@ -68,10 +68,10 @@ class Responses:
 
 
 def _sum(logits: weakref.ref, log_probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs:
+    if args or kwargs.keys() - {"dtype"}:
         return torch.sum(logits(), *args, **kwargs)  # type: ignore[arg-type]
     total = log_probs.new_zeros(()).as_subclass(_LazySum)
-    vars(total).update(logits=logits(), log_probs=log_probs)
+    vars(total).update(logits=logits(), log_probs=log_probs, options=kwargs)
     return total
 
 
@@ -81,6 +81,7 @@ class _LazySum(Tensor):
 
     logits: Tensor
     log_probs: Tensor
+    options: dict[str, Any]
 
     @classmethod
     def __torch_function__(
@@ -90,5 +91,6 @@ class _LazySum(Tensor):
             total, factor = args if isinstance(args[0], cls) else reversed(args)
             if isinstance(factor, int | float) and factor == 0:
                 return total.log_probs.flatten()[:0].sum()
-        real = tree_map_only(cls, lambda total: torch.sum(total.logits), (args, kwargs or {}))
+        operands = args, kwargs or {}
+        real = tree_map_only(cls, lambda total: torch.sum(total.logits, **total.options), operands)
         return function(*real[0], **real[1])

@@ -14,6 +14,8 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
@@ -22,6 +24,7 @@ from megatron_xent.frameworks._hooks import Framework
 from megatron_xent.mcore import unpatch_model
 from megatron_xent.mcore._lazy import formed, is_lazy
 from megatron_xent.mcore._override import assigned
+from megatron_xent.mcore._patch import language_models
 from megatron_xent.mcore._switch import leave_stock, switch_on
 
 SCORER, GET_SCHEDULE = "get_log_probs_and_entropy", "get_forward_backward_func"
@@ -118,6 +121,8 @@ class Switch:
 
     def _choose_head(self, model: Sequence[Module], history: _History, is_pass: bool) -> None:
         args = self._args
+        if args.loss_type == "custom_loss":  # which may read the logits on one rank, for a log
+            history.loss_reads_logits = _on_any_tensor_rank(history.loss_reads_logits, model[0])
         if getattr(model[0], "role", None) == "critic":
             leave_stock(model, "a critic has a value head")
         elif cause := self.obstacle(args) or _shared_obstacle(args, model[0].config):
@@ -152,6 +157,13 @@ def _shared_obstacle(args: Namespace, config: Any) -> str | None:
     if args.loss_type == "custom_loss" and args.recompute_loss_function:
         return "a custom loss may read the logits again under --recompute-loss-function"
     return None
+
+
+def _on_any_tensor_rank(holds: bool, chunk: Module) -> bool:
+    votes = torch.tensor(int(holds), device=next(chunk.parameters()).device)
+    for model in language_models(chunk)[:1]:
+        dist.all_reduce(votes, group=model.pg_collection.tp)
+    return bool(votes)
 
 
 def _parameters(function: Callable) -> list[str]:

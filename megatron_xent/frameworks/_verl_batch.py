@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_xent.frameworks._hooks import Framework
-
-VERL = Framework("verl", "0.9.1")
-VERL.require("verl.workers.engine")  # first, since it prepares CPU workers for importing Megatron
+from megatron_xent.frameworks._verl_version import VERL
 
 _DISTILLATION = "verl.trainer.distillation"
 _slice_responses = VERL.require("verl.workers.utils.padding:no_padding_2_padding")
@@ -47,10 +44,6 @@ def is_verls_distillation(loss: Any) -> bool:
         and "distillation_config" in getattr(loss, "keywords", ())
         and _top_k_losses.compute_forward_kl_topk.__globals__ is vars(_top_k_losses)
     )
-
-
-def teacher_top_k(batch: Any) -> tuple[Tensor, Tensor]:
-    return batch["teacher_ids"], batch["teacher_logprobs"]
 
 
 def _function_of(loss: Any) -> Any:

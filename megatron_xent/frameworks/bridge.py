@@ -21,6 +21,8 @@ __all__ = ["FusedLMHead"]
 _BRIDGE = Framework("Megatron-Bridge", "0.6.2 and 0.8.0")
 _TRAINING = "megatron.bridge.training"
 _Callback: Any = _BRIDGE.require(f"{_TRAINING}.callbacks:Callback")
+# Not in the callback, which a launcher may pickle.
+_fused_with: weakref.WeakKeyDictionary[Module, object] = weakref.WeakKeyDictionary()
 
 
 class FusedLMHead(_Callback):
@@ -33,16 +35,15 @@ class FusedLMHead(_Callback):
     def __init__(self, **options: Any) -> None:
         self._options = {**head_options(), **options}
         self._asked = HeadOptions(**self._options)
-        self._seen: weakref.WeakSet[Module] = weakref.WeakSet()
         for event in ("on_train_start", "on_eval_start", "on_test_start"):
             _BRIDGE.require(f"{_TRAINING}.callbacks:Callback.{event}", takes=["context"])
         for loop in ("train:train", "eval:evaluate"):
             _BRIDGE.require(f"{_TRAINING}.{loop}", takes=["callback_manager"], uses=["fire"])
-        self._step_without_mask = _step_without_mask()
+        _step_without_mask()  # for its checks
 
     def on_train_start(self, context: Any) -> None:
         """By now PEFT and ModelOpt have made their changes to the model."""
-        if context.model[0] in self._seen:
+        if _fused_with.get(context.model[0]) is self:
             return
         terms = self._asked.loss_terms(training=True)
         if terms and getattr(context.state.cfg, "dpo", None) is not None:
@@ -52,10 +53,10 @@ class FusedLMHead(_Callback):
             )
         for chunk in context.model:
             self._fuse(chunk)
-        step = self._step_without_mask
+        step = _step_without_mask()
         if step is not None and not isinstance(step.get_batch, _AttachingLossMask):
             step.get_batch = _AttachingLossMask(step.get_batch)
-        self._seen.add(context.model[0])
+        _fused_with[context.model[0]] = self
 
     # With `validation.skip_train`, these are the first events.
     on_eval_start = on_test_start = on_train_start

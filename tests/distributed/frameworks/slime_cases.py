@@ -37,7 +37,7 @@ policy_loss = None  # the framework's, during a test
 
 def loss_of_log_probs(args, batch, logits, reduce):
     loss, metrics = policy_loss(args, batch, logits, reduce)
-    return loss + logits.sum() * 0.0, metrics
+    return loss + logits.sum() * 0.0 + 0 * logits.sum(dtype=torch.float32), metrics
 
 
 def loss_that_reads_first(args, batch, logits, reduce):
@@ -50,6 +50,13 @@ def loss_that_sums_last(args, batch, logits, reduce):
     loss, metrics = policy_loss(args, batch, logits, reduce)
     penalty = 1e-3 * logits.sum() + 1e-3 * logits.sum(-1).square().mean()
     return loss + penalty, {**metrics, "penalty": penalty.detach()}
+
+
+def loss_that_logs_on_one_rank(args, batch, logits, reduce):
+    result = policy_loss(args, batch, logits, reduce)
+    if dist.get_rank() == 0:
+        print(logits.detach().abs().max())
+    return result
 
 
 def assert_same(actual, expected):
@@ -195,6 +202,10 @@ class Cases:
         fused, _ = compare(driver, f"{TP} {custom_loss(loss)}")
         (warning,) = fused.warnings
         assert "needs the logits" in warning
+
+    def test_all_ranks_follow_one_that_reads_the_logits(self, driver):
+        fused, _ = compare(driver, f"{TP} {custom_loss('loss_that_logs_on_one_rank')}")
+        assert len(fused.warnings) == (dist.get_rank() == 0)
 
     def test_passes_follow_a_custom_loss_to_the_stock_head(self, driver):
         run = driver.run(f"{TP} {custom_loss('loss_that_reads_first')} {driver.both_flags}", **BF16)

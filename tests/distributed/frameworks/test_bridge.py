@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import pickle
 import random
 import shutil
 from unittest import mock
@@ -503,3 +504,10 @@ def test_the_manuals_lines():
     entries = dict.fromkeys(("pretrain", "finetune", "distill"), entry)
     run_sample(text, config=None, forward_step=None, **entries)
     assert [(run.logits_made, len(run.lines)) for run in runs] == [(0, 1)] * 3
+
+
+@slow
+def test_a_launcher_can_pickle_the_callback():
+    callback = pickle.loads(pickle.dumps(FusedLMHead(memory_budget=3 << 20)))
+    (line,) = train(configure(provider(), steps=1), callback).lines
+    assert "3 MiB budget" in line

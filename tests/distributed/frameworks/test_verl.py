@@ -36,6 +36,7 @@ from tests.support.megatron_training import TOLERANCES, Run, assert_close_in_nor
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import reduce_metrics
 from verl.workers.config import CriticConfig
+from verl.workers.engine import EngineRegistry
 from verl.workers.utils.losses import ppo_loss, value_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
@@ -217,6 +218,15 @@ def test_top_k_distillation(run, job, settings, floor):
 
 
 @slow
+@pytest.mark.parametrize("foreign_id", [-1, VOCABULARY + 5])
+def test_a_teachers_id_that_the_student_lacks_is_left_out(run, foreign_id):
+    work = update(distillation(-6.0), distillation_use_topk=True, foreign_id=foreign_id)
+    stock, ours = (run(Job(), work, fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+
+
+@slow
 def test_distillation_alone_needs_no_log_probs(run):
     loss = distillation(-6.0)
     vars(loss.keywords["distillation_config"].distillation_loss)["use_task_rewards"] = False
@@ -332,12 +342,29 @@ def test_a_moved_hook_is_refused_and_nothing_is_changed():
 
 
 @slow
+def test_another_engine_warns_or_under_strict_fails():
+    with fresh_process(), mock.patch.object(EngineRegistry, "get_engine_cls") as engines:
+        importlib.import_module(SWITCH)
+        with pytest.warns(UserWarning, match="stays stock: verl's engine is fsdp"):
+            assert EngineRegistry.new("language_model", "fsdp") is engines()()
+        os.environ["MEGATRON_XENT_STRICT"] = "1"
+        with pytest.raises(RuntimeError, match="fsdp.*strict"):
+            EngineRegistry.new(model_type="language_model", backend="fsdp")
+
+
+@slow
+def test_a_process_without_megatron_can_import_it():
+    result = jobs.python("-c", f"import sys; sys.modules['megatron'] = None; import {SWITCH}")
+    assert result.code == 0, result.output
+
+
+@slow
 def test_verls_environment_variable_switches_it_on_too():
     show = (
         "import verl.workers.engine as e; print(e.MegatronEngineWithLMHead.initialize.__module__)"
     )
     result = jobs.python("-c", show, VERL_USE_EXTERNAL_MODULES=SWITCH)
-    assert SWITCH in result.output.splitlines(), result.output
+    assert "megatron_xent.frameworks._verl_engine" in result.output.splitlines(), result.output
 
 
 @slow

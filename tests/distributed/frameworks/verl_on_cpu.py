@@ -17,6 +17,7 @@ from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.trainer.config import CheckpointConfig
 from verl.utils import tensordict_utils as tu
 from verl.workers import config as configs
+from verl.workers.engine import EngineRegistry
 from verl.workers.engine.megatron import MegatronEngineWithLMHead as Engine
 from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
 from verl.workers.utils.padding import left_right_2_no_padding
@@ -64,6 +65,7 @@ def fresh_process():
     with (
         mock.patch.object(Engine, "initialize", Engine.initialize),
         mock.patch.object(Engine, "_lm_head_logits_processor", Engine._lm_head_logits_processor),
+        mock.patch.object(EngineRegistry, "new", vars(EngineRegistry)["new"]),
         mock.patch.dict(vars(registry)),
         mock.patch.dict({} if WITH_BRIDGE else _MBRIDGES_NAMES),
         mock.patch.dict("os.environ", VERL_ENGINE_DEVICE="cuda", WORLD_SIZE=str(RANKS)),
@@ -71,8 +73,8 @@ def fresh_process():
         try:
             yield
         finally:
-            for name in (SWITCH, "megatron_xent.frameworks._verl_batch"):
-                sys.modules.pop(name, None)
+            for name in ("verl", "_verl_batch", "_verl_engine"):
+                sys.modules.pop(f"megatron_xent.frameworks.{name}", None)
 
 
 @dataclasses.dataclass
@@ -137,7 +139,7 @@ def distillation(floor):
     )
 
 
-def rollouts(nested=False, **settings):
+def rollouts(nested=False, foreign_id=None, **settings):
     """Uneven prompts and responses, with a tool's tokens masked inside a response."""
     generator = torch.Generator().manual_seed(1)
     count, left, right = len(PROMPTS), max(PROMPTS), max(RESPONSES)
@@ -151,6 +153,8 @@ def rollouts(nested=False, **settings):
     noise = torch.randn(3, count, right, generator=generator)
     teacher = (3 * torch.randn(*ids.shape, VOCABULARY, generator=generator)).log_softmax(-1)
     teacher = teacher.topk(TOP_K)
+    if foreign_id is not None:
+        teacher.indices[:, ::2, 1] = foreign_id
     tensors = {
         **{"input_ids": ids, "prompts": ids[:, :left], "responses": ids[:, left:]},
         **{"attention_mask": attention.long(), "response_mask": response_mask},

@@ -1,0 +1,112 @@
+"""Takes the place of the logits processor in verl's Megatron engine."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_xent.frameworks._environment import head_options
+from megatron_xent.frameworks._verl_batch import is_verls_distillation, tokens_read_by
+from megatron_xent.frameworks._verl_distillation import top_k_outputs
+from megatron_xent.frameworks._verl_version import VERL
+from megatron_xent.mcore._lazy import formed, is_lazy, lazy_stats
+from megatron_xent.mcore._switch import leave_stock, switch_on
+
+_ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngineWithLMHead"
+_REGISTRY = "verl.models.mcore.registry"
+_GREEDY = 1e-8  # what verl takes for a temperature of 0
+
+_engine = VERL.require(_ENGINE)
+_stock_initialize = VERL.require(f"{_ENGINE}.initialize", uses=["module", "forward_only"])
+_stock_processor = VERL.require(
+    f"{_ENGINE}._lm_head_logits_processor",
+    takes=[
+        *("logits", "label", "temperature", "calculate_sum_pi_squared", "calculate_entropy"),
+        *("distillation_use_topk", "distillation_only", "logits_processor_func", "batch"),
+    ],
+)
+_stock_forward = VERL.require(
+    f"{_REGISTRY}:gptmodel_forward_model_engine",
+    takes=["logits_processor", "logits_processor_args"],
+)
+VERL.require(f"{_REGISTRY}:get_mcore_engine_forward_fn", uses=["gptmodel_forward_model_engine"])
+VERL.require(
+    f"{_ENGINE}.forward_step", uses=["_lm_head_logits_processor", "get_mcore_engine_forward_fn"]
+)
+
+
+def install() -> None:
+    _engine.initialize = _initialize
+    _engine._lm_head_logits_processor = _process_logits
+    VERL.require(_REGISTRY).gptmodel_forward_model_engine = _forward
+
+
+def _initialize(engine: Any) -> None:
+    options = head_options()
+    # verl's own fused kernels would replace the model's forward, and pass the head by.
+    engine.engine_config.use_fused_kernels = False
+    _stock_initialize(engine)
+    if engine.model_config.model_type == "value_model":
+        leave_stock(engine.module, "the critic has a value head")
+    else:
+        is_actor = not engine.engine_config.forward_only
+        switch_on(engine.module, lazy_logits=True, announces=is_actor, **options)
+
+
+def _forward(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Adds per-token inputs, which verl then packs, pads and splits as it does the labels."""
+    processor = kwargs.get("logits_processor")
+    if isinstance(processor, functools.partial) and _is_ours(processor.func):
+        batch, loss = processor.keywords["batch"], processor.keywords["logits_processor_func"]
+        inputs = kwargs["logits_processor_args"]
+        inputs["is_read"] = tokens_read_by(loss, batch)
+        if processor.keywords["distillation_use_topk"] and is_verls_distillation(loss):
+            inputs["teacher_ids"] = batch["teacher_ids"]
+            inputs["teacher_log_probs"] = batch["teacher_logprobs"]
+    return _stock_forward(model, input_ids, *args, **kwargs)
+
+
+def _is_ours(method: Any) -> bool:
+    return getattr(method, "__func__", None) is _process_logits
+
+
+def _process_logits(
+    engine: Any,
+    logits: Tensor,
+    label: Tensor,
+    temperature: Tensor,
+    *,
+    is_read: Tensor | None = None,
+    teacher_ids: Tensor | None = None,
+    teacher_log_probs: Tensor | None = None,
+    **asked: Any,
+) -> dict[str, Tensor | None]:
+    loss = asked["logits_processor_func"]
+    if asked["distillation_use_topk"] and teacher_ids is None:
+        logits = formed(logits, "the top-k distillation loss is not verl's own")
+    if not is_lazy(logits):
+        return _stock_processor(engine, logits, label, temperature, **asked)
+
+    temperature = temperature.where(temperature > 0, _GREEDY)
+    if teacher_ids is not None:  # verl leaves out the ids that the student lacks
+        vocabulary = logits.shape[-1] * engine.engine_config.tensor_model_parallel_size
+        teacher_ids = teacher_ids.where((teacher_ids >= 0) & (teacher_ids < vocabulary), -1)
+    stats = lazy_stats(
+        logits,
+        None if asked["distillation_only"] else label,
+        temperature=temperature,
+        loss_mask=is_read,
+        entropy=asked["calculate_entropy"],
+        log_probs_at=teacher_ids,
+        top_k=None if teacher_ids is None else teacher_ids.shape[-1],
+    )
+    outputs = {"log_probs": stats.log_prob, "entropy": stats.entropy}
+    if asked["calculate_sum_pi_squared"]:
+        squared = lazy_stats(logits, None, temperature=temperature / 2, loss_mask=is_read)
+        assert squared.logsumexp is not None and stats.logsumexp is not None
+        outputs["sum_pi_squared"] = torch.exp(squared.logsumexp - 2 * stats.logsumexp)
+    if teacher_ids is not None and teacher_log_probs is not None:
+        floor = loss.keywords["distillation_config"].distillation_loss.log_prob_min_clamp
+        outputs |= top_k_outputs(stats, teacher_ids, teacher_log_probs, floor)
+    return {name: value for name, value in outputs.items() if value is not None}
