@@ -143,7 +143,7 @@ class Cases:
         fused, stock = compare(driver, flags, **options)
         assert_fused(fused, stock)
         if "lengths" in options:
-            is_empty = torch.tensor(any((labels < 0).all() for _, labels, _ in fused.fused_calls))
+            is_empty = torch.stack([(labels < 0).all() for _, labels, _ in fused.fused_calls]).any()
             dist.all_reduce(is_empty, dist.ReduceOp.MAX)
             assert is_empty, "every rank held a response token"
 

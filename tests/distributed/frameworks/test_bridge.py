@@ -398,7 +398,7 @@ def test_z_loss_goes_with_the_label_loss_of_a_distillation():
 def test_a_gradient_for_a_skipped_token_is_refused():
     def step(state, batches, model):
         output, loss = gpt_step.forward_step_modelopt(state, batches, model)
-        everywhere = {**loss.keywords, "loss_mask": torch.ones(2, LENGTH)}
+        everywhere = {**loss.keywords, "loss_mask": torch.ones(2, LENGTH).cuda()}
         return output, functools.partial(loss_func_kd, **everywhere)
 
     with pytest.raises(ValueError, match="masked token's gradient must be 0"):

@@ -124,7 +124,7 @@ def assert_same_update(ours, stock):
 
 def assert_fused(ours, stock, lines=1):
     assert (ours.logits_made, ours.warnings, len(ours.lines)) == (0, [], lines)
-    made = torch.tensor(stock.logits_made)
+    made = torch.tensor(stock.logits_made).cuda()
     dist.all_reduce(made)
     assert made > 0 and not stock.lines
 
