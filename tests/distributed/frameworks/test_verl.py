@@ -35,7 +35,7 @@ from tests.support.megatron_training import TOLERANCES, Run, assert_close_in_nor
 # isort: split
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import reduce_metrics
-from verl.workers.config import CriticConfig
+from verl.workers.config import CriticConfig, McoreEngineConfig
 from verl.workers.engine import EngineRegistry
 from verl.workers.utils.losses import ppo_loss, value_loss
 from verl.workers.utils.padding import no_padding_2_padding
@@ -369,7 +369,8 @@ def test_verls_environment_variable_switches_it_on_too():
 
 @slow
 @needs(RANKS == 2, "two ranks")
-def test_the_whole_sft_trainer(paths, shared_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_whole_sft_trainer(paths, shared_path, dtype):
     import hydra
     import pandas
     import verl.trainer
@@ -392,6 +393,10 @@ def test_the_whole_sft_trainer(paths, shared_path):
         *("trainer.device=cpu", "checkpoint.save_contents=[model]"),
     ]
 
+    def with_dtype(config, check=McoreEngineConfig.__post_init__):
+        check(config)  # which allows only 16 bits
+        vars(config)["dtype"] = dtype
+
     def train(name, *switch):
         record, printed = Run(), io.StringIO()
         use_groups(Job())
@@ -402,6 +407,7 @@ def test_the_whole_sft_trainer(paths, shared_path):
             fresh_process(),
             watching(record, VOCABULARY // 2),
             contextlib.redirect_stdout(printed),
+            mock.patch.object(McoreEngineConfig, "__post_init__", with_dtype),
         ):
             SFTTrainer(config).fit()
         record.lines = fused_lines(printed.getvalue())
@@ -412,7 +418,8 @@ def test_the_whole_sft_trainer(paths, shared_path):
     stock, stock_logged, stock_saved = train("stock")
     ours, logged, saved = train("fused", f"model.external_lib={SWITCH}")
     assert_fused(ours, stock)
+    _, tolerance = TOLERANCES[getattr(torch, dtype)]
     assert len(logged) == (13 if dist.get_rank() == 0 else 0)
-    assert logged == pytest.approx(stock_logged, rel=TOLERANCES[torch.bfloat16][1])
+    assert logged == pytest.approx(stock_logged, rel=tolerance)
     assert saved.keys() == stock_saved.keys()
-    assert_close_in_norm(saved["lm_head.weight"], stock_saved["lm_head.weight"], 2e-2)
+    assert_close_in_norm(saved["lm_head.weight"], stock_saved["lm_head.weight"], tolerance)
