@@ -7,7 +7,7 @@ set -euo pipefail
 scripts=$(dirname "${BASH_SOURCE[0]}")
 unset PYTHONDONTWRITEBYTECODE # as in .ci/run
 skipped=
-two_parallelisms="context or pipeline"
+two_parallelisms="context or pipeline and not pipelined"
 
 stage() {
   printf '\n=== %d:%02d  %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$1"
