@@ -18,6 +18,7 @@ _REGISTRY = "verl.models.mcore.registry"
 _GREEDY = 1e-8  # what verl takes for a temperature of 0
 
 _engine = VERL.require(_ENGINE)
+_unwrap = VERL.require("verl.utils.megatron_utils:unwrap_model")
 _stock_initialize = VERL.require(f"{_ENGINE}.initialize", uses=["module", "forward_only"])
 _stock_processor = VERL.require(
     f"{_ENGINE}._lm_head_logits_processor",
@@ -57,7 +58,8 @@ def _initialize(engine: Any) -> None:
 def _forward(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Adds per-token inputs, which verl then packs, pads and splits as it does the labels."""
     processor = kwargs.get("logits_processor")
-    if isinstance(processor, functools.partial) and _is_ours(processor.func):
+    holds_head = _unwrap(model).post_process
+    if holds_head and isinstance(processor, functools.partial) and _is_ours(processor.func):
         batch, loss = processor.keywords["batch"], processor.keywords["logits_processor_func"]
         inputs = kwargs["logits_processor_args"]
         inputs["is_read"] = tokens_read_by(loss, batch)
