@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_xent import LinearLogits, TokenStats, TopK, token_stats
 from megatron_xent.mcore._deferred import DeferredLogits
 from megatron_xent.mcore._head_loss import HeadLoss
+from megatron_xent.mcore._obstacles import fsdp_obstacle
 from megatron_xent.mcore._reporter import Reporter
 
 
@@ -23,8 +24,8 @@ def keep_lazy(logits: Tensor, loss: HeadLoss, reporter: Reporter) -> None:
         return
     projection, options = logits.shared.projection, loss.options
     product, report = projection.product, projection.on_read
-    if hasattr(product.weight, "__fsdp_param__"):
-        return report("Megatron-FSDP holds the head's weight only while the model runs")
+    if obstacle := fsdp_obstacle(loss.model, product.weight):
+        return report(obstacle)
 
     def require_same_operands() -> None:
         if product.operands_have_changed():

@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from megatron_xent import DenseLogits, LinearLogits
 from megatron_xent.mcore._capture import Capture
+from megatron_xent.mcore._obstacles import fsdp_obstacle
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._patch import (
@@ -49,7 +50,7 @@ def model_logits(
     if getattr(chunks[0], "output_layer", None) is None:
         raise TypeError(f"{type(chunks[0]).__name__} has no output_layer, and so no logits")
 
-    capture = Capture(temperature, _fsdp_obstacle(model))
+    capture = Capture(temperature, fsdp_obstacle(model))
     with _capturing(chunks[0], capture) as head:
         output = model(*args, **kwargs)
     # Multimodal models return (output, loss mask).
@@ -62,13 +63,6 @@ def model_logits(
     if output is not capture.output:
         raise RuntimeError("a wrapper changes the logits after the language model's forward")
     return capture.logits
-
-
-def _fsdp_obstacle(model: Module) -> str | None:
-    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-    if kinds & {"MegatronFSDP", "FsdpModule"}:
-        return "Megatron-FSDP holds the head's weight only while the model runs"
-    return None
 
 
 @contextlib.contextmanager

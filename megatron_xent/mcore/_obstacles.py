@@ -81,6 +81,14 @@ def layer_obstacle(model: Any) -> str | None:
     return next(filter(None, found), None) or _observer_obstacle()
 
 
+def fsdp_obstacle(model: Module, weight: Tensor | None = None) -> str | None:
+    """For a loss after the model's call. The weight tells of a wrapper around `model`."""
+    kinds = {base.__name__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    if kinds & {"MegatronFSDP", "FsdpModule"} or hasattr(weight, "__fsdp_param__"):
+        return "Megatron-FSDP holds the head's weight only while the model runs"
+    return None
+
+
 def _interception_obstacle(layer: Module) -> str | None:
     """Who was put on this very layer, most likely to see the logits' values."""
     if "forward" in vars(layer):

@@ -141,6 +141,21 @@ def test_a_head_that_cannot_be_fused_returns_real_logits():
     assert type(logits) is torch.Tensor and len(run.warnings) == 1
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_megatron_fsdp_gets_real_logits(version):
+    """FSDP needs a GPU, so the model only bears its marks."""
+    model = lazy_model()
+    if version == 1:
+        for parameter in model.parameters():
+            parameter.__fsdp_param__ = True
+    else:
+        model.decoder.__class__ = type("FsdpModule", (type(model.decoder),), {})
+    with watch(model) as run:
+        logits = logits_of(model)
+    (warning,) = run.warnings
+    assert type(logits) is torch.Tensor and "Megatron-FSDP" in warning
+
+
 def test_they_pass_through_megatrons_cast_to_fp32():
     model = lazy_model(dataclasses.replace(SHARDED, dtype=torch.bfloat16), strict=True)
     logits = logits_of(Float16Module(model.config, model))
