@@ -55,6 +55,17 @@ def is_interpreted(device, request):
 
 
 @pytest.fixture
+def fp8_kernels():
+    """Without a GPU, plain torch and the interpreter both run the FP8 backward."""
+    from megatron_xent._self_check.cases import why_not_fp8
+
+    if torch.cuda.is_available() and (
+        cause := why_not_fp8(torch.device("cuda", torch.cuda.current_device()))
+    ):
+        pytest.skip(cause)
+
+
+@pytest.fixture
 def cheap_streaming(monkeypatch):
     """Makes streaming the choice even for chunks as short as a test's."""
     monkeypatch.setattr("megatron_xent._call.plan._SUMMING_COST", 0)

@@ -66,6 +66,16 @@ def test_nan_is_a_mismatch(monkeypatch):
     assert run_check() == 1
 
 
+@pytest.mark.usefixtures("fp8_kernels")
+def test_a_fault_in_the_fp8_backward_is_a_mismatch(monkeypatch, capsys):
+    monkeypatch.setattr(
+        "megatron_xent._backward.fp8.Fp8Slab.add_weight_product", lambda _, out, *__: out.zero_()
+    )
+    assert run_check() == 1
+    found = verdicts(capsys.readouterr().out)
+    assert found.pop("cross-entropy, FP8 backward") == "MISMATCH" and set(found.values()) == {"ok"}
+
+
 @pytest.mark.parametrize("schedule", ["keep", "recompute", "stream"])
 def test_each_schedule_is_the_one_it_names(schedule):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -6,23 +6,23 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Plan, slab_stride
+from megatron_xent._call.plan import Plan, slab_shape
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.sizes import round_up
 
 InputGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-def new_slab(head: Head, rows: int, columns: int) -> Tensor:
-    """With padding after `columns`, which `first_columns` takes off."""
-    slab = head.source.new_empty(rows, slab_stride(columns), dtype=head.precision.slab)
+def new_slab(head: Head, rows: int, columns: int, is_fp8: bool = False) -> Tensor:
+    """With padding, which `unpadded` takes off."""
+    slab = head.source.new_empty(slab_shape(rows, columns, is_fp8), dtype=head.precision.slab)
     if columns % 8:  # rescaling a row reads it in whole pieces of 8
         slab[:, columns : round_up(columns, 8)] = 0
     return slab
 
 
-def first_columns(slab: Tensor | None, columns: int) -> Tensor | None:
-    return slab if slab is None or slab.shape[1] == columns else slab[:, :columns]
+def unpadded(slab: Tensor | None, rows: int, columns: int) -> Tensor | None:
+    return slab if slab is None or slab.shape == (rows, columns) else slab[:rows, :columns]
 
 
 class LogitGradient(NamedTuple):
@@ -36,6 +36,7 @@ class LogitGradient(NamedTuple):
     memory: Tensor | None = None  # the slab that forward kept
     kept_residual: Tensor | None = None  # given if `memory` already holds the first slab of G
     rows: Tensor | None = None  # the tokens it covers, if not all
+    mass: Tensor | None = None  # for FP8: at least each row's sum of |G| beside the label
 
 
 class FinishedGradient(NamedTuple):

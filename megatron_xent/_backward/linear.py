@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from megatron_xent._backward.fp8 import Fp8Slab, Fp8Splitter
 from megatron_xent._backward.gradient import (
     FinishedGradient,
     InputGradients,
     LogitGradient,
-    first_columns,
     new_slab,
+    unpadded,
 )
 from megatron_xent._backward.products import WeightProduct, add_hidden_product, bias_product
 from megatron_xent._backward.queue import queued_product
@@ -66,32 +67,35 @@ class LinearGradients:
         if not (width and scale.shape[0]):
             return
         product = scale.new_empty(scale.shape[0], depth) if self._needs_source else None
-        scaled_hidden = None
+        hidden = None  # as `WeightProduct` takes it
         queue = None if self._queue is None else self._queue_or_gather(gradient.plan)
-        for columns, slab, residual in self._slabs(gradient):
+        to_fp8 = Fp8Splitter(head, gradient, self._weight) if gradient.plan.is_fp8 else None
+        for columns, whole, residual in self._slabs(gradient):
+            if self._bias_grad is not None:
+                self._bias_grad[columns] += bias_product(whole, scale)
+            slab = whole if to_fp8 is None else to_fp8(whole)
+
             if product is not None:
-                weight, short = _rows(self._weight, columns), head.has_large_offset()
-                add_hidden_product(product, slab, weight, columns.start > 0, short)
+                self._add_hidden_product(product, slab, columns)
             unscaled = None
-            if self._needs_weight and scaled_hidden is None and queue is None:
+            if self._needs_weight and hidden is None and queue is None:
                 hidden = self._hidden(gradient.rows)
-                scaled_hidden = slab.new_empty(hidden.shape)
-                unscaled = hidden, scaled_hidden
+                if to_fp8 is None:
+                    unscaled = hidden, whole.new_empty(hidden.shape)
+                    hidden = unscaled[1]
             if product is not None and columns.stop == width:
                 self._finish_product(product, residual, gradient, unscaled, last)
                 product = None
             elif unscaled is not None:
                 head.kernels.scale_rows(unscaled[0], scale, unscaled[1])
-            hidden = unscaled = None  # type: ignore[assignment]
+            unscaled = None
 
             if queue is not None:
                 target = _rows(self._weight_target(), columns)
                 queue.append(queued_product(head, target, slab, scale, gradient.rows))
-            elif scaled_hidden is not None:
+            elif hidden is not None:
                 target = _rows(self._weight_target(), columns)
-                WeightProduct(target, slab, scaled_hidden, self._adds).run()
-            if self._bias_grad is not None:
-                self._bias_grad[columns] += bias_product(slab, scale)
+                WeightProduct(target, slab, hidden, self._adds).run()
         self._adds = True
 
     def add_listed(self, ids: Tensor, values: Tensor, last: bool) -> None:
@@ -154,15 +158,22 @@ class LinearGradients:
     def _slabs(self, gradient: LogitGradient) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
         """Each slab of G in turn, in the same memory, with the summed residual so far."""
         step, memory, residual = gradient.plan.slab_columns, gradient.memory, gradient.kept_residual
+        rows = gradient.scale.shape[0]
         if memory is None:
-            memory = new_slab(self.head, gradient.scale.shape[0], step)
+            memory = new_slab(self.head, rows, step, gradient.plan.is_fp8)
         for columns in spans(self._weight.shape[0], step):
-            slab = first_columns(memory, columns.stop - columns.start)
+            slab = unpadded(memory, rows, columns.stop - columns.start)
             assert slab is not None
             if columns.start or residual is None:
                 own = gradient.compute(columns, slab, False)
                 residual = own if residual is None or own is None else residual + own
             yield columns, slab, residual
+
+    def _add_hidden_product(self, product: Tensor, slab: Tensor | Fp8Slab, columns: slice) -> None:
+        weight, add = _rows(self._weight, columns), columns.start > 0
+        if isinstance(slab, Fp8Slab):
+            return slab.add_hidden_product(product, weight, add)
+        add_hidden_product(product, slab, weight, add, self.head.has_large_offset())
 
     def _finish_product(
         self, product: Tensor, residual: Tensor | None, gradient: LogitGradient,

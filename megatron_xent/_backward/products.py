@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_xent._backward.fp8 import Fp8Slab
 from megatron_xent._call.precision import SHORT_SUM
 from megatron_xent.kernels.matmul import matmul_into
 from megatron_xent.kernels.sizes import spans
@@ -24,17 +25,19 @@ class WeightProduct(NamedTuple):
     before its slab is overwritten."""
 
     out: Tensor
-    slab: Tensor
-    scaled_hidden: Tensor
+    slab: Tensor | Fp8Slab
+    hidden: Tensor  # diag(scale) X; or X for an FP8 slab, which scales it as it rounds it
     add: bool
 
     def run(self) -> None:
-        out, slab, scaled_hidden, add = self
+        out, slab, hidden, add = self
+        if isinstance(slab, Fp8Slab):
+            return slab.add_weight_product(out, hidden, add)
         columns = out.shape[0]
         if not columns % 8:
-            return matmul_into(out, slab.t(), scaled_hidden, add=add)
+            return matmul_into(out, slab.t(), hidden, add=add)
         for piece in _aligned_pieces(columns, columns):
-            matmul_into(out[piece], slab[:, piece].t(), scaled_hidden, add=add)
+            matmul_into(out[piece], slab[:, piece].t(), hidden, add=add)
 
 
 def bias_product(slab: Tensor, scale: Tensor) -> Tensor:

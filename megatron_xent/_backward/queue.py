@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from megatron_xent._backward.fp8 import Fp8Slab
 from megatron_xent._backward.products import WeightProduct
 from megatron_xent._call.head import Head
 from megatron_xent._call.shard import Pending, Shard
@@ -15,14 +16,15 @@ class QueuedProduct(NamedTuple):
     """out += G' (diag(scale) X[rows]). It owns all that it reads."""
 
     out: Tensor
-    slab: Tensor
-    hidden: Tensor  # already picked and scaled, unless it is this rank's slice of the sequence
+    slab: Tensor | Fp8Slab
+    hidden: Tensor  # as `WeightProduct` takes it, unless it is this rank's slice of the sequence
     sliced: "_Sliced | None" = None
 
     @property
     def nbytes(self) -> int:
         small = () if self.sliced is None else (self.sliced.scale, self.sliced.rows)
-        held = self.slab, self.hidden, *small
+        slab = self.slab.tensors() if isinstance(self.slab, Fp8Slab) else (self.slab,)
+        held = *slab, self.hidden, *small
         return sum(x.untyped_storage().nbytes() for x in held if x is not None)
 
     def start_gather(self) -> Pending:
@@ -34,7 +36,7 @@ class QueuedProduct(NamedTuple):
         hidden = gather()
         if self.sliced is not None:
             _, kernels, scale, rows = self.sliced
-            hidden = _scaled(kernels, hidden, rows, scale, self.slab)
+            hidden = _prepared(kernels, hidden, rows, scale, self.slab)
         WeightProduct(self.out, self.slab, hidden, add=True).run()
 
 
@@ -48,11 +50,13 @@ class _Sliced(NamedTuple):
 
 
 def queued_product(
-    head: Head, out: Tensor, slab: Tensor, scale: Tensor, rows: Tensor | None
+    head: Head, out: Tensor, slab: Tensor | Fp8Slab, scale: Tensor, rows: Tensor | None
 ) -> QueuedProduct:
-    if not head.sequence_parallel:
-        return QueuedProduct(out, slab, _scaled(head.kernels, head.source, rows, scale, slab))
     # Copies: the scale is a row of a larger table, and X may be a CUDA graph's static buffer.
+    if isinstance(slab, Fp8Slab):
+        slab = slab._replace(scale=scale.clone(), centre=None)
+    if not head.sequence_parallel:
+        return QueuedProduct(out, slab, _prepared(head.kernels, head.source, rows, scale, slab))
     sliced = _Sliced(head.shard, head.kernels, scale.clone(), rows)
     return QueuedProduct(out, slab, head.source.clone(), sliced)
 
@@ -66,9 +70,12 @@ def drain(products: deque[QueuedProduct]) -> None:
         product.run(gather)
 
 
-def _scaled(
-    kernels: Kernels, hidden: Tensor, rows: Tensor | None, scale: Tensor, slab: Tensor
+def _prepared(
+    kernels: Kernels, hidden: Tensor, rows: Tensor | None, scale: Tensor, slab: Tensor | Fp8Slab
 ) -> Tensor:
+    """X as `WeightProduct` takes it, in memory of its own."""
+    if isinstance(slab, Fp8Slab):
+        return hidden.clone() if rows is None else hidden[rows]
     picked = hidden if rows is None else hidden[rows]
     scaled = slab.new_empty(picked.shape)
     kernels.scale_rows(picked, scale, scaled)

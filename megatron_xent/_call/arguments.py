@@ -85,3 +85,8 @@ def check_no_gradient(name: str, value: Tensor) -> None:
     if value.requires_grad:
         check_transforms()  # torch.func.grad may be the cause
         raise ValueError(f"{name} requires grad, but it would get no gradient: detach it")
+
+
+def check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")

@@ -6,7 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.logits import DenseLogits, LinearLogits, Logits, budget_of, shard_of
+from megatron_xent._call.logits import (
+    DenseLogits,
+    LinearLogits,
+    Logits,
+    budget_of,
+    shard_of,
+    token_shape,
+)
 from megatron_xent._call.main_grad import MainGrad
 from megatron_xent._call.precision import Precision, precision_of
 from megatron_xent._call.read_back import ReadBack
@@ -34,6 +41,7 @@ class Head(NamedTuple):
     main_grad: MainGrad | None = None
     census: ReadBack | None = None  # for LARGE_OFFSET
     are_probabilities: bool = False
+    permits_fp8: bool = False
 
     @property
     def tokens(self) -> int:
@@ -89,7 +97,20 @@ def make_head(logits: Logits, tokens: Tokens) -> Head:
         logits.reduce_hidden_grad,
         MainGrad(logits.weight) if logits.accumulate_into_main_grad and needed[1] else None,
         tokens.read_back if tokens.has_sampled_weight else _sample_weight(logits, shard, tokens),
+        permits_fp8=logits.fp8_backward,
     )
+
+
+def head_for_planning(logits: LinearLogits) -> Head:
+    """Has the shapes of a call that is yet to be made, and launches nothing."""
+    source, weight, bias = _inputs(logits)
+    kernels = kernels_for(source)
+    needed = [x is not None and x.requires_grad for x in (source, weight, bias)]
+    return Head(
+        source, weight, bias, torch.empty(math.prod(token_shape(logits)), device="meta"),
+        logits.softcap, shard_of(logits), kernels, precision_of(kernels, source.dtype, True),
+        (needed[0], needed[1], needed[2]), budget_of(logits), permits_fp8=logits.fp8_backward,
+    )  # fmt: skip
 
 
 def _inputs(logits: Logits) -> tuple[Tensor, Tensor | None, Tensor | None]:

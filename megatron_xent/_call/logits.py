@@ -15,6 +15,7 @@ from megatron_xent._call.arguments import (
     check_integer,
     check_no_gradient,
     check_number,
+    check_switch,
     check_tensor,
 )
 from megatron_xent._call.shard import Shard
@@ -55,6 +56,8 @@ class LinearLogits(_LikeATensor):
         reduce_hidden_grad: False leaves the sum of `hidden`'s gradient over ranks to the caller.
         accumulate_into_main_grad: Add the weight's gradient into `weight.main_grad`.
         memory_budget: Bytes that a call may allocate for all that grows with V.
+        fp8_backward: Permit FP8 in the two backward GEMMs, where that is faster. No result of
+            forward changes.
     """
 
     hidden: Tensor
@@ -69,6 +72,7 @@ class LinearLogits(_LikeATensor):
     reduce_hidden_grad: bool = True
     accumulate_into_main_grad: bool = False
     memory_budget: int = DEFAULT_BUDGET
+    fp8_backward: bool = False
     _stamp: Tensor | None = field(default=None, repr=False)  # from model_logits; see stamp.py
 
     def __post_init__(self) -> None:
@@ -97,6 +101,7 @@ class LinearLogits(_LikeATensor):
                 "a slice of the sequence has no room for this rank's part of every token's gradient"
             )
         check_number("memory_budget", self.memory_budget, 0, strict=True)
+        check_switch("fp8_backward", self.fp8_backward)
         _check_shared_options(self)
 
 
@@ -145,6 +150,10 @@ def shard_of(logits: Logits) -> Shard:
 
 def budget_of(logits: object) -> int:
     return int(logits.memory_budget) if isinstance(logits, LinearLogits) else DEFAULT_BUDGET
+
+
+def permits_fp8(logits: Logits) -> bool:
+    return isinstance(logits, LinearLogits) and logits.fp8_backward
 
 
 def token_shape(logits: Logits) -> tuple[int, ...]:

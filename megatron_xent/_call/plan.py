@@ -1,14 +1,17 @@
 """Shape and budget in, schedule out. Pure, so that every rank gets the same answer."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from megatron_xent._call.fp8_cost import Fp8Offer
+from megatron_xent.kernels.fp8 import BLOCK
 from megatron_xent.kernels.sizes import MIB, SLAB_STEP, ceil_div, round_up, spans
 
 ROW_STEP = 128  # the height of a GEMM tile
 ROW_ALIGNMENT = 64  # columns; keeps every row of a slab on a 128-byte boundary
 LARGEST_RECOMPUTED_SLAB = 1024 * MIB  # wider slabs are no faster
+_LARGEST_FP8_OPERAND = 256 * MIB  # likewise
 _USEFUL_ROWS, _USEFUL_COLUMNS = 1024, 8192  # chunks and slabs this large fill the GPU
 
 # What each streamed chunk costs beyond its GEMMs, as so many tokens through one more GEMM.
@@ -42,6 +45,7 @@ class Demand(NamedTuple):
     can_keep: bool
     passes: int = 1  # how many passes over the vocabulary share the budget
     borrowed: int = 0  # bytes of the budget that hold other ranks' parts of a teacher
+    fp8: Fp8Offer | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,23 @@ class Plan:
     slab_bytes: int
     scratch_bytes: int
     is_one_chunk: bool
+    operand_columns: int = 0  # of W that are in FP8 at a time, in place of scratch. 0 for no FP8
+    fp8_gain: float = 0.0  # in GEMMs
+    why_not_fp8: str = "it serves only cross-entropy, and log-probs with entropy"
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.operand_columns > 0
+
+    @property
+    def held_bytes(self) -> int:
+        column_bytes = 0 if self.demand.fp8 is None else self.demand.fp8.column_bytes
+        return self.slab_bytes + max(self.scratch_bytes, self.operand_columns * column_bytes)
+
+    @property
+    def backward(self) -> str:
+        """For people who have permitted FP8."""
+        return "FP8 backward" if self.is_fp8 else f"no FP8 backward, since {self.why_not_fp8}"
 
     @property
     def recomputes(self) -> bool:
@@ -84,27 +105,60 @@ class Plan:
             name = "keep schedule"
         else:
             name = f"recompute schedule ({self.kept_columns / self.demand.columns:.0%} kept)"
-        return f"{name}, {ceil_div(self.slab_bytes + self.scratch_bytes, MIB)} MiB"
+        return f"{name}, {ceil_div(self.held_bytes, MIB)} MiB"
 
 
 def slab_stride(columns: int) -> int:
     return round_up(columns, ROW_ALIGNMENT)
 
 
+def slab_shape(rows: int, columns: int, is_fp8: bool) -> tuple[int, int]:
+    """With its padding."""
+    if is_fp8:
+        return round_up(rows, BLOCK), round_up(columns, BLOCK)
+    return rows, slab_stride(columns)
+
+
 @functools.lru_cache(maxsize=32)  # a few calls' plans; with varying lengths, more would not hit
 def make_plan(demand: Demand) -> Plan:
+    """With FP8 if that is on offer, fits and is faster."""
+    plain, offer = _fit(demand, None), demand.fp8
+    if offer is None:
+        return plain
+    if offer.obstacle or not demand.rows:
+        return replace(plain, why_not_fp8=offer.obstacle or "no token counts")
+    if offer.is_forced:
+        return _fit(demand, offer)
+    try:
+        plan = _fit(demand, offer)
+    except ValueError:
+        return replace(plain, why_not_fp8="the budget is too small for it")
+    gain = offer.gain(demand.rows, demand.columns, plan.slab_columns, plan.operand_columns)
+    if gain <= (plain.kept_columns - plan.kept_columns) / demand.columns:
+        return replace(plain, why_not_fp8="bf16 is faster at this size")
+    return replace(plan, fp8_gain=gain)
+
+
+def _least_scratch(demand: Demand, fp8: Fp8Offer | None) -> int:
+    one_row = demand.scratch.row_bytes(demand.columns)
+    return one_row if fp8 is None else max(one_row, BLOCK * fp8.column_bytes)
+
+
+def _fit(demand: Demand, fp8: Fp8Offer | None) -> Plan:
     """Keep as many columns as fit."""
     rows, columns, scratch = demand.rows, demand.columns, demand.scratch
     budget = (demand.budget - demand.borrowed) // demand.passes
-    column_bytes = rows * demand.slab_itemsize
-    whole = column_bytes * slab_stride(columns)
+    height, width = slab_shape(rows, columns, fp8 is not None)
+    column_bytes = height * demand.slab_itemsize
+    whole = column_bytes * width
     narrowest = min(whole, column_bytes * SLAB_STEP)
-    one_row = scratch.row_bytes(columns)
-    if budget < narrowest + one_row:
+    one_row, least_scratch = scratch.row_bytes(columns), _least_scratch(demand, fp8)
+    if budget < narrowest + least_scratch:
         # The least budget would take one token a launch, so name one that is worth having.
         useful = column_bytes * slab_stride(min(columns, _USEFUL_COLUMNS))
         useful += scratch.share * max(min(rows, _USEFUL_ROWS), 1) * one_row
-        least, useful = (x * demand.passes + demand.borrowed for x in (narrowest + one_row, useful))
+        least = narrowest + least_scratch
+        least, useful = (x * demand.passes + demand.borrowed for x in (least, max(useful, least)))
         raise ValueError(
             f"memory_budget={demand.budget} bytes is too small for one slab "
             f"({least}): for a useful speed, {rows} tokens and "
@@ -112,14 +166,21 @@ def make_plan(demand: Demand) -> Plan:
         )
 
     scratch_bytes = min(rows * one_row, scratch.most, max(budget - whole, budget // scratch.share))
-    scratch_bytes = max(min(scratch_bytes, budget - narrowest), one_row)
+    scratch_bytes = max(min(scratch_bytes, budget - narrowest), least_scratch)
     room = budget - scratch_bytes
     if not demand.can_keep:
         room = min(room, max(LARGEST_RECOMPUTED_SLAB, narrowest))
     slab = columns if whole <= room else room // column_bytes // SLAB_STEP * SLAB_STEP
     kept = slab if demand.can_keep and demand.slab_itemsize else 0
-    slab_bytes = column_bytes * slab_stride(slab)
-    return Plan(demand, kept, slab, slab_bytes, scratch_bytes, scratch_bytes >= rows * one_row)
+    slab_bytes = column_bytes * (width if slab == columns else slab)
+    operand = 0 if fp8 is None else _operand_columns(fp8, slab, budget - slab_bytes)
+    is_one_chunk = scratch_bytes >= rows * one_row
+    return Plan(demand, kept, slab, slab_bytes, scratch_bytes, is_one_chunk, operand)
+
+
+def _operand_columns(fp8: Fp8Offer, slab_columns: int, room: int) -> int:
+    most = min(room, _LARGEST_FP8_OPERAND) // fp8.column_bytes if fp8.column_bytes else slab_columns
+    return _even_chunks(slab_columns, max(most, BLOCK), BLOCK)
 
 
 @dataclass(frozen=True)
@@ -128,8 +189,12 @@ class StreamPlan:
     chunk: Plan
     sum_bytes: int  # for dW
 
+    @property
+    def backward(self) -> str:
+        return self.chunk.backward
+
     def __str__(self) -> str:
-        held = self.sum_bytes + self.chunk.slab_bytes + self.chunk.scratch_bytes
+        held = self.sum_bytes + self.chunk.held_bytes
         return f"stream schedule ({self.chunk_rows} tokens at a time), {ceil_div(held, MIB)} MiB"
 
 
@@ -150,17 +215,21 @@ def faster_stream(
         return None
     budget, scratch = demand.budget - sum_bytes, demand.scratch
     left = budget - demand.borrowed
-    reserved = max(min(scratch.most, left // scratch.share), scratch.row_bytes(demand.columns))
-    most = (left - reserved) // (demand.slab_itemsize * slab_stride(demand.columns))
+    fp8 = None if demand.fp8 is None or demand.fp8.obstacle else demand.fp8
+    reserved = max(min(scratch.most, left // scratch.share), _least_scratch(demand, fp8))
+    _, width = slab_shape(ROW_STEP, demand.columns, fp8 is not None)
+    most = (left - reserved) // (demand.slab_itemsize * width)
     if most < ROW_STEP:
         return None
     rows = _even_chunks(demand.rows, most, _ROUND_CHUNK if most >= 2 * _ROUND_CHUNK else ROW_STEP)
+    chunk = make_plan(demand._replace(rows=rows, budget=budget))
     overhead = (_SUMMING_COST if sum_bytes else _REREADING_COST) / rows
+    overhead += plan.fp8_gain - chunk.fp8_gain
     if traffic is not None:
         overhead += _waiting_cost(plan, traffic, ceil_div(demand.rows, rows), sum_bytes > 0)
     if overhead + is_guess * _GUESSING_COST >= 1 - plan.kept_columns / demand.columns:
         return None
-    return StreamPlan(rows, make_plan(demand._replace(rows=rows, budget=budget)), sum_bytes)
+    return StreamPlan(rows, chunk, sum_bytes)
 
 
 def _waiting_cost(plan: Plan, traffic: Traffic, chunks: int, has_weight_gemm: bool) -> float:

@@ -18,6 +18,7 @@ from megatron_xent._call.logits import (
     Logits,
     budget_of,
     per_token_input,
+    permits_fp8,
     shard_of,
     token_shape,
 )
@@ -96,6 +97,7 @@ def count_tokens(
         check_tensor("loss_mask", loss_mask, MASK_DTYPES, shape=shape, device=source.device)
         check_no_gradient("loss_mask", loss_mask)
     budget = budget_of(logits) if budget is None else budget
+    sizes = {"fp8_backward": permits_fp8(logits), **(sizes or {})}
     weight = weight_to_sample(logits, shard)
     tokens = take_census(source, shard, budget, labels, int(ignore_index), loss_mask, weight, sizes)
     if tokens.weights is None or loss_mask is None or not loss_mask.is_floating_point():

@@ -1,5 +1,7 @@
 """A call from its counted tokens on: pick the rows, schedule each term, and run under autograd."""
 
+import functools
+import logging
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -55,6 +57,7 @@ def _schedule(
     if rows is not None:
         term = term.pick(rows, term.plan.for_rows(len(rows)))
     chosen: Term = term
+    outcome: Plan | StreamPlan = term.plan
     # A softmax gathers its statistics. The others also sum listed logits or a divergence.
     collectives = 1 if type(term) is SoftmaxTerm else 2
     if forecast is not None and (plan := plan_stream(head, term.plan, forecast, collectives)):
@@ -62,7 +65,15 @@ def _schedule(
             forecast = Forecast(forecast.loss_of)  # dX alone needs no weights
         labels = tokens.labels if rows is None else tokens.labels[rows]
         chosen = Stream(term, plan, forecast, labels == IGNORED, rows)
+        outcome = plan
+    if head.permits_fp8 and any(head.needed):
+        _log_once(outcome.backward)
     return chosen if rows is None else Picked(chosen, rows)
+
+
+@functools.cache
+def _log_once(message: str) -> None:
+    logging.getLogger("megatron_xent").info(message)
 
 
 def plan_stream(

@@ -73,7 +73,8 @@ class Stream(NamedTuple):
         chunks = spans(head.tokens, self.plan.chunk_rows)
         pieces = [self._run_chunk(head, block, chunk, None, sums) for chunk in chunks]
         results, expected = map(_joined, zip(*pieces, strict=True))
-        return results, StreamState(sums, expected, assumes)
+        # FP8 takes the offset out of W in any case.
+        return results, StreamState(sums, expected, assumes and not self.plan.chunk.is_fp8)
 
     def backward(
         self, state: StreamState, upstream: Results, into: Collector, fresh: bool, last: bool

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent._call.arguments import check_choice, check_fits_fp32, check_number
+from megatron_xent._call.fp8_offer import fp8_offer
 from megatron_xent._call.head import Head, make_head
 from megatron_xent._call.logits import LinearLogits, Logits, check_logits, per_token_input
 from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
@@ -101,12 +102,14 @@ class CrossEntropy(NamedTuple):
         """The schedule and its memory if no token is skipped, for a log."""
         plan = self._term().plan
         chosen = plan_stream(self.head, plan, self._forecast(reduction, guess)) or plan
-        return f"{chosen} of a {self.head.budget / MIB:g} MiB budget"
+        text = f"{chosen} of a {self.head.budget / MIB:g} MiB budget"
+        return text if plan.demand.fp8 is None else f"{text}; {chosen.backward}"
 
     def _term(self) -> SoftmaxTerm:
         argmax, total = self.argmax or self.shard_max, self.label_smoothing > 0
         wanted = Wanted(False, argmax, total, self.shard_max, loss=True)
-        return SoftmaxTerm(plan_softmax(self.head, wanted), self.tokens.labels, wanted)
+        plan = plan_softmax(self.head, wanted, fp8=fp8_offer(self.head))
+        return SoftmaxTerm(plan, self.tokens.labels, wanted)
 
     def _forecast(self, reduction: str, guess: Guess | None) -> Forecast:
         return Forecast(self._loss_of(), *(guess or (self.tokens.upstream(reduction), None)))

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from megatron_xent._call.arguments import INTEGERS, check_integer, check_number, check_tensor
+from megatron_xent._call.fp8_cost import Fp8Offer
+from megatron_xent._call.fp8_offer import fp8_offer
 from megatron_xent._call.head import Head, make_head
 from megatron_xent._call.logits import Logits, check_logits, token_shape
 from megatron_xent._call.tokens import MASK_DTYPES, Tokens, count_tokens
@@ -107,7 +109,7 @@ def token_stats(
     if support is None:
         can_stream = only_log_prob and labels is not None
         forecast = Forecast(lambda results, rows: results.log_prob) if can_stream else None
-        (whole,) = run(head, tokens, [whole_term(1)], forecast)
+        (whole,) = run(head, tokens, [whole_term(1, fp8_offer(head))], forecast)
         log_prob = None if labels is None else whole.log_prob
     else:
         if isinstance(support, Support):
@@ -149,11 +151,13 @@ def _checked_ids(head: Head, tokens: Tokens, given: Tensor) -> tuple[Tensor, Tok
 
 
 def _whole_term(
-    head: Head, tokens: Tokens, wanted: Wanted, ids: Tensor | None, top_k: int, passes: int
-) -> GemmTerm:
+    head: Head, tokens: Tokens, wanted: Wanted, ids: Tensor | None, top_k: int, passes: int,
+    fp8: Fp8Offer | None = None,
+) -> GemmTerm:  # fmt: skip
     """The pass over the whole vocabulary, as one of so many that share the budget."""
     if ids is None and not top_k:
-        return SoftmaxTerm(plan_softmax(head, wanted, passes=passes), tokens.labels, wanted)
+        plan = plan_softmax(head, wanted, passes=passes, fp8=fp8)
+        return SoftmaxTerm(plan, tokens.labels, wanted)
     return LogProbsTerm.of(head, tokens.labels, wanted, ids, top_k, passes)
 
 

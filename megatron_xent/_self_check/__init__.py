@@ -7,7 +7,7 @@ import platform
 import torch
 import torch.distributed as dist
 
-from megatron_xent._self_check.cases import GRADIENT_LIMIT, VALUE_LIMIT, comparisons
+from megatron_xent._self_check.cases import GRADIENT_LIMIT, VALUE_LIMIT, comparisons, why_not_fp8
 from megatron_xent._self_check.devices import claim_device
 from megatron_xent._self_check.speed import report_speed
 from megatron_xent.kernels import uses_triton
@@ -66,6 +66,7 @@ def _set_up(device: torch.device, group: dist.ProcessGroup | None) -> dict[str, 
         **{name: _version(name) for name in _PACKAGES},
         "GPU": gpu,
         "back end": "Triton" if uses_triton(torch.empty(0, device=device)) else "plain torch",
+        "FP8 backward": f"can't run: {cause}" if (cause := why_not_fp8(device)) else "is checked",
         "ranks": "1" if group is None else f"{group.size()}, over {dist.get_backend(group)}",
     }
 

@@ -14,6 +14,8 @@ from torch.distributed import ProcessGroup
 
 from megatron_xent import LinearLogits, cross_entropy, distillation_loss, token_stats
 from megatron_xent._call import plan
+from megatron_xent._call.fp8_offer import ForcedFp8
+from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.sizes import MIB, round_up
 
 VALUE_LIMIT, GRADIENT_LIMIT = 1e-3, 5e-3
@@ -43,9 +45,23 @@ def comparisons(
         "log-probs and entropy": case(_log_probs_and_entropy),
         "distillation, forward KL": case(_forward_kl),
     }
+    if why_not_fp8(device) is None:
+        found["cross-entropy, FP8 backward"] = partial(_in_fp8, case(_losses, fp8_backward=True))
     if importlib.util.find_spec("megatron") is not None:
         found["Megatron's layer, FusedOutputLayer"] = case(_layer_losses)
     return found
+
+
+def why_not_fp8(device: torch.device) -> str | None:
+    weight = torch.empty(0, dtype=torch.bfloat16, device=device)
+    return kernels_for(weight).why_not_fp8(weight)
+
+
+def _in_fp8(compare: Callable[[], Tensor]) -> Tensor:
+    with ForcedFp8() as forced:  # so small a head would be faster in bf16
+        errors = compare()
+    forced.require_a_run()
+    return errors
 
 
 def _errors(

@@ -11,7 +11,7 @@ from megatron_xent._call.plan import Plan
 from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
-from megatron_xent.kernels.tables import LOG2E, Coefficient, Softmax, Summary, Wanted
+from megatron_xent.kernels.tables import LOG2E, TOP_TOLERANCE, Coefficient, Softmax, Summary, Wanted
 
 
 class Slots(NamedTuple):
@@ -96,6 +96,24 @@ class GradientSlabs(NamedTuple):
             residual -= self._exact_sums()
         self._fill(self.slots, slab, head.shard.first_id, residual)
 
+    def mass(self) -> Tensor:
+        """At least each row's sum of |G| over all of this rank's columns but the label's."""
+        head, own, coefficients = self.into.head, self.state.summary, self.coefficients
+        assert self.slots is None and head.precision.defers_scale
+        mass = (own[Summary.REST] - own[Summary.BASE]).exp()
+        if not self.is_plain:
+            # G was formed from the logarithm of a rounded E.
+            depth = self._mean_depth() + TOP_TOLERANCE[torch.bfloat16]
+            sizes = coefficients.abs()
+            mass = times(mass, sizes[Coefficient.LINEAR] + sizes[Coefficient.LOG] * depth)
+            mass += sizes[Coefficient.CONSTANT] * head.shard.columns
+        return mass.to(coefficients.dtype)
+
+    def _mean_depth(self) -> Tensor:
+        """How far log2(E) is below the row's top, on average under this rank's E."""
+        own = self.state.summary
+        return LOG2E * (own[Summary.GAP] + self.state.softmax[Softmax.TOP] - own[Summary.TOP])
+
     def _fill(
         self, slots: Slots | Replacements | None, slab: Tensor, first_id: int,
         residual: Tensor | None,
@@ -121,9 +139,8 @@ class GradientSlabs(NamedTuple):
         if without_top:
             counted = (own[Summary.BELOW_TOP] - own[Summary.BASE]).exp()
             counted = counted.where(own[Summary.TOP] == top, mass)
-        depth = LOG2E * (own[Summary.GAP] + top - own[Summary.TOP])
         sums = times(counted, coefficients[Coefficient.LINEAR])
-        sums -= times(mass, coefficients[Coefficient.LOG] * depth)
+        sums -= times(mass, coefficients[Coefficient.LOG] * self._mean_depth())
         if self.wanted.total:
             column = self.labels - shard.first_id
             others = shard.columns - ((column >= 0) & (column < shard.columns)).double()

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._backward.gradient import Collector, LogitGradient, first_columns, new_slab
+from megatron_xent._backward.gradient import Collector, LogitGradient, new_slab, unpadded
+from megatron_xent._call.fp8_cost import Fp8Offer
 from megatron_xent._call.head import Head
 from megatron_xent._call.masks import MASK_BYTES, Mask
 from megatron_xent._call.plan import Demand, Plan, Scratch, make_plan
@@ -29,7 +30,7 @@ _SUMMARY_FIELDS = int(Summary.BELOW_TOP)
 
 def plan_softmax(
     head: Head, wanted: Wanted, mask: Mask | None = None, rows: int | None = None, passes: int = 1,
-    more: Scratch | None = None,
+    more: Scratch | None = None, fp8: Fp8Offer | None = None,
 ) -> Plan:  # fmt: skip
     """`more` is what the caller needs for each chunk besides."""
     tiles = head.kernels.summary_bytes(head.weight, wanted)
@@ -41,7 +42,8 @@ def plan_softmax(
     # What is kept has the softcap's slope folded in, so G's constant term can't be added to it.
     can_keep = head.precision.defers_scale and not (head.softcap and wanted.total)
     shape = head.tokens if rows is None else rows, head.shard.most_columns
-    return make_plan(Demand(*shape, head.budget, scratch, head.slab_itemsize, can_keep, passes))
+    slabs = head.slab_itemsize, can_keep
+    return make_plan(Demand(*shape, head.budget, scratch, *slabs, passes, fp8=fp8))
 
 
 def new_summary(block: Block, below_top: bool = False) -> Tensor:
@@ -72,8 +74,8 @@ class SoftmaxTerm(NamedTuple):
         """The `Summary` table, the slab, and the slab without its padding."""
         rows, columns = block.shape
         kept_columns = min(self.plan.kept_columns, columns)
-        slab = new_slab(head, rows, kept_columns) if kept_columns else None
-        return new_summary(block, self.wanted.below_top), slab, first_columns(slab, kept_columns)
+        slab = new_slab(head, rows, kept_columns, self.plan.is_fp8) if kept_columns else None
+        return new_summary(block, self.wanted.below_top), slab, unpadded(slab, rows, kept_columns)
 
     def summarize(
         self, head: Head, block: Block, census: Tensor | None = None
@@ -113,7 +115,7 @@ class SoftmaxTerm(NamedTuple):
         memory = None if state.kept is None else state.kept.data
         kept = None
         if fresh and (is_plain or head.softcap is None):
-            kept = first_columns(memory, min(self.plan.kept_columns, head.shard.columns))
+            kept = unpadded(memory, head.tokens, min(self.plan.kept_columns, head.shard.columns))
         needs_only_labels = kept is not None and is_plain and slots is None
         coefficients = head.kernels.coefficients(
             SoftmaxRows(state.summary, state.softmax, kept if needs_only_labels else None),
@@ -136,4 +138,6 @@ class SoftmaxTerm(NamedTuple):
             if not needs_only_labels:
                 slabs.finish_kept(kept, residual)
         largest = slots.largest if isinstance(slots, Replacements) else self.labels
-        into.add(LogitGradient(self.plan, scale, largest, slabs.compute, memory, residual), last)
+        mass = slabs.mass() if self.plan.is_fp8 else None
+        fields = self.plan, scale, largest, slabs.compute, memory, residual
+        into.add(LogitGradient(*fields, mass=mass), last)

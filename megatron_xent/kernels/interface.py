@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_xent.kernels.blocks import Block, Values
 from megatron_xent.kernels.divergences import Objective
+from megatron_xent.kernels.fp8 import Operand, SplitSlab
 from megatron_xent.kernels.tables import Results, Wanted
 
 
@@ -172,6 +173,36 @@ class Kernels(Protocol):
         weight_grad: Tensor | None, bias_grad: Tensor | None, add: bool,
     ) -> None:  # fmt: skip
         """Likewise: write or add to `weight_grad`, rounding once, and add to `bias_grad`."""
+
+    def why_not_fp8(self, weight: Tensor) -> str | None:
+        """None if the six primitives below can run where this bf16 weight is."""
+
+    def split_slab(self, slab: Tensor, thresholds: Tensor) -> SplitSlab:
+        """In place. The slab's memory must be padded to whole blocks, and becomes the tail's.
+
+        An entry is heavy from its row's threshold on. A row with over MOST_HEAVY gets a NaN unit.
+        """
+
+    def fp8_operand(self, matrix: Tensor, centre: Tensor | None, scale: Tensor | None) -> Operand:
+        """Of scale[:, None] * (matrix - centre), with 0 in rows of scale 0, even from NaN."""
+
+    def heavy_hidden_product(
+        self, out: Tensor, split: SplitSlab, weight: Tensor, centre: Tensor, add: bool
+    ) -> None:
+        """out (+)= heavy entries @ weight + sums[:, None] * centre."""
+
+    def add_heavy_weight_product(
+        self, out: Tensor, split: SplitSlab, hidden: Tensor, scale: Tensor
+    ) -> None:
+        """out += heavy entries' @ (scale[:, None] * hidden)."""
+
+    def add_tail_hidden_product(
+        self, out: Tensor, tail: Tensor, units: Tensor, weight: Operand
+    ) -> None:
+        """out += units[:, None] * (tail @ weight), for columns of a tail from a block's start."""
+
+    def tail_weight_product(self, out: Tensor, tail: Tensor, hidden: Operand, add: bool) -> None:
+        """out (+)= tail' @ hidden."""
 
     def pack_bits(
         self, allowed: Tensor, order: Tensor | None, unrestricted: Tensor, out: Tensor

@@ -36,6 +36,7 @@ _SWITCHES = {
     "no-skip": "Compute the losses of tokens whose loss_mask is 0, which otherwise read 0.",
     "strict": "Fail the first step if the head would stay stock.",
     "log-stats": "Log token accuracy, mean and largest logsumexp, and z-loss on its own.",
+    "fp8-backward": "Permit FP8 in the head's two backward GEMMs, where that is faster.",
 }
 
 _parsed = argparse.Namespace(fused_lm_head=False)  # the latest arguments that held the flags
@@ -90,8 +91,9 @@ def patch_from_arguments(model: Models, arguments: Any) -> Models:
         from megatron.training import get_tokenizer
 
         options["vocab_size"] = get_tokenizer().vocab_size
-    if _value(arguments, "strict"):
-        options["strict"] = True
+    for name in ("strict", "fp8-backward"):
+        if _value(arguments, name):
+            options[name.replace("-", "_")] = True
     if logs_stats := bool(_value(arguments, "log-stats")):
         log_with_megatron()
     patch_model(model, skip_masked_tokens=not _value(arguments, "no-skip"), **options)

@@ -50,12 +50,17 @@ class HeadLoss:
 
     def __init__(self, model: Any, options: HeadOptions) -> None:
         self.model, self.options = model, options
-        self.logs_stats = self.announces = False
+        self.logs_stats, self.announces = False, options.fp8_backward
         self._has_missed = False  # a gradient has arrived that is not proportional to the mask
 
     @property
     def terms(self) -> dict[str, Any]:
         return self.options.loss_terms(self.model.training)
+
+    @property
+    def announces_now(self) -> bool:
+        """If FP8 is permitted, the start-up line waits for a call that has a backward."""
+        return self.announces and (torch.is_grad_enabled() or not self.options.fp8_backward)
 
     def count_early(self, labels: Any, loss_mask: Any) -> EarlyCount | None:
         """None for arguments that the model itself must refuse, or may change first."""
@@ -71,8 +76,8 @@ class HeadLoss:
         cleaned = drop_masked_outliers(labels, loss_mask, self.vocab_size)
         skip_mask = self._skip_mask(matching_mask(loss_mask, labels))
         shard = Shard.of(group, self.vocabulary // get_pg_size(group), self.options.vocab_size)
-        budget, config = self.options.memory_budget, self.model.config
-        tokens = count_labels(weight, shard, int(budget), cleaned, skip_mask, config)
+        planned = int(self.options.memory_budget), self.options.fp8_backward
+        tokens = count_labels(weight, shard, *planned, cleaned, skip_mask, self.model.config)
         versions = versions_of(labels, loss_mask, cleaned)
         return EarlyCount(labels, loss_mask, versions, cleaned, skip_mask is not None, tokens)
 
@@ -135,7 +140,7 @@ class HeadLoss:
             described = admitted("logits", self.describe(logits))
             tokens = self._tokens(call, described, labels, None if is_wrapped else mask)
             guess = self._guess(tokens, mask) if labels is call.labels and not is_wrapped else None
-            announce = partial(setattr, call, "schedule") if self.announces else None
+            announce = partial(setattr, call, "schedule") if self.announces_now else None
             losses = token_losses(described, tokens, guess, announce, **options)
         projection.signal_backward_of(losses.loss)
         logits.shared.shard_max = losses.shard_max
@@ -173,6 +178,7 @@ class HeadLoss:
             softcap=transform.softcap,
             vocab_size=transform.vocab_size,
             memory_budget=self.options.memory_budget,
+            fp8_backward=self.options.fp8_backward,
         )
 
     def _is_untied(self, weight: Tensor) -> bool:

@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from megatron_xent._call.arguments import INTEGERS, check_tensor
-from megatron_xent._call.logits import Logits, budget_of, per_token_input, shard_of, token_shape
+from megatron_xent._call.logits import (
+    Logits,
+    budget_of,
+    per_token_input,
+    permits_fp8,
+    shard_of,
+    token_shape,
+)
 from megatron_xent._call.shard import Shard
 from megatron_xent._call.tensor_kinds import readable
 from megatron_xent._call.tokens import Tokens, take_census
@@ -63,15 +70,17 @@ def drop_masked_outliers(labels: Tensor, loss_mask: Tensor | None, vocab_size: i
 
 
 def count_labels(
-    like: Tensor, shard: Shard, budget: int, labels: Tensor, skip_mask: Tensor | None, config: Any
-) -> Tokens:
+    like: Tensor, shard: Shard, budget: int, fp8_backward: bool, labels: Tensor,
+    skip_mask: Tensor | None, config: Any,
+) -> Tokens:  # fmt: skip
     """[s, b] tokens of [b, s] labels. Negative labels are ignored, as are the mask's zeros."""
     with without_selective_checkpointing():
         labels = readable("labels", labels)
         if labels.is_signed():
             labels = labels.clamp(min=IGNORE_INDEX)
         counted = None if skip_mask is None else (readable("loss_mask", skip_mask) != 0).t()
-        tokens = take_census(like, shard, budget, labels.t(), IGNORE_INDEX, counted)
+        sizes: dict[str, int] = {"fp8_backward": fp8_backward}
+        tokens = take_census(like, shard, budget, labels.t(), IGNORE_INDEX, counted, sizes=sizes)
     return tokens._replace(may_wait=not captures_iterations(config))
 
 
@@ -84,7 +93,8 @@ def count_labels_of(
         raise ValueError(
             f"labels must be [batch, sequence], here {expected}, got {tuple(labels.shape)}"
         )
-    return count_labels(like, shard_of(logits), budget_of(logits), labels, skip_mask, config)
+    planned = budget_of(logits), permits_fp8(logits)
+    return count_labels(like, shard_of(logits), *planned, labels, skip_mask, config)
 
 
 def captures_iterations(config: Any) -> bool:

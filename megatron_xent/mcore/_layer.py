@@ -106,6 +106,7 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
             reduce_hidden_grad=self.sequence_parallel or not self.disable_grad_reduce,
             accumulate_into_main_grad=claim_main_grad(weight, self.config, is_untied=False),
             memory_budget=self._options.memory_budget,
+            fp8_backward=self._options.fp8_backward,
         )
 
     @torch.compiler.disable(reason="a write to main_grad can't be traced")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_xent import LinearLogits, TokenStats, TopK, token_stats
 from megatron_xent.mcore._deferred import DeferredLogits
+from megatron_xent.mcore._fp8_outlook import with_fp8_outlook
 from megatron_xent.mcore._head_loss import HeadLoss
 from megatron_xent.mcore._obstacles import fsdp_obstacle
 from megatron_xent.mcore._reporter import Reporter
@@ -40,11 +41,13 @@ def keep_lazy(logits: Tensor, loss: HeadLoss, reporter: Reporter) -> None:
 
     def describe(lazy: DeferredLogits, temperature: float | Tensor) -> LinearLogits:
         require_same_operands()
-        if loss.announces:
+        linear = loss.describe(lazy, temperature)
+        if loss.announces_now:
             loss.announces = False
             budget = options.memory_budget / 2**20
-            reporter.is_fused(f"the framework's loss forms no logits, in a {budget:g} MiB budget")
-        return loss.describe(lazy, temperature)
+            line = f"the framework's loss forms no logits, in a {budget:g} MiB budget"
+            reporter.is_fused(with_fp8_outlook(line, linear))
+        return linear
 
     projection.on_read, projection.describe = on_read, describe
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from megatron_xent._call.arguments import check_fits_fp32, check_integer, check_number
+from megatron_xent._call.arguments import check_fits_fp32, check_integer, check_number, check_switch
 from megatron_xent._call.logits import DEFAULT_BUDGET
 
 
@@ -18,6 +18,7 @@ class HeadOptions:
     z_loss: float = 0.0
     skip_masked_tokens: bool = True
     strict: bool = False
+    fp8_backward: bool = False
 
     def __post_init__(self) -> None:
         check_number("memory_budget", self.memory_budget, 0, strict=True)
@@ -30,9 +31,8 @@ class HeadOptions:
         if self.vocab_size is not None:
             check_integer("vocab_size", self.vocab_size)
             check_number("vocab_size", self.vocab_size, 1)
-        for name in ("skip_masked_tokens", "strict"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False, got {value!r}")
+        for name in ("skip_masked_tokens", "strict", "fp8_backward"):
+            check_switch(name, getattr(self, name))
 
     def check_vocabulary(self, padded_size: int) -> None:
         if self.vocab_size is not None and self.vocab_size > padded_size:

@@ -16,6 +16,7 @@ from megatron_xent.mcore._capture import Capture
 from megatron_xent.mcore._culprit import method_name
 from megatron_xent.mcore._deferred import DeferredLogits
 from megatron_xent.mcore._flush import take_over_deferral
+from megatron_xent.mcore._fp8_outlook import with_fp8_outlook
 from megatron_xent.mcore._head_call import HeadCall, formed_only
 from megatron_xent.mcore._head_loss import HeadLoss
 from megatron_xent.mcore._labels import EarlyCount, drop_masked_outliers, loss_mask_of
@@ -354,7 +355,9 @@ class PatchedHead:
     def _take(self, call: HeadCall, capture: Capture, logits: Tensor) -> Tensor:
         call.require_stand_in(logits, self._layer)
         output = capture.take(logits, self.loss.describe)
-        call.schedule = "model_logits describes its logits"
+        if self.loss.announces_now:
+            line, linear = "model_logits describes its logits", capture.logits
+            call.schedule = line if linear is None else with_fp8_outlook(line, linear)
         return output
 
     def _is_logits(self, output: Any) -> bool:

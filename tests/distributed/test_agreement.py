@@ -27,6 +27,14 @@ def test_budgets_that_differ_are_refused(device, group):
         mx.linear_cross_entropy(*problem.inputs, problem.labels, group=group, memory_budget=budget)
 
 
+def test_options_for_fp8_that_differ_are_refused(device, group):
+    problem, options = make_problem((8,), 8, 20, torch.bfloat16, device), {"group": group}
+    with pytest.raises(ValueError, match=r"fp8_backward must be the same .* got \[0, 1"):
+        mx.linear_cross_entropy(
+            *problem.inputs, problem.labels, fp8_backward=group.rank() > 0, **options
+        )
+
+
 def test_dense_logits_whose_masks_differ_are_refused(device, group):
     labels = torch.zeros(8, dtype=torch.int64, device=device)
     labels[: group.rank()] = -100

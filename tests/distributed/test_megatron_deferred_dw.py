@@ -42,6 +42,7 @@ from megatron.core.pipeline_parallel import schedules
 import megatron_xent as mx
 from megatron_xent._backward.linear import LinearGradients
 from megatron_xent._backward.products import WeightProduct
+from megatron_xent._call.fp8_offer import ForcedFp8
 from megatron_xent._call.shard import Shard
 from megatron_xent.mcore import (
     FusedOutputLayer,
@@ -128,6 +129,15 @@ def case(name, *values, marks=()):
 )
 def test_dw_waits_for_the_flush(setup):
     assert_fused(*check(setup, WAITS))
+
+
+@pytest.mark.parametrize("setup", [case("pp", PP), case("sp", SP, marks=needs_four)])
+@pytest.mark.usefixtures("fp8_kernels")
+def test_dw_waits_in_fp8(setup):
+    with ForcedFp8() as forced:
+        run, stock = check(setup.but(dtype=torch.bfloat16), WAITS, options={"fp8_backward": True})
+    assert forced.slabs == MICROBATCHES * stock.has_head
+    assert_fused(run, stock)
 
 
 @needs_four

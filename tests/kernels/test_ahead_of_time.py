@@ -38,6 +38,9 @@ def build(capability, *calls):
     gemms = [it for it in kernels if it["name"] in GEMMS and it["call"] != "torch.float32"]
     assert all(MMA_INSTRUCTIONS[capability] in it["units"] for it in gemms)
     assert any(it["name"] == GEMMS[0] for it in gemms) == (capability == 90 and not gives_way)
+    fp8 = [it for it in kernels if it["name"] in ("_tail_product", "_split")]
+    assert bool(fp8) == (capability == 90 and not gives_way and "every_kernel" in calls)
+    assert all(it["units"] == ["wgmma"] and not it["stack"] for it in fp8 if it["units"])
     return gemms
 
 

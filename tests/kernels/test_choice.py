@@ -8,10 +8,13 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent.kernels.gpu import forward
+from megatron_xent.kernels.gpu import forward, fp8
 from megatron_xent.kernels.gpu.forward import choice
 from megatron_xent.kernels.gpu.forward.general import summarize_product
+from megatron_xent.kernels.gpu.fp8 import products
 from tests.support import reference
+
+GLUON_FEATURES = "megatron_xent.kernels.gpu.gluon_features"
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +27,7 @@ def hopper_untried(monkeypatch):
 def test_without_gluons_features_the_general_kernel_takes_over(triton_device, monkeypatch):
     monkeypatch.delattr(forward, "hopper", raising=False)
     monkeypatch.delitem(sys.modules, f"{forward.__name__}.hopper", raising=False)
-    monkeypatch.setitem(sys.modules, f"{forward.__name__}.gluon_features", None)
+    monkeypatch.setitem(sys.modules, GLUON_FEATURES, None)
     problem = reference.make_problem((5,), 16, 300, torch.bfloat16, triton_device)
     expected = reference.log_prob(problem.exact().logits(), problem.labels)
 
@@ -36,6 +39,14 @@ def test_without_gluons_features_the_general_kernel_takes_over(triton_device, mo
     (message,) = (str(it.message) for it in caught if "megatron_xent:" in str(it.message))
     assert "can't build the Hopper kernel" in message and "gluon_features" in message
     assert "gluon_features" in choice.describe_forward(problem.weight)
+
+
+def test_without_gluons_features_the_fp8_backward_gives_way(monkeypatch):
+    monkeypatch.delattr(fp8, "hopper", raising=False)
+    monkeypatch.delitem(sys.modules, f"{fp8.__name__}.hopper", raising=False)
+    monkeypatch.setitem(sys.modules, GLUON_FEATURES, None)
+    cause = products._build_failure.__wrapped__(torch.device("cpu"))
+    assert "can't build the FP8 kernel" in cause and "gluon_features" in cause
 
 
 def test_an_error_after_the_build_is_raised(triton_device, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.random_cases.draw import draw_case, seeds
+from tests.support.random_cases.draw import draw_case, draw_fp8_case, seeds
 from tests.support.random_cases.exact import check_case
 from tests.support.sanitized import rare_cases
 
@@ -20,6 +20,17 @@ def is_quick_in_triton(seed):
 @pytest.mark.parametrize("seed", seeds(quick=200))
 def test_torch(seed):
     check_case(draw_case(seed), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("seed", seeds(quick=100))
+def test_torch_with_fp8(seed):
+    check_case(draw_fp8_case(seed), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("seed", seeds(quick=40 if torch.cuda.is_available() else 6))
+@pytest.mark.usefixtures("fp8_kernels")
+def test_triton_with_fp8(triton_device, seed):
+    check_case(draw_fp8_case(seed), triton_device)
 
 
 @pytest.mark.slow_if("wide")

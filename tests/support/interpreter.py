@@ -15,6 +15,8 @@ from triton.runtime import interpreter
 
 from megatron_xent import kernels
 from megatron_xent.kernels.gpu import tile_table
+from megatron_xent.kernels.gpu.fp8 import products
+from tests.support.fp8 import multiply_in_torch
 from tests.support.memory_check import check_accesses
 
 # By compute capability. With so few SMs, small problems have more tiles than programs.
@@ -26,6 +28,7 @@ GPUS = {
     120: tile_table.Gpu(major=12, sms=3, shared_bytes=99 << 10),
 }
 AMPERE, HOPPER = GPUS[80], GPUS[90]
+_FP8 = {"fp8e5": torch.float8_e5m2, "fp8e4nv": torch.float8_e4m3fn}
 
 
 def route_to_kernels(patch, gpu=HOPPER):
@@ -38,11 +41,14 @@ def repair(patch):
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     cast, patch_tensor = builder.cast_impl, interpreter._patch_lang_tensor
 
-    binary_op = builder.binary_op
+    binary_op, convert = builder.binary_op, builder.create_fp_to_fp
 
     def widened(value):
         if value.dtype.scalar == tl.bfloat16:
             return handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        if value.dtype.scalar == tl.float8e5:
+            narrow = torch.from_numpy(value.data.copy()).view(torch.float8_e5m2)
+            return handle(narrow.float().numpy(), tl.float32)
         return value
 
     def rounding_cast(self, value, to):
@@ -50,6 +56,14 @@ def repair(patch):
             return cast(self, widened(value), to)
         rounded = torch.from_numpy(value.data.astype(np.float32)).bfloat16()
         return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def to_or_from_fp8(self, value, to, *options):
+        if (dtype := _FP8.get(to.scalar.name)) is not None:
+            rounded = torch.from_numpy(value.data.copy()).to(dtype)
+            return handle(rounded.view(torch.uint8).numpy(), to.scalar)
+        if value.dtype.scalar == tl.float8e5:
+            return widened(value)
+        return convert(self, value, to, *options)
 
     def fused_multiply_add(self, a, b, c):
         return handle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype)
@@ -67,6 +81,11 @@ def repair(patch):
     def assembly(*, asm, args, **_):
         if asm.startswith("rcp."):
             return 1.0 / args[0]
+        if asm.startswith("prmt."):
+            return args[0].to(tl.float32).to(tl.float16)
+        if "prmt." in asm:
+            words = np.stack([it.handle.data for it in args], -1).view(np.uint32)[..., 0]
+            return tl.tensor(handle(words, tl.uint32), tl.block_type(tl.uint32, args[0].shape))
         assert asm.startswith("cvt.rn.bf16x2.")
         rounded = args[0].to(tl.bfloat16)
         return rounded, rounded.to(tl.float32)
@@ -81,6 +100,8 @@ def repair(patch):
     patch.setattr(builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
     patch.setattr(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
     patch.setattr(builder, "cast_impl", rounding_cast)
+    patch.setattr(builder, "create_fp_to_fp", to_or_from_fp8)
+    patch.setattr(products, "_multiply", multiply_in_torch)
     patch.setattr(builder, "create_fma", fused_multiply_add)
     patch.setattr(interpreter, "_patch_lang_tensor", with_loop_bounds)
     patch.setattr(tl, "inline_asm_elementwise", assembly)

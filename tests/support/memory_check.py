@@ -12,6 +12,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 # A slab's rows are padded, so that pointers can address whole groups of so many columns.
 _COLUMN_GROUP = 16
 _SLAB_ARGUMENTS = "out", "exponentials", "values"
+# Kernels that cast a pointer, to store bytes or words.
+_WRITTEN_AS_FP8 = {"_split": "slab", "_round_operand": "out"}
 
 
 class OutOfBounds(Exception):
@@ -77,6 +79,8 @@ def check_accesses(patch):
         if has_bounds or self.fn.__name__ == "_merge":
             slabs = _tensors_in(tuple(map(named.get, _SLAB_ARGUMENTS)))
             tensors += (_with_row_padding(it) for it in slabs if it.dtype != torch.float64)
+        if (narrow := named.get(_WRITTEN_AS_FP8.get(self.fn.__name__))) is not None:
+            tensors += narrow.view(torch.uint8), narrow.view(torch.int32)
         views[:], kernels[:] = map(_View, tensors), [self.fn.__name__]
         return launch(self, *args, **kwargs)
 

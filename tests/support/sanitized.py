@@ -18,14 +18,24 @@ from megatron_xent.kernels import gpu
 from megatron_xent.kernels.gpu import gradient
 from megatron_xent.kernels.gpu.forward import general
 from megatron_xent.kernels.gpu.jit import Kernel
-from tests.support.random_cases.draw import BF16, FP32, FP64, Case, Model, draw_case, seeds
+from tests.support.random_cases.draw import (
+    BF16,
+    FP32,
+    FP64,
+    Case,
+    Model,
+    draw_case,
+    draw_fp8_case,
+    seeds,
+)
 from tests.support.random_cases.exact import check_case
 
 DEVICE = torch.device("cuda")
 
 
 def random_cases():
-    return [case for case in map(draw_case, seeds(quick=60)) if case.student.dtype != FP64]
+    cases = [*map(draw_fp8_case, seeds(quick=10)), *map(draw_case, seeds(quick=60))]
+    return [case for case in cases if case.student.dtype != FP64]
 
 
 def rare_cases():
@@ -43,6 +53,8 @@ def rare_cases():
     for seed, hidden_size in enumerate([72, 328] * 2):
         wide = replace(student, width=9001, hidden_size=hidden_size)
         yield replace(stats, seed=seed, shape=(517,), vocab_size=8999, student=wide)
+    yield replace(stats, fp8=True)
+    yield replace(stats, shape=(517,), vocab_size=8999, student=wide, main_grad=FP32, fp8=True)
 
 
 def kernel_names():
@@ -50,6 +62,7 @@ def kernel_names():
     names = [it.name for it in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}.")]
     if torch.cuda.get_device_capability() != (9, 0) or triton.__version__.startswith("3.5."):
         names = [name for name in names if "hopper" not in name and "gluon" not in name]
+        names = [name for name in names if ".fp8" not in name and not name.endswith(".ring")]
     modules = map(importlib.import_module, names)
     values = (it for module in modules for it in vars(module).values())
     return {it.function.__name__ for it in values if isinstance(it, Kernel)}
@@ -83,6 +96,8 @@ def announce_unseen_writes():
 
 def run_every_kernel():
     launched, cases = set(), [*rare_cases(), *random_cases()]
+    if "_tail_product" not in kernel_names():
+        cases = [case for case in cases if not case.fp8]
     triton.knobs.runtime.launch_enter_hook = lambda it: launched.add(it.get()["name"])
     plan._SUMMING_COST = plan._REREADING_COST = 0  # so that short chunks stream
     announce_unseen_writes()

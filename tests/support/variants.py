@@ -6,6 +6,7 @@ from itertools import product
 import torch
 
 import megatron_xent as mx
+from megatron_xent._call.fp8_offer import ForcedFp8
 from megatron_xent._call.head import make_head
 from megatron_xent._call.tokens import count_tokens
 from megatron_xent._losses.cross_entropy import CrossEntropy
@@ -91,6 +92,9 @@ def every_kernel():
     yield "entropy, argmax, keep, bias, softcap 30.0"
     _run(_stats, linear(58, bias=True, softcap=30.0))
     yield "too odd for TMA"
+    with ForcedFp8():
+        _run(LOSSES["entropy"], linear(fp8_backward=True))
+    yield "FP8 backward"
     for dtype, hidden_size in ((torch.float16, 128), (torch.float32, 101)):
         _run(LOSSES["smoothing"], linear(hidden_size, dtype, **TIGHT))
         yield str(dtype)
@@ -110,4 +114,6 @@ def every_token_count():
     for tokens in (1, 2, 15, 16, 17, 127, 128, 129, 1000, 4096):
         labels = torch.zeros(tokens, dtype=torch.long)
         mx.cross_entropy(linear(64, tokens=tokens), labels).backward()
+        with ForcedFp8():
+            _run(partial(_stats, labels=labels), linear(64, tokens=tokens, fp8_backward=True))
         yield "one token" if tokens == 1 else "other numbers of tokens"

@@ -4,6 +4,14 @@
 from megatron_xent.kernels.gpu.divergence import divergence
 from megatron_xent.kernels.gpu.forward.choice import describe_forward
 from megatron_xent.kernels.gpu.forward.summary import summarize, summary_bytes
+from megatron_xent.kernels.gpu.fp8.heavy import add_heavy_weight_product, heavy_hidden_product
+from megatron_xent.kernels.gpu.fp8.operand import fp8_operand
+from megatron_xent.kernels.gpu.fp8.products import (
+    add_tail_hidden_product,
+    tail_weight_product,
+    why_not_fp8,
+)
+from megatron_xent.kernels.gpu.fp8.split import split_slab
 from megatron_xent.kernels.gpu.gradient import gradient_from_exponentials, softmax_gradient
 from megatron_xent.kernels.gpu.inputs import read_labels
 from megatron_xent.kernels.gpu.listed import (

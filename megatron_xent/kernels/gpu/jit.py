@@ -62,3 +62,15 @@ def kernel(
         return Kernel(jit(function, do_not_specialize=loose), options)
 
     return decorate
+
+
+def cannot_build(name: str, error: BaseException) -> str:
+    cause = f"{type(error).__name__}: {_last_line(error)}"
+    return f"Triton {triton.__version__} can't build {name} ({cause})"
+
+
+def _last_line(error: BaseException) -> str:
+    """Triton chains one error for each device function, and starts each with its source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().rpartition("\n")[2]

@@ -2,6 +2,15 @@
 
 # ruff: noqa: F401
 from megatron_xent.kernels.reference.divergence import divergence
+from megatron_xent.kernels.reference.fp8 import (
+    add_heavy_weight_product,
+    add_tail_hidden_product,
+    fp8_operand,
+    heavy_hidden_product,
+    split_slab,
+    tail_weight_product,
+    why_not_fp8,
+)
 from megatron_xent.kernels.reference.inputs import read_labels
 from megatron_xent.kernels.reference.listed import (
     finished_logits,

@@ -54,6 +54,7 @@ class Case:
     autocast: bool = False
     budget: str = "roomy"  # or "least", "some slabs", "a chunk"
     backward_passes: int = 1  # 0 runs under no_grad
+    fp8: bool = False  # the FP8 backward is forced
 
     @property
     def tokens(self):
@@ -143,6 +144,21 @@ def draw_case(seed, ranks=1):
         budget=budget,
         backward_passes=rng.choice([0, 1, 1, 1, 1, 1, 1, 2, 2]),
     )
+
+
+def draw_fp8_case(seed, ranks=1):
+    """Any case, bent into one that FP8 serves."""
+    case = draw_case(seed // 2 * len(LOSSES) + seed % 2, ranks)
+    student = replace(case.student, form="linear", dtype=BF16)
+    if student.logit_range == "minus infinity":
+        student = replace(student, bias=student.bias or BF16)
+    options = {name: value for name, value in case.options.items() if name != "top_k"}
+    trained = case.trained if case.student.form == "linear" else Case.trained
+    return replace(
+        case, student=student, options=options, support=None, include_label=False, listed_ids=None,
+        trained=trained, main_grad=BF16 if case.main_grad in (FP16, FP64) else case.main_grad,
+        fp8=True,
+    )  # fmt: skip
 
 
 def _draw_model(rng, form):

@@ -6,6 +6,8 @@ first-order bound of what rounding can do to it, from two sources:
 - the logits are computed in fp32 (fp64 for fp64), and are off by up to `_logit_error`;
 - the logits' gradient is rounded to the inputs' dtype, up to `_ROUNDINGS` times.
 
+An FP8 backward adds `_fp8_limits` and `_fp8_noise`.
+
 Worst cases are pessimistic, so ordinary cases must also meet the fixed tolerances of `reference`.
 """
 
@@ -14,6 +16,8 @@ import math
 import torch
 import torch.distributed as dist
 
+from megatron_xent._call.fp8_offer import ForcedFp8
+from megatron_xent.kernels.fp8 import HEAVY_SHARE
 from megatron_xent.kernels.tables import SLOT_RANGE
 from tests.support import reference
 from tests.support.full_size import from_every_rank, own_part
@@ -22,21 +26,33 @@ from tests.support.random_cases.fused import run_fused
 from tests.support.random_cases.inputs import NO_MASS, Inputs, logits_of
 
 _ROUNDINGS = 4  # E, its rewriting or a second term, the scaled hidden states, and the result
+_FP8_ROUNDING = (1 + 2**-3) ** 2 * (1 + 2**-4) - 1  # the entry, its row's unit, and the operand
+_FP8_NOISE = 0.06  # the root mean square of rounding to e5m2 and to e4m3
+_TAIL_UNDERFLOW, _OPERAND_UNDERFLOW, _MASS_SLACK = 2.0**-32, 2.0**-18, 4
 _LOG_OF_ZERO = -104.0  # in a reverse KL, as documented
 
 
 def check_case(case, device, group=None):
     try:
         inputs = Inputs(case)
-        outcome = run_fused(inputs, device, group)
+        with ForcedFp8() as forced:
+            outcome = run_fused(inputs, device, group)
         if group is not None:
             _compare_ranks(case, outcome, group)
         assert not outcome.wrote_to_an_input
+        if case.fp8 and _runs_a_backward_gemm(inputs, group):
+            forced.require_a_run()
         exact = _Exact(inputs, device, group, outcome.results.get("top ids"))
         exact.check_results(outcome.results)
         exact.check_gradients(outcome.gradients)
     except Exception as error:
         raise AssertionError(f"seed {case.seed} fails with {error!r}\n{case}") from error
+
+
+def _runs_a_backward_gemm(inputs, group):
+    case, rank = inputs.case, 0 if group is None else group.rank()
+    has_logits = inputs.counted.any() and rank * case.student.width < case.vocab_size
+    return has_logits and case.backward_passes and {"source", "weight"} & set(case.trained)
 
 
 def _compare_ranks(case, outcome, group):
@@ -95,7 +111,7 @@ class _Exact:
             self.logit_error += self._logit_error(case.teacher, inputs.teacher)
         elif case.teacher and case.teacher.form == "probabilities":
             self.logit_error += _roundoff(self.wide) * 2 * 80  # their logs are down to -80
-        self.weights = inputs.weights
+        self.weights, self._fp8_noise = inputs.weights, {}
         if case.options.get("reduction") == "mean" and inputs.counted.any():
             self.weights = self.weights / self.weights.sum()
         # Each result is a sum of parts. Their errors add up even where their values cancel.
@@ -251,7 +267,9 @@ class _Exact:
                 if name != "main_grad" and self._has_ordinary_gradients(upstream):
                     error = (actual.cpu().double().reshape(expected.shape) - expected).norm()
                     share = self._share_of_norm(case.student.bias if name == "bias" else FP64)
-                    assert error <= share * answers[name][0].norm(), f"{name}'s error in norm"
+                    norm = answers[name][0].norm()
+                    limit = share * norm + self._fp8_noise.get(name, 0)
+                    assert error <= limit, f"{name}'s error in norm is {error / norm:.1e}"
 
     def _has_ordinary_gradients(self, upstream):
         case = self.case
@@ -323,6 +341,10 @@ class _Exact:
         hidden_limit += 2 * case.ranks * _least(dtype) * self.inputs.counted[:, None]
         error = error + rounding + case.tokens**0.5 * _roundoff(self.wide) * size  # sums over N
         weight_limit = error.T @ hidden.abs() + _ROUNDINGS * _least(dtype)
+        if case.fp8:
+            of_hidden, of_weight = _fp8_limits(dz.abs() + error, size + error, hidden, weight)
+            hidden_limit, weight_limit = hidden_limit + of_hidden, weight_limit + of_weight
+            self._fp8_noise = _fp8_noise(dz, hidden, weight)
         (self._weight_size,) = padded(size.T @ hidden.abs())
         answers = {
             "source": (hidden_grad, hidden_limit),
@@ -332,6 +354,29 @@ class _Exact:
             bias_limit = error.sum(0) + _roundoff(bias) * dz.sum(0).abs() + _least(bias)
             answers["bias"] = [x[:, 0] for x in padded(dz.sum(0)[:, None], bias_limit[:, None])]
         return answers
+
+
+def _fp8_limits(entries, size, hidden, weight):
+    """What rounding the tail and the operands can add to dX and dW, at worst."""
+    # The kernels' bound of a row's mass is looser than this sum where an entropy's terms cancel.
+    threshold = _MASS_SLACK * size.sum(1, keepdim=True) / HEAVY_SHARE
+    tail = entries.minimum(threshold) * _FP8_ROUNDING + threshold * _TAIL_UNDERFLOW
+    # The centre is a mean of rows, so a part common to all of them must not leak.
+    spread = (weight - weight.mean(0)).abs()
+    tops = (threshold * hidden.abs()).amax(0) if len(hidden) else 0
+    lost = (entries / threshold).nan_to_num(0).clamp(max=1).sum(0)[:, None] * tops
+    return tail @ (spread + spread.amax(0)), tail.T @ hidden.abs() + lost * _OPERAND_UNDERFLOW
+
+
+def _fp8_noise(dz, hidden, weight):
+    """The norm of the error if each of the tail's products is off by `_FP8_NOISE`, independently.
+    It matters where no label dominates a flat row, as under label smoothing of 1."""
+    squares = dz.abs().minimum(dz.abs().sum(1, keepdim=True) / HEAVY_SHARE).square()
+    spread = (weight - weight.mean(0)).square().sum(1)
+    return {
+        "source": _FP8_NOISE * (squares @ spread).sum().sqrt(),
+        "weight": _FP8_NOISE * (squares.T @ hidden.square().sum(1)).sum().sqrt(),
+    }
 
 
 def _least(dtype):

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_xent.kernels.blocks import Product
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.gemm import is_addressable
+from megatron_xent.kernels.gpu.jit import cannot_build
 from megatron_xent.kernels.gpu.softcap import caps_quickly
 from megatron_xent.kernels.gpu.tile_table import GemmTile
 
@@ -46,8 +47,7 @@ def launched_on_hopper(
     except Exception as error:  # Gluon is experimental, and its compiler raises errors of any type
         if variant in _built_variants:
             raise
-        cause = f"{type(error).__name__}: {_last_line(error)}"
-        _build_failure = f"Triton {triton.__version__} can't build the Hopper kernel ({cause})"
+        _build_failure = cannot_build("the Hopper kernel", error)
         warnings.warn(
             f"megatron_xent: {_build_failure}. The general kernel takes over: it gives the same "
             "results, a little more slowly.",
@@ -62,10 +62,3 @@ def describe_forward(weight: Tensor) -> str:
     tile, obstacle = tile_table.gemm_tile(weight), why_not_hopper(weight)
     sizes = f"{tile.rows} x {tile.columns} x {tile.depth} tiles, {tile.stages} stages"
     return f"the general kernel, {sizes}: {obstacle}" if obstacle else f"the Hopper kernel, {sizes}"
-
-
-def _last_line(error: BaseException) -> str:
-    """Triton chains one error for each device function, and starts each with its source."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return str(error).strip().rpartition("\n")[2]

@@ -1,12 +1,9 @@
 """The forward GEMM on Hopper, warp-specialised so that the tensor cores rarely idle.
 
 One warp claims tiles, issues their TMA loads into a ring of stages, and runs ahead across tiles.
-A tile's number travels with its first stage. Two warpgroups each multiply half of a tile's rows.
-The second finishes a tile LAG steps after the first, so that most of one's epilogue overlaps the
-other's MMAs. Ping-pong over whole tiles would overlap all of it, but those tiles would be half the
-size, and L2 can't feed them fast enough.
-
-A barrier is waited on by the parity of its phase, so no waiter may fall two phases behind.
+Two warpgroups each multiply half of a tile's rows. The second finishes a tile LAG steps after the
+first, so that most of one's epilogue overlaps the other's MMAs. Ping-pong over whole tiles would
+overlap all of it, but those tiles would be half the size, and L2 can't feed them fast enough.
 """
 
 from torch import Tensor
@@ -14,45 +11,27 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from megatron_xent.kernels.blocks import Product
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.constants import LOG2E
-from megatron_xent.kernels.gpu.forward.gluon_features import Accumulator, barrier, tma_load
 from megatron_xent.kernels.gpu.forward.hopper_epilogue import store_logits, summarize_tile
 from megatron_xent.kernels.gpu.forward.tile_statistics import rows_to_compute
 from megatron_xent.kernels.gpu.gemm import claim, claimed_tile, tile_position
+from megatron_xent.kernels.gpu.gluon_features import Accumulator, tma_load
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
+from megatron_xent.kernels.gpu.ring import (
+    TEAM,
+    Descriptor,
+    advance,
+    announce,
+    announced,
+    new_ring,
+    release,
+)
 from megatron_xent.kernels.gpu.softcap import capped, caps_quickly
 from megatron_xent.kernels.gpu.tile_table import GemmTile
 from megatron_xent.kernels.sizes import ceil_div
-
-_TEAM = gl.constexpr(2)
-_SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
-
-
-@gluon.jit
-def _advance(
-    stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def _announce(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, tile: gl.tensor) -> None:
-    _, _, numbers, _, freed = ring
-    mbarrier.wait(freed.index(stage), phase)
-    numbers.index(stage).store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
-    barrier()
-
-
-@gluon.jit
-def _announced(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor) -> gl.tensor:
-    _, _, numbers, filled, _ = ring
-    mbarrier.wait(filled.index(stage), phase)
-    return gl.max(numbers.index(stage).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit
@@ -65,25 +44,25 @@ def _load(
     BM: gl.constexpr = xs.shape[1]
     BN: gl.constexpr = ws.shape[1]
     BK: gl.constexpr = ws.shape[2]
-    tiles_m, tiles_n = gl.cdiv(N, _TEAM * BM), gl.cdiv(V, BN)
+    tiles_m, tiles_n = gl.cdiv(N, TEAM * BM), gl.cdiv(V, BN)
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # a new barrier lets parity 1 pass
     tile, lanes = gl.program_id(0), gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
     while tile < tiles_m * tiles_n:
         m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
-        _announce(ring, stage, phase, tile)
+        announce(ring, stage, phase, tile)
         ticket = claim(claims, lanes)
         for depth in range(0, H, BK):
             mbarrier.wait(freed.index(stage), phase)
             arrival = filled.index(stage)
-            mbarrier.expect(arrival, 2 * BK * (_TEAM * BM + BN))
+            mbarrier.expect(arrival, 2 * BK * (TEAM * BM + BN))
             tma_load(w, [n * BN, depth], arrival, ws.index(stage))
-            for member in gl.static_range(_TEAM):
-                row, slot = (m * _TEAM + member) * BM, stage * _TEAM + member
+            for member in gl.static_range(TEAM):
+                row, slot = (m * TEAM + member) * BM, stage * TEAM + member
                 tma_load(x, [row, depth], arrival, xs.index(slot))
-            stage, phase = _advance(stage, phase, ws.shape[0])
+            stage, phase = advance(stage, phase, ws.shape[0])
         tile = claimed_tile(ticket, lanes)
     # An empty stage, whose number is past the last tile, stops the warpgroups.
-    _announce(ring, stage, phase, tile)
+    announce(ring, stage, phase, tile)
     mbarrier.arrive(filled.index(stage))
 
 
@@ -92,14 +71,8 @@ def _multiply(
     ring: gl.tuple, stage: gl.tensor, z: gl.tensor, ME: gl.constexpr, ADD: gl.constexpr
 ) -> Accumulator:
     xs, ws, _, _, _ = ring
-    left, right = xs.index(stage * _TEAM + ME), ws.index(stage).permute((1, 0))
+    left, right = xs.index(stage * TEAM + ME), ws.index(stage).permute((1, 0))
     return hopper.warpgroup_mma(left, right, z, use_acc=ADD, is_async=True)
-
-
-@gluon.jit
-def _release(signal: gl.shared_memory_descriptor) -> None:
-    barrier()  # one thread arrives for all of the partition's
-    mbarrier.arrive(signal)
 
 
 @gluon.jit
@@ -116,32 +89,32 @@ def _compute(
     BM: gl.constexpr = xs.shape[1]
     BN: gl.constexpr = ws.shape[1]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BN, 16])
-    tiles_m, tiles_n, steps = gl.cdiv(N, _TEAM * BM), gl.cdiv(V, BN), gl.cdiv(H, ws.shape[2])
+    tiles_m, tiles_n, steps = gl.cdiv(N, TEAM * BM), gl.cdiv(V, BN), gl.cdiv(H, ws.shape[2])
     stage, phase, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     # With fewer steps than stages, the first warpgroup could get two tiles ahead.
     pause = gl.where(steps >= STAGES, steps - LAG, -1)
 
-    tile = _announced(ring, stage, phase)
+    tile = announced(ring, stage, phase)
     while tile < tiles_m * tiles_n:
         z = _multiply(ring, stage, gl.zeros((BM, BN), gl.float32, layout), ME, False)
         # These arrive during the GEMM, as long as nothing reads them before its end.
         m, n = tile_position(tile, tiles_m, tiles_n, GROUP)
-        row = (m * _TEAM + ME) * BM
+        row = (m * TEAM + ME) * BM
         rows = row + gl.arange(0, BM, gl.SliceLayout(1, layout))
         scale = gl.load(scales + rows, rows < N, other=1.0)
         anchor = gl.load(table + rows, rows < N, other=0.0)
         label = gl.load(labels + rows, rows < N, other=-1)
         for step in range(1, steps):
             previous = stage
-            stage, phase = _advance(stage, phase, STAGES)
+            stage, phase = advance(stage, phase, STAGES)
             if ME == 1:
                 mbarrier.wait(issued, turn & 1, pred=step == pause)
             mbarrier.wait(filled.index(stage), phase)
             z = _multiply(ring, stage, z, ME, True)
             z = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [z]))
-            _release(freed.index(previous))
+            release(freed.index(previous))
         if ME == 0:
-            _release(issued)
+            release(issued)
 
         label -= first_id
         label = gl.where((label >= 0) & (label < V), label, -1).to(gl.int32)
@@ -151,8 +124,8 @@ def _compute(
             columns = n * BN + gl.arange(0, BN, gl.SliceLayout(0, layout))
             offsets = gl.load(bias + columns, columns < V, other=0.0)
         raw = hopper.warpgroup_mma_wait(0, [z])
-        _release(freed.index(stage))
-        stage, phase = _advance(stage, phase, STAGES)
+        release(freed.index(stage))
+        stage, phase = advance(stage, phase, STAGES)
         turn += 1
         if bias is not None:
             raw += offsets[None, :]
@@ -162,7 +135,7 @@ def _compute(
             capped(raw, softcap, QUICK_CAP), row, n, scale * LOG2E, anchor, label, needs_masking,
             exponentials, stagings.index(ME), table, N, V, softcap, FIELDS,
         )  # fmt: skip
-        tile = _announced(ring, stage, phase)
+        tile = announced(ring, stage, phase)
     if exponentials is not None:
         tma.store_wait(0)
 
@@ -180,24 +153,16 @@ def _summarize_on_hopper(
     BN: gl.constexpr = w.block_shape[0]
     BK: gl.constexpr = w.block_shape[1]
     gl.static_assert(LAG < STAGES)  # or the two would deadlock
-    xs = gl.allocate_shared_memory(gl.bfloat16, [STAGES * _TEAM, BM, BK], x.layout)
+    xs = gl.allocate_shared_memory(gl.bfloat16, [STAGES * TEAM, BM, BK], x.layout)
     ws = gl.allocate_shared_memory(gl.bfloat16, [STAGES, BN, BK], w.layout)
-    stagings = gl.allocate_shared_memory(gl.bfloat16, [_TEAM, BM, BN // 2], x.layout)
-    numbers = gl.allocate_shared_memory(
-        gl.int32, [STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    )
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    stagings = gl.allocate_shared_memory(gl.bfloat16, [TEAM, BM, BN // 2], x.layout)
+    ring = new_ring(xs, ws)
     # Signalled when the first warpgroup has issued the last MMA of a tile.
     issued = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), 1)
-        mbarrier.init(freed.index(stage), _TEAM)
     mbarrier.init(issued, 1)
     hopper.fence_async_shared()
 
-    ring, inputs = (xs, ws, numbers, filled, freed), (scales, labels, first_id)
-    sizes = rows_to_compute(N, census, obeys), V, H
+    inputs, sizes = (scales, labels, first_id), (rows_to_compute(N, census, obeys), V, H)
     # Spelled out twice, because a variable can't hold a None or a constant.
     gl.warp_specialize(
         [
@@ -223,23 +188,15 @@ def summarize_on_hopper(
     """`summarize_product` for bf16 operands that TMA can address, with no mask."""
     (rows, columns), weight, warpgroups = block.shape, block.weight, tile.warpgroups
     assert warpgroups is not None
-    height = tile.rows // _TEAM.value
+    height = tile.rows // TEAM.value
     tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     _summarize_on_hopper(
         min(tiles, tile_table.gpu_of(weight.device).sms),
-        _Descriptor(block.hidden, height, tile.depth),
-        _Descriptor(weight, tile.columns, tile.depth),
+        Descriptor(block.hidden, height, tile.depth),
+        Descriptor(weight, tile.columns, tile.depth),
         block.bias, block.softcap, block.scale, labels, block.first_id,
-        None if exponentials is None else _Descriptor(exponentials, height, tile.columns // 2),
+        None if exponentials is None else Descriptor(exponentials, height, tile.columns // 2),
         None if values is None else (values, values.stride(0)),
         table, claims, *gate, rows, columns, weight.shape[1], fields, caps_quickly(block),
         warpgroups.stages, warpgroups.group, warpgroups.lag,
     )  # fmt: skip
-
-
-class _Descriptor(TensorDescriptor):
-    """Leaves out Triton's checks, which cost as much as a launch. The caller has made them."""
-
-    def __init__(self, matrix: Tensor, rows: int, columns: int) -> None:
-        self.base, self.shape, self.strides = matrix, matrix.shape, matrix.stride()
-        self.block_shape, self.layout = [rows, columns], _SWIZZLED

@@ -7,7 +7,6 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from megatron_xent.kernels.gpu.constants import FLOOR
 from megatron_xent.kernels.gpu.exponents import factor_near
-from megatron_xent.kernels.gpu.forward.gluon_features import barrier, tma_store
 from megatron_xent.kernels.gpu.forward.tile_statistics import (
     TILE,
     base_of,
@@ -15,6 +14,7 @@ from megatron_xent.kernels.gpu.forward.tile_statistics import (
     sum_below_top,
     without_label,
 )
+from megatron_xent.kernels.gpu.gluon_features import barrier, tma_store
 from megatron_xent.kernels.gpu.instructions import round_to
 from megatron_xent.kernels.gpu.softcap import times_slope
 

@@ -1,0 +1,76 @@
+"""A slab's two products with its heavy entries exact and its tail in FP8: see docs/fp8.md."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_xent._backward.gradient import LogitGradient
+from megatron_xent._call.fp8_offer import ForcedFp8
+from megatron_xent._call.head import Head
+from megatron_xent.kernels.fp8 import HEAVY_SHARE, LEAST_TOP, SplitSlab
+from megatron_xent.kernels.interface import Kernels
+from megatron_xent.kernels.sizes import ceil_div, spans
+
+_CENTRE_ROWS = 256
+_NO_THRESHOLD = 2.0**126  # so high that a row has no heavy entry, and its tail rounds to 0
+
+
+class Fp8Slab(NamedTuple):
+    kernels: Kernels
+    split: SplitSlab
+    scale: Tensor
+    centre: Tensor | None  # None if dX is not needed
+    operand_columns: int
+
+    def add_hidden_product(self, out: Tensor, weight: Tensor, add: bool) -> None:
+        """out (+)= G W. A part common to W's rows would use up e4m3's few bits. So the tail meets
+        W less the centre, and the centre meets the tail's exact sum."""
+        kernels, split, centre = self.kernels, self.split, self.centre
+        assert centre is not None
+        kernels.heavy_hidden_product(out, split, weight, centre, add)
+        for columns in spans(len(weight), self.operand_columns):
+            operand = kernels.fp8_operand(weight[columns], centre, None)
+            kernels.add_tail_hidden_product(out, split.tail[:, columns], split.units, operand)
+            del operand  # the budget has room for one
+
+    def add_weight_product(self, out: Tensor, hidden: Tensor, add: bool) -> None:
+        """out (+)= G' (diag(scale) X)."""
+        kernels, split = self.kernels, self.split
+        operand = kernels.fp8_operand(hidden, None, self.scale * split.units)
+        kernels.tail_weight_product(out, split.tail, operand, add)
+        del operand
+        kernels.add_heavy_weight_product(out, split, hidden, self.scale)
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.split, self.scale
+
+
+class Fp8Splitter:
+    """Holds what all slabs of one gradient share."""
+
+    def __init__(self, head: Head, gradient: LogitGradient, weight: Tensor) -> None:
+        """`weight` is this rank's real rows."""
+        assert gradient.mass is not None
+        thresholds = (gradient.mass / HEAVY_SHARE).clamp_(min=LEAST_TOP)
+        self._thresholds = thresholds.masked_fill_(gradient.scale == 0, _NO_THRESHOLD)
+        self._kernels, centre = head.kernels, None
+        if head.needed[0]:
+            centre = _common_row(weight, gradient.labels, head.shard.first_id)
+        self._shared = gradient.scale, centre, gradient.plan.operand_columns
+
+    def __call__(self, slab: Tensor) -> Fp8Slab:
+        """Overwrites the slab."""
+        if ForcedFp8.current is not None:
+            ForcedFp8.current.slabs += 1
+        split = self._kernels.split_slab(slab, self._thresholds)
+        return Fp8Slab(self._kernels, split, *self._shared)
+
+
+def _common_row(weight: Tensor, labels: Tensor, first_id: int) -> Tensor:
+    """The mean row of some tokens' labels, since the tail's mass is on likely ids too. Evenly
+    spaced rows stand in for labels that this rank lacks."""
+    columns, count = labels[:: ceil_div(len(labels), _CENTRE_ROWS)] - first_id, len(weight)
+    spaced = torch.linspace(0, count - 1, len(columns), dtype=torch.int64, device=weight.device)
+    rows = columns.where(columns == columns.clamp(0, count - 1), spaced)
+    return weight[rows].mean(0, dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""The FP8 backward's kernels. docs/fp8.md has the method."""
