@@ -27,7 +27,7 @@ from scripts.bench.measure import Result, measure
 DOCUMENTED = [
     *SHAPES,
     *("graph:C", "graph:E", "long:D", "long:131072x4096x128256", "masked:A", "frozen:D"),
-    *("held_sms:A", "options:A", "options:B"),
+    *("held_sms:A", "options:A", "options:B", "fp8:A", "fp8:B", "fp8:C", "fp8:D"),
     *("gpt2", "8192x768x50304", "gemma2-2b"),
     *(f"{tokens}x4096x128256" for tokens in (512, 2048, 4096, 16384, 65536)),
     *("rl:A", "rl:B", "rl_forward:A", "dense:8192x1x76032", "distillation:A"),

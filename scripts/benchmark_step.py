@@ -1,4 +1,4 @@
-"""Time whole `pretrain()` steps at Qwen3-0.6B's shape, with each output head in turn.
+"""Time whole `pretrain()` steps at a known model's shape, with each output head in turn.
 
     torchrun --standalone --nproc-per-node 1 scripts/benchmark_step.py [Megatron's arguments]
 
@@ -39,14 +39,25 @@ HEADS = {
     "native": "Megatron's fused loss",
     "te": "Transformer Engine's loss",
     "fused": "--fused-lm-head",
+    "fp8": "with an FP8 backward",
 }
 
-QWEN3_0_6B = """
-    --num-layers 28 --hidden-size 1024 --ffn-hidden-size 3072 --vocab-size 151936
-    --num-attention-heads 16 --group-query-attention --num-query-groups 8 --kv-channels 128
-    --qk-layernorm --normalization RMSNorm --norm-epsilon 1e-6 --swiglu --disable-bias-linear
-    --position-embedding-type rope --rotary-base 1000000 --hidden-dropout 0 --attention-dropout 0
-    --seq-length 4096 --max-position-embeddings 4096 --micro-batch-size 4 --global-batch-size 16
+MODELS = {
+    "qwen3-0.6b": """
+        --num-layers 28 --hidden-size 1024 --ffn-hidden-size 3072 --vocab-size 151936
+        --num-attention-heads 16 --qk-layernorm --norm-epsilon 1e-6 --rotary-base 1000000
+        --micro-batch-size 4 --global-batch-size 16
+    """,
+    "llama3-8b-4-layers": """
+        --num-layers 4 --hidden-size 4096 --ffn-hidden-size 14336 --vocab-size 128256
+        --num-attention-heads 32 --untie-embeddings-and-output-weights --rotary-base 500000
+        --micro-batch-size 2 --global-batch-size 16
+    """,
+}
+SHARED = """
+    --group-query-attention --num-query-groups 8 --kv-channels 128 --normalization RMSNorm --swiglu
+    --disable-bias-linear --position-embedding-type rope --hidden-dropout 0 --attention-dropout 0
+    --seq-length 4096 --max-position-embeddings 4096
     --bf16 --transformer-impl transformer_engine --no-gradient-accumulation-fusion
     --lr 1e-4 --lr-decay-style constant --log-interval 1 --eval-iters 0 --eval-interval 1000000
 """
@@ -78,8 +89,8 @@ class HeadSwitcher:
         model.vocab_parallel_cross_entropy = (
             select_cross_entropy(True, head) if head in ("native", "te") else select_cross_entropy()
         )
-        if head == "fused":
-            patch_model(chunks, strict=True)
+        if head in ("fused", "fp8"):
+            patch_model(chunks, strict=True, fp8_backward=head == "fp8")
         self.was_fused.append(head_of(model) is not None)
         if index < self.profiled_from or not next(model.parameters()).is_cuda:
             yield
@@ -128,6 +139,7 @@ def parse_own_arguments() -> tuple[argparse.Namespace, list[str]]:
         default=["stock", "te", "fused"],
         help="default: stock te fused",
     )
+    parser.add_argument("--model", choices=MODELS, default="qwen3-0.6b", help="default: qwen3-0.6b")
     parser.add_argument("--rounds", type=int, default=9, help="timed steps a head (default: 9)")
     parser.add_argument("--output", type=Path, help="write every step here, as JSON")
     options, megatron_arguments = parser.parse_known_args()
@@ -141,7 +153,8 @@ def main() -> None:
     warm_up = warm_up_order(options.heads)
     order = warm_up + timed_order(options.heads, options.rounds)
     switcher = HeadSwitcher(order + options.heads, profiled_from=len(order))
-    arguments = [*QWEN3_0_6B.split(), *overrides, "--train-iters", str(len(switcher.order))]
+    arguments = [*MODELS[options.model].split(), *SHARED.split(), *overrides]
+    arguments += ["--train-iters", str(len(switcher.order))]
     sys.argv[1:] = arguments
     args = parse_and_validate_args(extra_args_provider=pretrain_text.add_text_arguments)
     machine = describe_machine()

@@ -5,14 +5,13 @@ python -m scripts.accuracy --states F.pt     # reads the states from F.pt, or sa
 """
 
 import argparse
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from scripts.accuracy import losses
 from scripts.accuracy.errors import compare, compare_rankings, compare_top_gradients
-from scripts.accuracy.states import MODELS, model_states
+from scripts.accuracy.states import add_arguments, load_states
 
 LISTED = 64
 TEACHER_NOISE = 0.5
@@ -48,14 +47,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--model", choices=MODELS, default="gpt2", help="unless F.pt exists")
-    parser.add_argument("--states", type=Path, metavar="F.pt")
-    args = parser.parse_args()
-    if args.states and not args.states.exists():
-        torch.save(model_states(args.model), args.states)
-    states = torch.load(args.states) if args.states else model_states(args.model)
+    add_arguments(parser)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    hidden, weight, labels = (states[key].to(device) for key in ("hidden", "weight", "labels"))
+    hidden, weight, labels = load_states(parser.parse_args(), device)
 
     report_labels(hidden, weight, labels)
     for k in (LISTED, 1024):

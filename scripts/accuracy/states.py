@@ -1,5 +1,7 @@
 """A pretrained model's last hidden states on English text, with its head and the labels."""
 
+import argparse
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -22,3 +24,16 @@ def model_states(name: str) -> dict[str, Tensor]:
             "weight": model.lm_head.weight.bfloat16(),
             "labels": ids[1:],
         }
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", choices=MODELS, default="gpt2", help="unless F.pt exists")
+    parser.add_argument("--states", type=Path, metavar="F.pt")
+
+
+def load_states(args: argparse.Namespace, device: str) -> list[Tensor]:
+    """X, W and the labels."""
+    if args.states and not args.states.exists():
+        torch.save(model_states(args.model), args.states)
+    states = torch.load(args.states) if args.states else model_states(args.model)
+    return [states[key].detach().to(device) for key in ("hidden", "weight", "labels")]

@@ -136,6 +136,42 @@ def long(shape: Shape) -> list[Contender]:
     ]
 
 
+def fp8(shape: Shape) -> list[Contender]:
+    """Cross-entropy with the FP8 backward permitted, also into an fp32 main_grad."""
+    inputs = Inputs.random(shape)
+
+    def permitted(inputs: Inputs, reduction: str, **options: object) -> torch.Tensor:
+        logits = mx.LinearLogits(inputs.hidden, inputs.weight, fp8_backward=True, **options)
+        return mx.cross_entropy(logits, inputs.labels, reduction=reduction)
+
+    def into_main_grad() -> Step:
+        weight = inputs.weight.detach().requires_grad_()
+        weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+        weight.sparse_placeholder_grad = True  # as in a patched Megatron model
+        own = replace(inputs, weight=weight)
+
+        def step() -> torch.Tensor:
+            permitted(own, "mean", accumulate_into_main_grad=True).backward()
+            hidden_grad, own.hidden.grad, weight.grad = own.hidden.grad, None, None
+            return hidden_grad
+
+        return step
+
+    def with_entropy() -> torch.Tensor:
+        logits = replace(_logits(inputs, ROOMY), fp8_backward=True)
+        stats = mx.token_stats(logits, inputs.labels, entropy=True)
+        return (stats.log_prob + stats.entropy).mean()
+
+    return [
+        Contender("floor", inputs.floor),
+        _head("bf16", partial(_fused, DEFAULT), inputs),
+        _head("FP8", permitted, inputs),
+        Contender("FP8 into main_grad", into_main_grad),
+        _ours("FP8, log-probs + entropy", inputs, with_entropy),
+        _head("TE", peers.CROSS_ENTROPY["TE"], inputs),
+    ]
+
+
 def masked(shape: Shape) -> list[Contender]:
     """Cross-entropy with tokens ignored at random. The floor is that of all tokens."""
     inputs, head = Inputs.random(shape), partial(_fused, DEFAULT)
@@ -298,6 +334,6 @@ def distillation(shape: Shape) -> list[Contender]:
     ]
 
 
-_CROSS_ENTROPY = cross_entropy, graph, host, held_sms, options, long, masked, frozen
+_CROSS_ENTROPY = cross_entropy, graph, host, held_sms, options, fp8, long, masked, frozen
 _OTHERS = rl, rl_forward, log_probs_at, top_k, dense, distillation
 CASES = {case.__name__: case for case in (*_CROSS_ENTROPY, *_OTHERS)}
