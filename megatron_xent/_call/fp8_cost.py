@@ -8,9 +8,9 @@ from megatron_xent.kernels.sizes import ceil_div
 # flops that a bf16 GEMM does meanwhile.
 _FP8_GEMM = 0.54  # of a bf16 one
 _FLOPS_PER_BYTE = 240
-_FLOPS_PER_SLAB = 5e11  # its launches, and their Python
+_FLOPS_PER_SLAB = 4e11  # its launches, and their Python
 _FLOPS_PER_OPERAND = 3e10
-_HIDDEN_BYTES = 40  # for each entry of X and each GEMM: heavy entries, rounding X, adding up dX
+_HIDDEN_BYTES = 48  # for each entry of X and each GEMM: heavy entries, rounding X, adding up dX
 
 
 class Fp8Offer(NamedTuple):

@@ -41,6 +41,7 @@ def build(capability, *calls):
     fp8 = [it for it in kernels if it["name"] in ("_tail_product", "_split")]
     assert bool(fp8) == (capability == 90 and not gives_way and "every_kernel" in calls)
     assert all(it["units"] == ["wgmma"] and not it["stack"] for it in fp8 if it["units"])
+    assert all(it["shared"] > 64 << 10 for it in fp8), "a loop is no longer pipelined"
     return gemms
 
 

@@ -20,7 +20,7 @@ def random_gradient(rows, columns, device):
     return entries, entries.float().abs().sum(1) / 50
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (130, 261), (128, 384)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (130, 261), (128, 384), (3, 4500)])
 def test_a_split_has_the_bits_of_plain_torch(triton_device, rows, columns):
     entries, thresholds = random_gradient(rows, columns, triton_device)
     expected = reference.split_slab(entries.float(), thresholds)

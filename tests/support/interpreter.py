@@ -81,6 +81,8 @@ def repair(patch):
     def assembly(*, asm, args, **_):
         if asm.startswith("rcp."):
             return 1.0 / args[0]
+        if asm.startswith("bar."):
+            return None
         if asm.startswith("prmt."):
             return args[0].to(tl.float32).to(tl.float16)
         if "prmt." in asm:

@@ -41,3 +41,16 @@ def round_to(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         rounded = x.to(dtype)
         widened = rounded.to(tl.float32)
     return rounded, widened
+
+
+@triton.jit
+def barrier_in_pipeline() -> None:
+    """Triton pipelines no loop that holds its own `debug_barrier`."""
+    tl.inline_asm_elementwise(
+        asm="bar.sync 0; mov.b32 $0, 0;",
+        constraints="=r",
+        args=[],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

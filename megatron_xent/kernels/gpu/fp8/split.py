@@ -15,13 +15,16 @@ from megatron_xent.kernels import fp8
 from megatron_xent.kernels.fp8 import SplitSlab
 from megatron_xent.kernels.gpu.constants import INF, fields
 from megatron_xent.kernels.gpu.fp8.packing import BLOCK, QUARTER, store_transposed, widened
+from megatron_xent.kernels.gpu.instructions import barrier_in_pipeline
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
-from megatron_xent.kernels.sizes import round_up
+from megatron_xent.kernels.sizes import ceil_div, round_up
 
 _TAIL_LIMIT, _MOST_HEAVY = tl.constexpr(fp8.TAIL_LIMIT), tl.constexpr(fp8.MOST_HEAVY)
 _NO_COLUMN = tl.constexpr(fp8.NO_COLUMN)
 _GROUP = tl.constexpr(8)  # the adjacent entries that one thread loads
-# Blocks add to a row's totals in fixed point, where unlike in floats the order doesn't matter.
+_IN_ROW = tl.constexpr(fp8.BLOCK // _GROUP.value)
+_SPAN = 4096
+# Programs add to a row's totals in fixed point, where unlike in floats the order doesn't matter.
 _FIXED_POINT = tl.constexpr(2.0**24)
 
 
@@ -38,11 +41,6 @@ _TOTAL, _TOTALS = fields(_Total), tl.constexpr(len(_Total))
 
 
 @triton.jit
-def _row_sums(groups: tl.tensor) -> tl.tensor:
-    return tl.sum(groups.reshape(QUARTER, BLOCK), 1)
-
-
-@triton.jit
 def _interleaved(four: tl.tuple) -> tl.tensor:
     """Four vectors' first elements, then their second, and so on."""
     joined = tl.join(tl.join(four[0], four[2]), tl.join(four[1], four[3]))
@@ -51,10 +49,10 @@ def _interleaved(four: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _set_aside(
-    entries: tl.tensor, is_flagged: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    counts: tl.tensor, firsts: tl.tensor, groups: tl.tensor,
-) -> None:  # fmt: skip
+    entries: tl.tensor, is_flagged: tl.tensor, rows: tl.tensor, columns: tl.tensor, lists: tl.tuple
+) -> None:
     """Append each flagged group to its row's list, in whatever order the programs arrive."""
+    counts, firsts, groups = lists
     places = tl.atomic_add(counts + rows, 1, is_flagged, sem="relaxed")
     fits, places = is_flagged & (places < _MOST_HEAVY), rows.to(tl.int64) * _MOST_HEAVY + places
     tl.store(firsts + places, columns, fits)
@@ -62,59 +60,87 @@ def _set_aside(
     tl.store(at, entries, fits[:, None])
 
 
-# Two programs of 16 warps on an SM come within a tenth of a copy's speed.
-@kernel("slab", "row_stride", "groups", num_warps=16, maxnreg=64, **SAME_BITS)
+@triton.jit
+def _round_quarter(
+    entries: tl.tensor, factors: tl.tensor, totals: tl.tuple
+) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
+    """The tail in e5m2, which groups have a heavy entry, and each group's totals so far."""
+    scaled = entries.to(tl.float32) * factors[:, None]
+    tail = tl.where(tl.abs(scaled) >= _TAIL_LIMIT, 0.0, scaled)
+    rounded = tail.to(tl.float8e5)
+    totals = (
+        totals[_TOTAL.SUM] + tl.sum(tail, 1),
+        totals[_TOTAL.SIZE] + tl.sum(tl.abs(tail), 1),
+        totals[_TOTAL.ROUNDED_SIZE] + tl.sum(tl.abs(widened(rounded)), 1),
+    )
+    return rounded, tl.max(tl.abs(scaled), 1) >= _TAIL_LIMIT, totals
+
+
+@triton.jit
+def _add_totals(totals: tl.tensor, rows_inside: tl.tensor, of_groups: tl.tuple) -> None:
+    """`of_groups` has the first quarter's three, then the second's, and so on."""
+    of_rows: tl.tuple = ()
+    for field in tl.static_range(3):
+        quarters: tl.tuple = ()
+        for quarter in tl.static_range(4):
+            quarters += (tl.sum(of_groups[3 * quarter + field].reshape(QUARTER, _IN_ROW), 1),)
+        of_rows += (_interleaved(quarters),)
+    fixed = (_interleaved(of_rows + of_rows[:1]) * _FIXED_POINT).to(tl.int64)
+    places = tl.arange(0, BLOCK * _TOTALS)
+    tl.atomic_add(totals + places, fixed, places // _TOTALS < rows_inside, sem="relaxed")
+
+
+@kernel("slab", "row_stride", "groups", num_warps=16, **SAME_BITS)
 def _split(
     slab: tl.tensor, row_stride: tl.tensor, inverses: tl.tensor, counts: tl.tensor,
     firsts: tl.tensor, groups: tl.tensor, totals: tl.tensor, N: tl.tensor, V: tl.tensor,
+    SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one block. It holds each quarter as [groups, _GROUP], a group a thread."""
-    IN_ROW: tl.constexpr = BLOCK // _GROUP
-    blocks = tl.cdiv(V, BLOCK)
-    first_row, column = tl.program_id(0) // blocks * BLOCK, tl.program_id(0) % blocks * BLOCK
-    numbers = tl.arange(0, QUARTER * IN_ROW)
-    rows, starts = first_row + numbers // IN_ROW * 4, numbers % IN_ROW * _GROUP
-    block = slab + rows.to(tl.int64)[:, None] * row_stride + column
-    places = starts[:, None] + tl.arange(0, _GROUP)[None, :]
+    """A program takes a row of blocks, SPAN columns long, and loads three blocks ahead.
 
-    entries: tl.tuple = ()
+    It holds each quarter of a block as [groups, _GROUP], one group a thread.
+    """
+    spans = tl.cdiv(V, SPAN)
+    first_row, first = tl.program_id(0) // spans * BLOCK, tl.program_id(0) % spans * SPAN
+    numbers = tl.arange(0, QUARTER * _IN_ROW)
+    rows, starts = first_row + numbers // _IN_ROW * 4, numbers % _IN_ROW * _GROUP
+    row_starts = slab + rows.to(tl.int64)[:, None] * row_stride
+    places = starts[:, None] + tl.arange(0, _GROUP)[None, :]
     factors: tl.tuple = ()
     for quarter in tl.static_range(4):
-        inside = (rows + quarter < N) & (column + starts < V)
-        entries += (tl.load(block + quarter * row_stride + places, inside[:, None], other=0.0),)
         inverse = tl.load(inverses + rows + quarter, rows + quarter < N, other=0.0)
-        factors += (inverse[:, None] * _TAIL_LIMIT,)
+        factors += (inverse * _TAIL_LIMIT,)
+    of_groups: tl.tuple = (tl.zeros(numbers.shape, tl.float32),) * 12
 
-    flags: tl.tuple = ()
-    tails: tl.tuple = ()
-    sums: tl.tuple = ()
-    sizes: tl.tuple = ()
-    rounded_sizes: tl.tuple = ()
-    for quarter in tl.static_range(4):
-        scaled = entries[quarter].to(tl.float32) * factors[quarter]
-        flags += (tl.max(tl.abs(scaled), 1) >= _TAIL_LIMIT,)
-        tail = tl.where(tl.abs(scaled) >= _TAIL_LIMIT, 0.0, scaled)
-        tails += (tail.to(tl.float8e5),)
-        sums += (_row_sums(tail),)
-        sizes += (_row_sums(tl.abs(tail)),)
-        rounded_sizes += (_row_sums(tl.abs(widened(tails[quarter]))),)
+    for column in tl.range(first, tl.minimum(first + SPAN, V), BLOCK, num_stages=4):
+        entries: tl.tuple = ()
+        for quarter in tl.static_range(4):
+            inside = (rows + quarter < N) & (column + starts < V)
+            at = row_starts + column + quarter * row_stride + places
+            entries += (tl.load(at, inside[:, None], other=0.0),)
+        tails: tl.tuple = ()
+        flags: tl.tuple = ()
+        updated: tl.tuple = ()
+        for quarter in tl.static_range(4):
+            so_far = of_groups[3 * quarter : 3 * quarter + 3]
+            tail, flag, so_far = _round_quarter(entries[quarter], factors[quarter], so_far)
+            tails, flags, updated = tails + (tail,), flags + (flag,), updated + so_far
+        of_groups = updated
 
-    by_row = _interleaved(sums), _interleaved(sizes), _interleaved(rounded_sizes)
-    fixed = (_interleaved(by_row + by_row[:1]) * _FIXED_POINT).to(tl.int64)
-    at = first_row.to(tl.int64) * _TOTALS + tl.arange(0, BLOCK * _TOTALS)
-    tl.atomic_add(totals + at, fixed, at < N.to(tl.int64) * _TOTALS, sem="relaxed")
-    for quarter in tl.static_range(4):
-        row = rows + quarter
-        _set_aside(entries[quarter], flags[quarter], row, column + starts, counts, firsts, groups)
+        barrier_in_pipeline()  # a thread overwrites what others load
+        as_rows: tl.tuple = ()
+        for quarter in tl.static_range(4):
+            first_halves = row_starts + column + quarter * row_stride
+            tl.store(first_halves.to(tl.pointer_type(tl.float8e5)) + places, tails[quarter])
+            as_rows += (tails[quarter].reshape(QUARTER, BLOCK),)
+        second_halves = slab + first_row.to(tl.int64) * row_stride + column + BLOCK // 2
+        store_transposed(second_halves, row_stride, as_rows, BLOCK)
+        # Last, so that no other warp waits while an atomic is on its way.
+        for quarter in tl.static_range(4):
+            row, lists = rows + quarter, (counts, firsts, groups)
+            _set_aside(entries[quarter], flags[quarter], row, column + starts, lists)
 
-    tl.debug_barrier()  # a thread overwrites what others load
-    as_rows: tl.tuple = ()
-    for quarter in tl.static_range(4):
-        first_halves = (block + quarter * row_stride).to(tl.pointer_type(tl.float8e5))
-        tl.store(first_halves + places, tails[quarter])
-        as_rows += (tails[quarter].reshape(QUARTER, BLOCK),)
-    second_halves = slab + first_row.to(tl.int64) * row_stride + column + BLOCK // 2
-    store_transposed(second_halves, row_stride, as_rows, BLOCK)
+    _add_totals(totals + first_row.to(tl.int64) * _TOTALS, N - first_row, of_groups)
 
 
 @kernel("groups", num_warps=2, **SAME_BITS)
@@ -160,7 +186,8 @@ def split_slab(slab: Tensor, thresholds: Tensor) -> SplitSlab:
     counts = slab.new_zeros(rows, dtype=torch.int32)
     totals = slab.new_zeros(rows, len(_Total), dtype=torch.int64)
     shared = inverses, counts, counts.new_empty(lists), slab.new_empty(*lists, _GROUP.value), totals
-    _split(memory.numel() // fp8.BLOCK**2, memory, memory.stride(0), *shared, rows, columns)
+    programs = ceil_div(rows, fp8.BLOCK) * ceil_div(columns, _SPAN)
+    _split(programs, memory, memory.stride(0), *shared, rows, columns, _SPAN)
     units, sums = torch.empty_like(thresholds), torch.empty_like(thresholds)
     split = SplitSlab(slab, units, sums, counts.new_empty(lists), thresholds.new_empty(lists))
     _finish_split(rows, thresholds, *shared, *split[1:])
