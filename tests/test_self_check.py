@@ -24,6 +24,8 @@ def test_it_reports_the_set_up_and_passes():
     assert torch.__version__.split("+")[0] in result.output
     if torch.cuda.is_available():
         assert "of stock's time" in result.output and "kernel, " in result.output, result.output
+        is_timed = "with FP8 permitted" in result.output and "; FP8 backward." in result.output
+        assert is_timed == ("cross-entropy, FP8 backward" in verdicts(result.output)), result.output
     else:
         assert result.output.endswith("Time and memory: skipped, since there is no GPU.\n")
 

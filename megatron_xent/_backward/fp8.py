@@ -10,9 +10,10 @@ from megatron_xent._call.fp8_offer import ForcedFp8
 from megatron_xent._call.head import Head
 from megatron_xent.kernels.fp8 import HEAVY_SHARE, LEAST_TOP, SplitSlab
 from megatron_xent.kernels.interface import Kernels
-from megatron_xent.kernels.sizes import ceil_div, spans
+from megatron_xent.kernels.sizes import spans
 
-_CENTRE_ROWS = 256
+_SAMPLED, _FEWEST_ROWS = 512, 32
+_PRIME = 1_000_003  # a stride that meets every sequence of a batch
 _NO_THRESHOLD = 2.0**126  # so high that a row has no heavy entry, and its tail rounds to 0
 
 
@@ -52,25 +53,36 @@ class Fp8Splitter:
     def __init__(self, head: Head, gradient: LogitGradient, weight: Tensor) -> None:
         """`weight` is this rank's real rows."""
         assert gradient.mass is not None
+        self._kernels, self._scale = head.kernels, gradient.scale
+        self._operand_columns = gradient.plan.operand_columns
+        is_idle = gradient.scale == 0
         thresholds = (gradient.mass / HEAVY_SHARE).clamp_(min=LEAST_TOP)
-        self._thresholds = thresholds.masked_fill_(gradient.scale == 0, _NO_THRESHOLD)
-        self._kernels, centre = head.kernels, None
+        self._thresholds = thresholds.masked_fill_(is_idle, _NO_THRESHOLD)
+        self._centre = None
         if head.needed[0]:
-            centre = _common_row(weight, gradient.labels, head.shard.first_id)
-        self._shared = gradient.scale, centre, gradient.plan.operand_columns
+            columns = (gradient.labels - head.shard.first_id).masked_fill_(is_idle, -1)
+            self._centre = _centre(weight, columns)
 
     def __call__(self, slab: Tensor) -> Fp8Slab:
         """Overwrites the slab."""
         if ForcedFp8.current is not None:
             ForcedFp8.current.slabs += 1
         split = self._kernels.split_slab(slab, self._thresholds)
-        return Fp8Slab(self._kernels, split, *self._shared)
+        return Fp8Slab(self._kernels, split, self._scale, self._centre, self._operand_columns)
 
 
-def _common_row(weight: Tensor, labels: Tensor, first_id: int) -> Tensor:
-    """The mean row of some tokens' labels, since the tail's mass is on likely ids too. Evenly
-    spaced rows stand in for labels that this rank lacks."""
-    columns, count = labels[:: ceil_div(len(labels), _CENTRE_ROWS)] - first_id, len(weight)
-    spaced = torch.linspace(0, count - 1, len(columns), dtype=torch.int64, device=weight.device)
-    rows = columns.where(columns == columns.clamp(0, count - 1), spaced)
-    return weight[rows].mean(0, dtype=torch.float32)
+def _centre(weight: Tensor, labels: Tensor) -> Tensor:
+    """A mean of W's rows near those that the tail's mass is on: the rows of some tokens' labels.
+
+    So that no outlier can dominate, each counts once, and evenly spaced rows make up for too few.
+    """
+    count, device = len(weight), weight.device
+    tokens = torch.arange(0, _SAMPLED * _PRIME, _PRIME, device=device) % len(labels)
+    wanted = labels[tokens].sort().values
+    rows = wanted.clamp(0, count - 1)
+    is_used = rows == wanted
+    is_used[1:] &= wanted[1:] != wanted[:-1]
+    places = torch.arange(_FEWEST_ROWS, device=device)
+    rows = torch.cat([rows, places * count // _FEWEST_ROWS])
+    is_used = torch.cat([is_used, places >= is_used.sum()])
+    return (weight[rows] * is_used[:, None]).sum(0, dtype=torch.float32) / is_used.sum()

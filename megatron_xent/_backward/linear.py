@@ -67,7 +67,7 @@ class LinearGradients:
         if not (width and scale.shape[0]):
             return
         product = scale.new_empty(scale.shape[0], depth) if self._needs_source else None
-        hidden = None  # as `WeightProduct` takes it
+        hidden = None  # for dW: diag(scale) X, or plain X if the slabs are in FP8
         queue = None if self._queue is None else self._queue_or_gather(gradient.plan)
         to_fp8 = Fp8Splitter(head, gradient, self._weight) if gradient.plan.is_fp8 else None
         for columns, whole, residual in self._slabs(gradient):

@@ -102,14 +102,15 @@ def make_head(logits: Logits, tokens: Tokens) -> Head:
 
 
 def head_for_planning(logits: LinearLogits) -> Head:
-    """Has the shapes of a call that is yet to be made, and launches nothing."""
+    """Has the shapes of a call that is yet to be made. It needs no labels and no other rank."""
     source, weight, bias = _inputs(logits)
     kernels = kernels_for(source)
     needed = [x is not None and x.requires_grad for x in (source, weight, bias)]
     return Head(
         source, weight, bias, torch.empty(math.prod(token_shape(logits)), device="meta"),
         logits.softcap, shard_of(logits), kernels, precision_of(kernels, source.dtype, True),
-        (needed[0], needed[1], needed[2]), budget_of(logits), permits_fp8=logits.fp8_backward,
+        (needed[0], needed[1], needed[2]), budget_of(logits), logits.sequence_parallel,
+        logits.reduce_hidden_grad, permits_fp8=logits.fp8_backward,
     )  # fmt: skip
 
 

@@ -134,7 +134,8 @@ def make_plan(demand: Demand) -> Plan:
     except ValueError:
         return replace(plain, why_not_fp8="the budget is too small for it")
     gain = offer.gain(demand.rows, demand.columns, plan.slab_columns, plan.operand_columns)
-    if gain <= (plain.kept_columns - plan.kept_columns) / demand.columns:
+    more_recomputing = (plain.kept_columns - plan.kept_columns) / demand.columns
+    if gain <= more_recomputing:
         return replace(plain, why_not_fp8="bf16 is faster at this size")
     return replace(plan, fp8_gain=gain)
 

@@ -13,6 +13,7 @@ from megatron_xent._call.head import Head, make_head
 from megatron_xent._call.logits import LinearLogits, Logits, check_logits, per_token_input
 from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._engine.run import plan_stream, run
+from megatron_xent._engine.skip import counted_rows
 from megatron_xent._engine.stream import Forecast, Guess
 from megatron_xent._losses.operator import DIFFERENTIABLE, Output, compilable
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
@@ -99,11 +100,17 @@ class CrossEntropy(NamedTuple):
         return results.loss, results
 
     def describe(self, reduction: str, guess: Guess | None = None) -> str:
-        """The schedule and its memory if no token is skipped, for a log."""
-        plan = self._term().plan
-        chosen = plan_stream(self.head, plan, self._forecast(reduction, guess)) or plan
+        """The schedule and its memory if no token is skipped, and this call's use of FP8."""
+        plan, forecast = self._term().plan, self._forecast(reduction, guess)
+        chosen = plan_stream(self.head, plan, forecast) or plan
         text = f"{chosen} of a {self.head.budget / MIB:g} MiB budget"
-        return text if plan.demand.fp8 is None else f"{text}; {chosen.backward}"
+        if plan.demand.fp8 is None:
+            return text
+        if (rows := counted_rows(self.head, self.tokens)) is None:
+            return f"{text}; {chosen.backward}"
+        plan = plan.for_rows(len(rows))
+        chosen = plan_stream(self.head, plan, forecast) or plan
+        return f"{text}; for the {len(rows)} tokens that count, {chosen.backward}"
 
     def _term(self) -> SoftmaxTerm:
         argmax, total = self.argmax or self.shard_max, self.label_smoothing > 0

@@ -7,7 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_xent import linear_cross_entropy
+from megatron_xent import LinearLogits, linear_cross_entropy
+from megatron_xent._call.head import make_head
+from megatron_xent._call.tokens import count_tokens
+from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._self_check.cases import why_not_fp8
 from megatron_xent._self_check.measure import OUT_OF_MEMORY, Measured, measure_steps
 from megatron_xent._self_check.timing import Step
 from megatron_xent._self_check.workload import Shape, floor, random_inputs
@@ -16,8 +20,9 @@ from megatron_xent.kernels.sizes import MIB
 
 DEFAULT = Shape(8192, 4096, 128256)  # Llama 3 8B's head
 _FEWEST_TOKENS = 512
-_ROUNDS, _BLOCK_MILLISECONDS = 6, 500  # each of three steps leads once, in both directions
+_ROUNDS, _BLOCK_MILLISECONDS = 6, 500  # three orders, in both directions
 _FLOOR, _STOCK, _OURS = "the floor: three bare GEMMs", "stock Megatron", "megatron_xent"
+_FP8 = "the same, with FP8 permitted"
 
 _say = partial(print, flush=True)
 
@@ -44,11 +49,19 @@ def report_speed(device: torch.device, **sizes: int) -> int:
         _STOCK: lambda: step_of(_stock_loss(shape, device)),
         _OURS: partial(step_of, linear_cross_entropy),
     }
+    if weight.is_cuda and why_not_fp8(device) is None:
+        builders[_FP8] = partial(step_of, partial(linear_cross_entropy, fp8_backward=True))
     measured = measure_steps(builders, _ROUNDS, _BLOCK_MILLISECONDS)
     _say(*_table(list(builders), measured), sep="\n")
     # Only now, since a kernel that fails to build is replaced when it is first used.
     _say(f"\nForward runs {kernels_for(weight).describe_forward(weight)}.")
-    is_broken = measured.failures.get(_OURS, OUT_OF_MEMORY) != OUT_OF_MEMORY
+    if _FP8 in builders:
+        logits = LinearLogits(hidden, weight, fp8_backward=True)
+        tokens = count_tokens(logits, labels, -100)
+        outcome = CrossEntropy(make_head(logits, tokens), tokens).describe("mean")
+        _say(f"With fp8_backward=True: {outcome}.")
+    failures = (measured.failures.get(name, OUT_OF_MEMORY) for name in (_OURS, _FP8))
+    is_broken = any(failure != OUT_OF_MEMORY for failure in failures)
     if is_broken:
         _say("FAILED: the fused head does not run at this shape.")
     elif {_STOCK, _OURS} <= measured.timings.keys():

@@ -50,7 +50,8 @@ class HeadLoss:
 
     def __init__(self, model: Any, options: HeadOptions) -> None:
         self.model, self.options = model, options
-        self.logs_stats, self.announces = False, options.fp8_backward
+        self.logs_stats = False
+        self.announces = self._awaits_backward = options.fp8_backward
         self._has_missed = False  # a gradient has arrived that is not proportional to the mask
 
     @property
@@ -59,8 +60,12 @@ class HeadLoss:
 
     @property
     def announces_now(self) -> bool:
-        """If FP8 is permitted, the start-up line waits for a call that has a backward."""
-        return self.announces and (torch.is_grad_enabled() or not self.options.fp8_backward)
+        """If FP8 is permitted and the first call has no backward, the first that has speaks too."""
+        return self.announces or (self._awaits_backward and torch.is_grad_enabled())
+
+    def mark_announced(self) -> None:
+        self.announces = False
+        self._awaits_backward &= not torch.is_grad_enabled()
 
     def count_early(self, labels: Any, loss_mask: Any) -> EarlyCount | None:
         """None for arguments that the model itself must refuse, or may change first."""

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from megatron_xent import LinearLogits, TokenStats, TopK, token_stats
+from megatron_xent._losses.fp8_outlook import with_fp8_outlook
 from megatron_xent.mcore._deferred import DeferredLogits
-from megatron_xent.mcore._fp8_outlook import with_fp8_outlook
 from megatron_xent.mcore._head_loss import HeadLoss
 from megatron_xent.mcore._obstacles import fsdp_obstacle
 from megatron_xent.mcore._reporter import Reporter
@@ -43,7 +43,7 @@ def keep_lazy(logits: Tensor, loss: HeadLoss, reporter: Reporter) -> None:
         require_same_operands()
         linear = loss.describe(lazy, temperature)
         if loss.announces_now:
-            loss.announces = False
+            loss.mark_announced()
             budget = options.memory_budget / 2**20
             line = f"the framework's loss forms no logits, in a {budget:g} MiB budget"
             reporter.is_fused(with_fp8_outlook(line, linear))

@@ -12,11 +12,11 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.utils import get_pg_size
 from torch import Tensor
 
+from megatron_xent._losses.fp8_outlook import with_fp8_outlook
 from megatron_xent.mcore._capture import Capture
 from megatron_xent.mcore._culprit import method_name
 from megatron_xent.mcore._deferred import DeferredLogits
 from megatron_xent.mcore._flush import take_over_deferral
-from megatron_xent.mcore._fp8_outlook import with_fp8_outlook
 from megatron_xent.mcore._head_call import HeadCall, formed_only
 from megatron_xent.mcore._head_loss import HeadLoss
 from megatron_xent.mcore._labels import EarlyCount, drop_masked_outliers, loss_mask_of
@@ -194,8 +194,8 @@ class PatchedHead:
             self._require_terms(call)
         elif self.capture is None and self._is_logits(_first(output)):
             output = _with_first(output, self.loss.mask_again(_first(output)))
-        if self.loss.announces and (call.schedule or call.cause):
-            self.loss.announces = False
+        if self.loss.announces_now and (call.schedule or call.cause):
+            self.loss.mark_announced()
             if call.schedule and not call.cause:
                 self._reporter.is_fused(call.schedule)
         return output

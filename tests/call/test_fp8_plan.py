@@ -1,11 +1,15 @@
 """The planner takes FP8 only where it is faster, and within the same budget."""
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_xent import LinearLogits
 from megatron_xent._call.fp8_cost import Fp8Offer
 from megatron_xent._call.plan import Demand, Scratch, faster_stream, make_plan, slab_shape
+from megatron_xent._losses import fp8_outlook
+from megatron_xent.kernels import reference
 from megatron_xent.kernels.fp8 import BLOCK
 from megatron_xent.kernels.sizes import MIB
 
@@ -56,6 +60,20 @@ def test_it_is_taken_where_it_is_faster(shape, is_fp8):
 @pytest.mark.parametrize("shape", [(32768, 4096, 128256), (16384, 1024, 151936)])
 def test_a_long_call_streams_in_fp8(shape):
     assert faster_stream(plan(*shape), 4 * shape[1] * shape[2]).chunk.is_fp8
+
+
+def test_the_outlook_tells_a_streamed_loss_from_another(monkeypatch):
+    def on_a_gpu(head):
+        return Fp8Offer(head.weight.shape[1], True, False)
+
+    monkeypatch.setattr(fp8_outlook, "fp8_offer", on_a_gpu)
+    monkeypatch.setattr(reference, "slab_dtype", lambda dtype: dtype)
+    hidden, weight = (
+        torch.ones((), dtype=torch.bfloat16).expand(it, 2048) for it in (262144, 128256)
+    )
+    logits = LinearLogits(hidden.requires_grad_(), weight, fp8_backward=True)
+    expected = "fused; if the loss streams, FP8 backward; otherwise no FP8 backward, since bf16"
+    assert fp8_outlook.with_fp8_outlook("fused", logits).startswith(expected)
 
 
 def test_a_call_that_skips_most_tokens_decides_again():

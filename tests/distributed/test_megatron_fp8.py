@@ -47,20 +47,20 @@ def test_the_flag_trains_as_stock(parse, capsys, setup):
         run = Trainer(setup, None).train()
     assert_same_training(run, stock, setup.dtype)
     assert_fused(run, stock)
-    assert_says(capsys, "budget; FP8 backward")
+    assert_says(capsys, "tokens that count, FP8 backward")
 
 
 @pytest.mark.parametrize(
     ("setup", "cause"), [(BF16, UNFORCED), (SHARDED, "the head is in float32, not bfloat16")]
 )
 def test_the_first_call_with_a_backward_says_why_not(capsys, setup, cause):
-    expected = patch_model(build_model(setup))(**make_batch())
+    expected = patch_model(build_model(setup))(**without(make_batch(), "loss_mask"))
     model = patch_model(build_model(setup), fp8_backward=True)
     with torch.no_grad():
         model(**make_batch())
-    assert announcements(capsys) == []
+    assert_says(capsys, "MiB budget")
     for _ in range(2):
-        assert torch.equal(model(**make_batch()), expected)
+        assert torch.equal(model(**without(make_batch(), "loss_mask")), expected)
     assert_says(capsys, f"budget; no FP8 backward, since {cause}")
 
 
@@ -75,7 +75,7 @@ def test_a_loss_of_the_callers_own_gets_it_too(capsys, route):
         else:
             stats = lazy_stats(logits_of(lazy_model(BF16, fp8_backward=True)), labels, entropy=True)
         (stats.log_prob + stats.entropy).sum().backward()
-    assert_says(capsys, "; FP8 backward for cross-entropy, log-probs and entropy alone")
+    assert_says(capsys, "; FP8 backward (FP8 serves cross-entropy, log-probs and entropy alone)")
 
 
 def test_the_layer_takes_the_option(device):

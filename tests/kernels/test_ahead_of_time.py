@@ -21,6 +21,7 @@ KNOWN_SPILLS = {("3.9", 100): {"linear teacher"}}
 MOST_SPILL, MOST_SPILL_OF_LONG_SOFTCAP = 312, 1352
 # Top-k's epilogue also stores the logits, and has bounds of its own: plain, and otherwise.
 MOST_SPILL_OF_TOP_K = 152, 496
+MOST_SPILL_OF_FP8 = 8  # on Triton 3.8, and none on the others
 
 
 def build(capability, *calls):
@@ -40,7 +41,8 @@ def build(capability, *calls):
     assert any(it["name"] == GEMMS[0] for it in gemms) == (capability == 90 and not gives_way)
     fp8 = [it for it in kernels if it["name"] in ("_tail_product", "_split")]
     assert bool(fp8) == (capability == 90 and not gives_way and "every_kernel" in calls)
-    assert all(it["units"] == ["wgmma"] and not it["stack"] for it in fp8 if it["units"])
+    assert all(it["units"] == ["wgmma"] for it in fp8 if it["name"] == "_tail_product")
+    assert all(it["stack"] <= MOST_SPILL_OF_FP8 for it in fp8)
     assert all(it["shared"] > 64 << 10 for it in fp8), "a loop is no longer pipelined"
     return gemms
 

@@ -49,6 +49,12 @@ def test_without_gluons_features_the_fp8_backward_gives_way(monkeypatch):
     assert "can't build the FP8 kernel" in cause and "gluon_features" in cause
 
 
+def test_running_out_of_memory_is_not_taken_for_a_failed_build(monkeypatch):
+    monkeypatch.setattr(products, "_multiply", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        products._build_failure.__wrapped__(torch.device("cpu"))
+
+
 def test_an_error_after_the_build_is_raised(triton_device, monkeypatch):
     def general(block, tile, labels, *rest):
         summarize_product(block, tile, labels, None, *rest, quick_cap=False)

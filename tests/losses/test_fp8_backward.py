@@ -72,6 +72,19 @@ def test_a_part_common_to_the_weights_rows_does_not_reach_dx(device):
     assert_gradients(problem.inputs, with_exact_gradients(problem, upstream).inputs)
 
 
+@pytest.mark.parametrize("padding_gradient", [0.0, 1.0])
+def test_a_common_label_with_an_outlying_row_does_not_spoil_other_tokens(padding_gradient):
+    problem = make_problem((200,), 32, 900, BF16, "cuda" if torch.cuda.is_available() else "cpu")
+    with torch.no_grad():
+        problem.hidden[:, :8], problem.weight[7, :8], problem.labels[50:] = 0, 30, 7
+    upstream = uneven(problem.labels)
+    upstream[50:] = padding_gradient
+    with in_fp8():
+        losses_of(problem).backward(upstream)
+    exact = with_exact_gradients(problem, upstream).hidden.grad
+    assert relative_error(problem.hidden.grad[:50], exact[:50]) < reference.GRADIENT_ERROR[BF16]
+
+
 @pytest.mark.parametrize("vocab", [650, 700])
 def test_a_zero_head_whose_entries_all_round_one_way(device, vocab):
     problem = make_problem((130,), 32, vocab, BF16, device)

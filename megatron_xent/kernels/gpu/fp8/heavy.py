@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.fp8 import NO_COLUMN, SplitSlab
+from megatron_xent.kernels.fp8 import MOST_HEAVY, NO_COLUMN, SplitSlab
 from megatron_xent.kernels.gpu.gemm import aligned_rows
 from megatron_xent.kernels.gpu.jit import kernel
 from megatron_xent.kernels.sizes import ceil_div
@@ -43,8 +43,8 @@ def heavy_hidden_product(
 ) -> None:
     rows, depth = out.shape
     _heavy_hidden_product(
-        rows * ceil_div(depth, _DEPTH), weight, weight.stride(), centre, *split[2:], out, depth,
-        split.heavy_columns.shape[1], _IDS, _DEPTH, add,
+        rows * ceil_div(depth, _DEPTH), weight, weight.stride(), centre, split.sums,
+        split.heavy_columns, split.heavy_values, out, depth, MOST_HEAVY, _IDS, _DEPTH, add,
     )  # fmt: skip
 
 
@@ -94,5 +94,5 @@ def add_heavy_weight_product(out: Tensor, split: SplitSlab, hidden: Tensor, scal
     _heavy_weight_product(
         ceil_div(rows, _ROWS_FOR_A_WINDOW) * ceil_div(depth, _WINDOW_DEPTH), hidden,
         hidden.stride(0), scale, columns, order, split.heavy_values, out, out.stride(), rows, depth,
-        split.heavy_columns.shape[1], _WINDOW, _ENTRIES, _WINDOW_DEPTH,
+        MOST_HEAVY, _WINDOW, _ENTRIES, _WINDOW_DEPTH,
     )  # fmt: skip

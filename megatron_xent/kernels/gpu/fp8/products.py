@@ -12,7 +12,7 @@ from megatron_xent.kernels.gpu.jit import cannot_build
 from megatron_xent.kernels.sizes import ceil_div
 
 _TRIAL_DTYPES = torch.float32, torch.bfloat16
-_MOST_PIECES = 8
+_MOST_TILES_IN_PIECES = 6  # for each SM, which bounds the pieces' memory at about 100 MiB
 _PIECE_COST = 24  # starting and storing a tile takes about as long as multiplying so many blocks
 
 
@@ -30,6 +30,8 @@ def _build_failure(device: torch.device) -> str | None:
     try:
         with torch.cuda.device_of(out):
             _multiply(out, tail, False, operand.tops, operand, True)
+    except (torch.OutOfMemoryError, OSError):
+        raise  # these pass, and other ranks would plan otherwise
     except Exception as error:  # Gluon is experimental, and its compiler raises errors of any type
         return cannot_build("the FP8 kernel", error)
     return None
@@ -38,8 +40,9 @@ def _build_failure(device: torch.device) -> str | None:
 def add_tail_hidden_product(out: Tensor, tail: Tensor, units: Tensor, weight: Operand) -> None:
     """With few tokens or a small H, dX has too few tiles for the SMs. So its sum is cut up."""
     blocks, sms = ceil_div(tail.shape[1], BLOCK), tile_table.gpu_of(out.device).sms
+    most = min(_MOST_TILES_IN_PIECES * sms // _tiles(out), blocks)
     pieces = min(
-        range(1, min(_MOST_PIECES, blocks) + 1),
+        range(1, max(most, 1) + 1),
         key=lambda count: ceil_div(count * _tiles(out), sms) * (blocks / count + _PIECE_COST),
     )
     if pieces == 1:

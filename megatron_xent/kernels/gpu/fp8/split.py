@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_xent.kernels import fp8
 from megatron_xent.kernels.fp8 import SplitSlab
-from megatron_xent.kernels.gpu.constants import INF, fields
+from megatron_xent.kernels.gpu.constants import fields
 from megatron_xent.kernels.gpu.fp8.packing import BLOCK, QUARTER, store_transposed, widened
 from megatron_xent.kernels.gpu.instructions import barrier_in_pipeline
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
@@ -85,7 +85,8 @@ def _add_totals(totals: tl.tensor, rows_inside: tl.tensor, of_groups: tl.tuple) 
         for quarter in tl.static_range(4):
             quarters += (tl.sum(of_groups[3 * quarter + field].reshape(QUARTER, _IN_ROW), 1),)
         of_rows += (_interleaved(quarters),)
-    fixed = (_interleaved(of_rows + of_rows[:1]) * _FIXED_POINT).to(tl.int64)
+    of_rows += of_rows[:1]  # for UNUSED
+    fixed = (_interleaved(of_rows) * _FIXED_POINT).to(tl.int64)
     places = tl.arange(0, BLOCK * _TOTALS)
     tl.atomic_add(totals + places, fixed, places // _TOTALS < rows_inside, sem="relaxed")
 
@@ -175,7 +176,8 @@ def _finish_split(
     size = tl.load(totals + _TOTAL.SIZE).to(tl.float32)
     rounded_size = tl.load(totals + _TOTAL.ROUNDED_SIZE).to(tl.float32)
     unit *= tl.where(rounded_size != 0, size / rounded_size, 1.0)
-    tl.store(units + row, tl.where(tl.maximum(count, heavy) > _MOST_HEAVY, INF * 0, unit))
+    overflows = tl.maximum(count, heavy) > _MOST_HEAVY
+    tl.store(units + row, tl.where(overflows, float("nan"), unit))
 
 
 def split_slab(slab: Tensor, thresholds: Tensor) -> SplitSlab:
@@ -189,9 +191,9 @@ def split_slab(slab: Tensor, thresholds: Tensor) -> SplitSlab:
     programs = ceil_div(rows, fp8.BLOCK) * ceil_div(columns, _SPAN)
     _split(programs, memory, memory.stride(0), *shared, rows, columns, _SPAN)
     units, sums = torch.empty_like(thresholds), torch.empty_like(thresholds)
-    split = SplitSlab(slab, units, sums, counts.new_empty(lists), thresholds.new_empty(lists))
-    _finish_split(rows, thresholds, *shared, *split[1:])
-    return split
+    heavy_columns, heavy_values = counts.new_empty(lists), thresholds.new_empty(lists)
+    _finish_split(rows, thresholds, *shared, units, sums, heavy_columns, heavy_values)
+    return SplitSlab(slab, units, sums, heavy_columns, heavy_values)
 
 
 def whole_blocks(slab: Tensor) -> Tensor:
