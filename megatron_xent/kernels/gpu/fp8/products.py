@@ -12,7 +12,8 @@ from megatron_xent.kernels.gpu.jit import cannot_build
 from megatron_xent.kernels.sizes import ceil_div
 
 _TRIAL_DTYPES = torch.float32, torch.bfloat16
-_MOST_TILES_IN_PIECES = 6  # for each SM, which bounds the pieces' memory at about 100 MiB
+# Each piece of dX takes 4 N H bytes. These bound them at a few, and at about 100 MiB.
+_MOST_PIECES, _MOST_TILES_AN_SM = 4, 6
 _PIECE_COST = 24  # starting and storing a tile takes about as long as multiplying so many blocks
 
 
@@ -40,7 +41,7 @@ def _build_failure(device: torch.device) -> str | None:
 def add_tail_hidden_product(out: Tensor, tail: Tensor, units: Tensor, weight: Operand) -> None:
     """With few tokens or a small H, dX has too few tiles for the SMs. So its sum is cut up."""
     blocks, sms = ceil_div(tail.shape[1], BLOCK), tile_table.gpu_of(out.device).sms
-    most = min(_MOST_TILES_IN_PIECES * sms // _tiles(out), blocks)
+    most = min(_MOST_PIECES, _MOST_TILES_AN_SM * sms // _tiles(out), blocks)
     pieces = min(
         range(1, max(most, 1) + 1),
         key=lambda count: ceil_div(count * _tiles(out), sms) * (blocks / count + _PIECE_COST),
