@@ -2,7 +2,7 @@
 
 python -m scripts.benchmark llama3-8b --tokens 4096,16384
 python -m scripts.benchmark 4096x2048x50304 rl:A --only ours,verl
-python -m scripts.benchmark --json results.jsonl    # everything in docs/benchmarks.md
+python -m scripts.benchmark --json results.jsonl    # the head's cases in the docs
 
 Forward and backward, in bf16. The floor is the head's three GEMMs in bare cuBLAS. Memory is the
 peak beyond inputs and gradients. Errors are against fp64, on the batch's first 1024 tokens with the

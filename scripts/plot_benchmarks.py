@@ -1,6 +1,6 @@
 """Prints the results of `scripts.benchmark --json` as Markdown, and plots them against N.
 
-python -m scripts.plot_benchmarks docs/results/*.jsonl    # writes time.png and memory.png there
+python -m scripts.plot_benchmarks docs/results/results.jsonl    # writes the two plots there
 """
 
 import argparse

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from megatron_xent.kernels.sizes import ceil_div
 
-# Fitted to an H100, which has less bandwidth for its flops than an H200. Time is counted in the
-# flops that a bf16 GEMM does meanwhile.
+# From profiles of an H100 and an H200, erring towards bf16. Time is counted in the flops that a
+# bf16 GEMM does meanwhile.
 _FP8_GEMM = 0.54  # of a bf16 one
 _FLOPS_PER_BYTE = 240
 _FLOPS_PER_SLAB = 4e11  # its launches, and their Python
 _FLOPS_PER_OPERAND = 3e10
-_HIDDEN_BYTES = 48  # for each entry of X and each GEMM: heavy entries, rounding X, adding up dX
+_HIDDEN_BYTES = 56  # for each entry of X and each GEMM: heavy entries, rounding X, adding up dX
 
 
 class Fp8Offer(NamedTuple):
