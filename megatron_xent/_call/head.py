@@ -79,39 +79,39 @@ class Head(NamedTuple):
 
 def make_head(logits: Logits, tokens: Tokens) -> Head:
     """`tokens` may have been counted for other logits, such as a student's."""
+    inputs = _inputs(logits)
+    head = _head(logits, *inputs, _scale(logits, inputs[0], tokens))
+    if not isinstance(logits, LinearLogits):
+        return head
+    adds = logits.accumulate_into_main_grad and head.needed[1]
+    main_grad = MainGrad(logits.weight) if adds else None
+    if tokens.has_sampled_weight:
+        return head._replace(main_grad=main_grad, census=tokens.read_back)
+    return head._replace(main_grad=main_grad, census=_sample_weight(logits, head.shard, tokens))
+
+
+def head_for_planning(logits: LinearLogits) -> Head:
+    """Has the shapes of a call that is yet to be made. It needs no labels and no other rank."""
+    scale = torch.empty(math.prod(token_shape(logits)), device="meta")
+    return _head(logits, *_inputs(logits), scale)
+
+
+def _head(
+    logits: Logits, source: Tensor, weight: Tensor | None, bias: Tensor | None, scale: Tensor
+) -> Head:
+    """Without `main_grad` and the census."""
     is_linear, enabled = isinstance(logits, LinearLogits), torch.is_grad_enabled()
-    source, weight, bias = _inputs(logits)
     kernels, shard = kernels_for(source), shard_of(logits)
     needed = [enabled and x is not None and x.requires_grad for x in (source, weight, bias)]
     shared = (
-        source, weight, bias, _scale(logits, source, tokens),
-        None if logits.softcap is None else float(logits.softcap),
+        source, weight, bias, scale, None if logits.softcap is None else float(logits.softcap),
         shard, kernels, precision_of(kernels, source.dtype, is_linear),
         (needed[0], needed[1], needed[2]), budget_of(logits),
     )  # fmt: skip
     if not isinstance(logits, LinearLogits):
         return Head(*shared)
-    return Head(
-        *shared,
-        logits.sequence_parallel and shard.ranks > 1,
-        logits.reduce_hidden_grad,
-        MainGrad(logits.weight) if logits.accumulate_into_main_grad and needed[1] else None,
-        tokens.read_back if tokens.has_sampled_weight else _sample_weight(logits, shard, tokens),
-        permits_fp8=logits.fp8_backward,
-    )
-
-
-def head_for_planning(logits: LinearLogits) -> Head:
-    """Has the shapes of a call that is yet to be made. It needs no labels and no other rank."""
-    source, weight, bias = _inputs(logits)
-    kernels = kernels_for(source)
-    needed = [x is not None and x.requires_grad for x in (source, weight, bias)]
-    return Head(
-        source, weight, bias, torch.empty(math.prod(token_shape(logits)), device="meta"),
-        logits.softcap, shard_of(logits), kernels, precision_of(kernels, source.dtype, True),
-        (needed[0], needed[1], needed[2]), budget_of(logits), logits.sequence_parallel,
-        logits.reduce_hidden_grad, permits_fp8=logits.fp8_backward,
-    )  # fmt: skip
+    is_sliced = logits.sequence_parallel and shard.ranks > 1
+    return Head(*shared, is_sliced, logits.reduce_hidden_grad, permits_fp8=logits.fp8_backward)
 
 
 def _inputs(logits: Logits) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -66,10 +66,8 @@ def compare(title: str, inputs: list[Tensor], lowest: float, entropy: bool = Fal
     """Upstream gradients are uniform from `lowest` to `lowest` + 1."""
     print(f"{title}, upstream gradients from {lowest:g} to {lowest + 1:g}")
     upstream = torch.rand(len(inputs[2]), generator=torch.Generator().manual_seed(0)) + lowest
-    upstream, loss = (
-        upstream.to(inputs[2].device),
-        losses.plain_entropy if entropy else losses.plain_loss,
-    )
+    upstream = upstream.to(inputs[2].device)
+    loss = losses.plain_entropy if entropy else losses.plain_loss
     exact = plain_gradients(loss, [inputs[0].double(), inputs[1].double(), inputs[2]], upstream)
     heads: dict[str, Callable[..., Gradients]] = {
         "bf16 logits": partial(plain_gradients, loss),

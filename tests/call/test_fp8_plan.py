@@ -76,6 +76,14 @@ def test_the_outlook_tells_a_streamed_loss_from_another(monkeypatch):
     assert fp8_outlook.with_fp8_outlook("fused", logits).startswith(expected)
 
 
+def test_the_outlook_says_nothing_of_a_call_without_a_backward():
+    weight = torch.ones(300, 8, dtype=torch.bfloat16, requires_grad=True)
+    logits = LinearLogits(weight[:4].detach(), weight, fp8_backward=True)
+    assert fp8_outlook.with_fp8_outlook("fused", logits).endswith("the head is not on a GPU")
+    with torch.no_grad():
+        assert fp8_outlook.with_fp8_outlook("fused", logits) == "fused"
+
+
 def test_a_call_that_skips_most_tokens_decides_again():
     made = plan(8192, 4096, 128256)
     assert made.is_fp8 and not made.for_rows(300).is_fp8
