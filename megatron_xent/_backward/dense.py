@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from megatron_xent._backward.gradient import FinishedGradient, InputGradients, LogitGradient
+from megatron_xent._backward.gradient import FinishedGradient, InputGradients, Last, LogitGradient
 from megatron_xent._call.head import Head
 from megatron_xent.kernels.blocks import Block
 
@@ -15,7 +15,7 @@ class DenseGradients:
     def block(self) -> Block:
         return self.head.block()
 
-    def add(self, gradient: LogitGradient, last: bool) -> None:
+    def add(self, gradient: LogitGradient, last: Last) -> None:
         assert gradient.rows is None
         real, adds = slice(0, self.head.shard.columns), self._values_grad is not None
         if self._values_grad is None:
@@ -25,12 +25,12 @@ class DenseGradients:
         if real.stop and self.head.tokens:
             gradient.compute(real, self._values_grad[:, real], adds)
 
-    def add_listed(self, ids: Tensor, values: Tensor, last: bool) -> None:
+    def add_listed(self, ids: Tensor, values: Tensor, last: Last) -> None:
         real = self._zeros_or_sum()[:, : self.head.shard.columns]
         if real.numel():
             self.head.kernels.add_slots(real, self.head.shard.first_id, ids, values, None)
 
-    def add_finished(self, gradient: FinishedGradient) -> None:
+    def add_finished(self, gradient: FinishedGradient, last: Last) -> None:
         raise NotImplementedError("dense logits are in memory already, so they are never streamed")
 
     def finish(self) -> InputGradients:

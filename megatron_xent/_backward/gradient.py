@@ -11,6 +11,12 @@ from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.sizes import round_up
 
 InputGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+# Whether nothing more will be added. A function may wait for the GPU, so it is asked late.
+Last = bool | Callable[[], bool]
+
+
+def is_last(last: Last) -> bool:
+    return last() if callable(last) else last
 
 
 def new_slab(head: Head, rows: int, columns: int, is_fp8: bool = False) -> Tensor:
@@ -50,16 +56,16 @@ class FinishedGradient(NamedTuple):
 
 
 class Collector(Protocol):
-    """Sums what the terms of a call contribute. `last` promises that nothing more will come."""
+    """Sums what the terms of a call contribute."""
 
     head: Head
 
     def block(self) -> Block: ...
 
-    def add(self, gradient: LogitGradient, last: bool) -> None: ...
+    def add(self, gradient: LogitGradient, last: Last) -> None: ...
 
-    def add_listed(self, ids: Tensor, values: Tensor, last: bool) -> None:
+    def add_listed(self, ids: Tensor, values: Tensor, last: Last) -> None:
         """Add `values` [N, K] as the gradient of the raw logits at the global `ids`."""
 
-    def add_finished(self, gradient: FinishedGradient) -> None:
-        """Add the call's only contribution."""
+    def add_finished(self, gradient: FinishedGradient, last: Last) -> None:
+        """Add the call's first contribution."""

@@ -9,7 +9,9 @@ from megatron_xent._backward.fp8 import Fp8Slab, Fp8Splitter
 from megatron_xent._backward.gradient import (
     FinishedGradient,
     InputGradients,
+    Last,
     LogitGradient,
+    is_last,
     new_slab,
     unpadded,
 )
@@ -37,7 +39,7 @@ class LinearGradients:
     ) -> None:  # fmt: skip
         """Gradients that are not given are allocated. `adds` is whether to add to `weight_grad`.
 
-        `is_finished` promises that only `add_finished` will add, which needs no gathered X.
+        `is_finished` says that `add_finished` will add, which needs no gathered X.
         """
         assert head.weight is not None
         self.head, shard = head, head.shard
@@ -59,10 +61,11 @@ class LinearGradients:
 
     def block(self) -> Block:
         if self._block is None:
+            self._gather = self._gather or self.head.start_gather()
             self._block = self.head.block(self._gather)
         return self._block
 
-    def add(self, gradient: LogitGradient, last: bool) -> None:
+    def add(self, gradient: LogitGradient, last: Last) -> None:
         head, scale, (width, depth) = self.head, gradient.scale, self._weight.shape
         if not (width and scale.shape[0]):
             return
@@ -98,7 +101,7 @@ class LinearGradients:
                 WeightProduct(target, slab, hidden, self._adds).run()
         self._adds = True
 
-    def add_listed(self, ids: Tensor, values: Tensor, last: bool) -> None:
+    def add_listed(self, ids: Tensor, values: Tensor, last: Last) -> None:
         kernels, first_id, real = self.head.kernels, self.head.shard.first_id, len(self._weight)
         if not (real and ids.numel()):
             return
@@ -113,19 +116,20 @@ class LinearGradients:
             )
             self._adds = True
 
-    def add_finished(self, gradient: FinishedGradient) -> None:
+    def add_finished(self, gradient: FinishedGradient, last: Last) -> None:
         head, factor = self.head, gradient.factor
         if (sums := gradient.hidden) is not None:
             # A second backward overwrites `sums`, so scale in place only if a cast will copy it.
             scaled = torch.empty_like(sums) if sums.dtype == head.source.dtype else sums.data
             head.kernels.scale_rows(sums, factor.expand(len(sums)).contiguous(), scaled)
-            self._add_hidden_grad(scaled, gradient.rows, last=True)
+            self._add_hidden_grad(scaled, gradient.rows, last)
         if (sums := gradient.weight) is not None and len(sums):
             target = self._weight_target()[: len(sums)]
             if self._adds:
                 target.addcmul_(sums, factor)
             else:
                 head.kernels.scale_rows(sums, factor.expand(len(sums)).contiguous(), target)
+            self._adds = True
         if gradient.bias is not None:
             self._bias_grad = gradient.bias * factor
 
@@ -177,7 +181,7 @@ class LinearGradients:
 
     def _finish_product(
         self, product: Tensor, residual: Tensor | None, gradient: LogitGradient,
-        second: tuple[Tensor, Tensor] | None, last: bool,
+        second: tuple[Tensor, Tensor] | None, last: Last,
     ) -> None:  # fmt: skip
         """dX from G W. The same launch scales X for dW, if `second` gives (X, its output)."""
         head, correction = self.head, None
@@ -185,7 +189,7 @@ class LinearGradients:
         # and taking it out with the label's row would cancel part of the label's gradient.
         if residual is not None and head.precision.defers_scale:
             correction = Correction(residual, self._weight, gradient.labels, head.shard.first_id)
-        is_final = last and self._hidden_grad is None and not self._reduces
+        is_final = is_last(last) and self._hidden_grad is None and not self._reduces
         out = head.source.new_empty(product.shape) if is_final else product
         head.kernels.scale_rows(product, gradient.scale, out, correction, second)
         self._add_hidden_grad(out, gradient.rows, last)
@@ -224,12 +228,12 @@ class LinearGradients:
             return part
         return part.new_zeros(self.head.tokens, part.shape[1]).index_copy_(0, rows, part)
 
-    def _add_hidden_grad(self, part: Tensor, rows: Tensor | None, last: bool) -> None:
+    def _add_hidden_grad(self, part: Tensor, rows: Tensor | None, last: Last) -> None:
         if self._hidden_grad is None:
             self._hidden_grad = self._spread(part, rows)
         else:
             self._hidden_grad[slice(None) if rows is None else rows] += part
-        if last:
+        if is_last(last):
             self._reduced = self._start_reduction()
 
     def _start_reduction(self) -> Pending:

@@ -29,15 +29,19 @@ class Checks:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._unsent: list[Rule] = []
-        self._sent: dict[tuple[str, str, int], tuple[Rule, ReadBack, int]] = {}
+        self._sent: list[tuple[Rule, ReadBack, int]] = []
+        self._late_census: ReadBack | None = None
 
     def add(self, name: str, demand: str, values: Tensor, bad: Tensor) -> None:
         """Flag the entries of `values` where `bad` is set."""
         self._unsent.append(Rule(name, demand, values, lambda: bad))
 
     def add_sent(self, rule: Rule, flags: ReadBack, index: int) -> None:
-        # Replaces that of an earlier backward. The index keeps a teacher's beside its student's.
-        self._sent[rule.name, rule.demand, index] = rule, flags, index
+        self._sent.append((rule, flags, index))
+
+    def add_census(self, census: ReadBack) -> None:
+        """One that forward does not wait for."""
+        self._late_census = census
 
     @property
     def has_unsent(self) -> bool:
@@ -52,8 +56,10 @@ class Checks:
             self._unsent = []
 
     def raise_if_flagged(self) -> None:
-        for rule, flags, index in self._sent.values():
+        if self._late_census is not None:
+            self._late_census.raise_if_faulty()
+        for rule, flags, index in self._sent:
             for numbers in flags.by_rank():
                 if numbers[index]:
                     raise ValueError(rule.complaint(bool(flags.own(index))))
-        self._sent = {}  # the rules hold tensors
+        self._sent = []  # the rules hold tensors

@@ -18,7 +18,7 @@ from megatron_xent._call.main_grad import MainGrad
 from megatron_xent._call.precision import Precision, precision_of
 from megatron_xent._call.read_back import ReadBack
 from megatron_xent._call.shard import Pending, Shard
-from megatron_xent._call.tokens import Tokens, take_census, weight_to_sample
+from megatron_xent._call.tokens import Tokens, take_late_census
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.blocks import Block, Product, Rows, Values, as_rows
 from megatron_xent.kernels.interface import Kernels
@@ -85,9 +85,8 @@ def make_head(logits: Logits, tokens: Tokens) -> Head:
         return head
     adds = logits.accumulate_into_main_grad and head.needed[1]
     main_grad = MainGrad(logits.weight) if adds else None
-    if tokens.has_sampled_weight:
-        return head._replace(main_grad=main_grad, census=tokens.read_back)
-    return head._replace(main_grad=main_grad, census=_sample_weight(logits, head.shard, tokens))
+    census = take_late_census(logits, tokens) if tokens.is_early else tokens.read_back
+    return head._replace(main_grad=main_grad, census=census)
 
 
 def head_for_planning(logits: LinearLogits) -> Head:
@@ -145,10 +144,3 @@ def _scale(logits: Logits, like: Tensor, tokens: Tokens) -> Tensor:
     bad = ~((scale > 0) & scale.isfinite())
     tokens.checks.add("temperature", "must be finite and greater than 0", temperature, bad)
     return scale.masked_fill(bad, math.nan).contiguous().view(-1)
-
-
-def _sample_weight(logits: LinearLogits, shard: Shard, tokens: Tokens) -> ReadBack | None:
-    """Look for a large offset now, if the tokens were counted before the weight was gathered."""
-    if (weight := weight_to_sample(logits, shard)) is None:
-        return None
-    return take_census(weight, shard, 0, tokens.labels[:0], 0, None, weight).read_back

@@ -45,6 +45,8 @@ class _LikeATensor:
 class LinearLogits(_LikeATensor):
     """softcap * tanh((hidden @ weight.T + bias) / softcap) / temperature, as a description.
 
+    One that is made under `no_grad` or `inference_mode` never gives a gradient.
+
     Attributes:
         hidden: [..., H]. With `sequence_parallel`, this rank's slice of dimension 0.
         weight: [V, H], this rank's rows. Rank r of `group` owns the ids from r * V.
@@ -103,6 +105,11 @@ class LinearLogits(_LikeATensor):
         check_number("memory_budget", self.memory_budget, 0, strict=True)
         check_switch("fp8_backward", self.fp8_backward)
         _check_shared_options(self)
+        # As for real logits: an old policy that is scored outside `no_grad` must not train.
+        if not torch.is_grad_enabled():
+            for name, operand in (("hidden", hidden), ("weight", weight), ("bias", self.bias)):
+                if operand is not None and operand.requires_grad:
+                    object.__setattr__(self, name, operand.detach())
 
 
 @dataclass(frozen=True, eq=False)

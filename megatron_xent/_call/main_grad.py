@@ -9,6 +9,22 @@ from megatron_xent._call.arguments import FLOATS, check_tensor
 from megatron_xent._call.tensor_kinds import readable
 
 QUEUE = "megatron_xent_queue"  # the attribute of a weight whose dW may wait
+YIELDS_TO_HOOKS = "megatron_xent_yields_to_hooks"  # and of one whose hooks get an ordinary gradient
+
+
+def has_hooks(parameter: Tensor) -> bool:
+    """On the tensor or its AccumulateGrad node, other than that of Megatron's DDP."""
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return True
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    hooks: list[object] = []
+    for register in (node.register_prehook, node.register_hook):
+        # A node can't list its hooks, but the handle of a new one leads to the others.
+        handle = register(lambda *gradients: None)
+        handle.remove()
+        hooks += (handle.hooks_dict_ref() or {}).values()
+    modules = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    return not all(module.startswith("megatron.core.distributed.") for module in modules)
 
 
 class Queue(Protocol):
@@ -53,7 +69,12 @@ class MainGrad:
         check_tensor("weight.main_grad", self.buffer, FLOATS, shape=shape, device=device)
 
     def is_accumulated_now(self) -> bool:
-        """False in `autograd.grad` and `backward(inputs=...)`, which must leave main_grad alone."""
+        """False in `autograd.grad` and `backward(inputs=...)`, which must leave main_grad alone.
+
+        Asked in backward, since a hook can be added until then.
+        """
+        if getattr(self._parameter, YIELDS_TO_HOOKS, False) and has_hooks(self._parameter):
+            return False
         node = torch.autograd.graph.get_gradient_edge(self._parameter).node
         try:
             return torch._C._will_engine_execute_node(node)

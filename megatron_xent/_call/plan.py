@@ -13,6 +13,7 @@ ROW_ALIGNMENT = 64  # columns; keeps every row of a slab on a 128-byte boundary
 LARGEST_RECOMPUTED_SLAB = 1024 * MIB  # wider slabs are no faster
 _LARGEST_FP8_OPERAND = 256 * MIB  # likewise
 _USEFUL_ROWS, _USEFUL_COLUMNS = 1024, 8192  # chunks and slabs this large fill the GPU
+_MASKED_SHARE = 16  # masked tokens rarely get a gradient, so they hold back 1 / 16 of the budget
 
 # What each streamed chunk costs beyond its GEMMs, as so many tokens through one more GEMM.
 _SUMMING_COST = 400  # dW is read and written in fp32
@@ -99,6 +100,26 @@ class Plan:
 
     def for_rows(self, rows: int) -> "Plan":
         return make_plan(self.demand._replace(rows=rows))
+
+    def beside_masked(self, rows: int, masked: int) -> "Plan":
+        """For `rows` tokens, with room left in which the `masked` ones can recompute their logits.
+
+        That needs one slab of the narrowest width, and gets a little more to be of a useful speed.
+        """
+        demand = self.demand
+        narrowest, useful = (
+            demand.slab_itemsize * min(slab_stride(demand.columns), columns)
+            for columns in (SLAB_STEP, _USEFUL_COLUMNS)
+        )
+        least = narrowest * (rows + masked) + _least_scratch(demand, None)
+        spare = (demand.budget - demand.borrowed - least) // _MASKED_SHARE
+        room = min(narrowest * masked + spare, useful * masked)
+        return make_plan(demand._replace(rows=rows, budget=demand.budget - room))
+
+    def keeping_nothing(self, rows: int, held_bytes: int = 0) -> "Plan":
+        """For `rows` tokens, while other tokens hold so much of the budget."""
+        budget = self.demand.budget - held_bytes
+        return make_plan(self.demand._replace(rows=rows, budget=budget, can_keep=False))
 
     def __str__(self) -> str:
         if self.kept_columns == self.demand.columns:

@@ -1,11 +1,14 @@
 """Brings a few integers from the GPU to the host, without waiting for kernels launched later."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from megatron_xent._call.shard import Shard
+
+# Is given [ranks, numbers] on the host, raises if they show a fault, and returns those to keep.
+Reader = Callable[[Tensor], list[list[int]]]
 
 
 def is_capturing(tensor: Tensor) -> bool:
@@ -15,17 +18,14 @@ def is_capturing(tensor: Tensor) -> bool:
 class ReadBack:
     """Starts a copy to pinned memory. Reading waits only for the work that was queued before it.
 
-    With a `shard`, every rank gets all ranks' numbers, and reading raises if they differ at an
-    index of `agreements`. Under CUDA-graph capture nothing is copied, and every number reads 0.
+    With a `shard`, every rank gets all ranks' numbers. Under CUDA-graph capture nothing is copied,
+    and every number reads 0.
     """
 
     def __init__(
-        self,
-        numbers: Tensor,
-        shard: Shard | None = None,
-        agreements: Sequence[tuple[int, str]] = (),
+        self, numbers: Tensor, shard: Shard | None = None, reader: Reader | None = None
     ) -> None:
-        self._rank, self._agreements = 0, agreements
+        self._rank, self._reader = 0, reader
         self._on_host: Tensor | None = None
         self._copied: torch.Event | None = None
         self._by_rank: list[list[int]] = []
@@ -43,18 +43,20 @@ class ReadBack:
         """Whether the host has already waited. This never depends on the GPU's timing."""
         return self._on_host is None
 
+    def raise_if_faulty(self) -> None:
+        if self._reader is not None:
+            self.by_rank()
+
     def own(self, index: int) -> int:
         return self.by_rank()[self._rank][index]
 
     def by_rank(self) -> list[list[int]]:
-        if self._on_host is not None:
+        if (numbers := self._on_host) is not None:
             if self._copied is not None:
                 self._copied.synchronize()
-            numbers = self._on_host.tolist()
-            self._by_rank = numbers if self._on_host.dim() == 2 else [numbers]
+            if self._reader is not None:
+                self._by_rank = self._reader(torch.atleast_2d(numbers))
+            else:
+                self._by_rank = numbers.tolist() if numbers.dim() == 2 else [numbers.tolist()]
             self._on_host = None
-        for index, complaint in self._agreements:
-            found = [numbers[index] for numbers in self._by_rank]
-            if len(set(found)) > 1:
-                raise ValueError(complaint.format(found))
         return self._by_rank

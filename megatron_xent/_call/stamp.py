@@ -1,35 +1,103 @@
-"""Notices a write to a weight between the moment that logits were described and their use.
+"""Notices a write to the operands between the moment that logits were described and their use.
 
 A stamp is a tensor whose storage is the key to what was noted. So it survives
 `dataclasses.replace`, and passes through a compiled graph without a guard on any version.
 """
 
+import dataclasses
 import weakref
+from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_noted: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[str, tuple[Tensor, int]]]
+from megatron_xent._call.logits import LinearLogits
+from megatron_xent._call.read_back import ReadBack, is_capturing
+
+_FIELDS = ("hidden", "weight", "bias")
+_OPERANDS = [*product(("logits", "student", "teacher"), _FIELDS)]  # a code is 1 + a place here
+_FEWEST_SAMPLED = 1 << 14
+
+
+class _Noted(NamedTuple):
+    tensor: Tensor
+    version: int | None
+    # Optimizers, DDP's buffers and `.data` all write without moving the version.
+    sample: Tensor
+
+
+_noted: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[str, _Noted]]
 _noted = weakref.WeakKeyDictionary()
 
 
 @torch.compiler.disable(reason="a graph can't read version counters")
-def stamp_of(**tensors: Tensor | None) -> Tensor:
+def new_stamp(*operands: Tensor | None) -> Tensor:
+    """Of hidden, weight and bias."""
     stamp = torch.zeros(1, device="cpu")
     _noted[stamp.untyped_storage()] = {
-        field: (tensor, tensor._version)
-        for field, tensor in tensors.items()
-        if tensor is not None and not tensor.is_inference()  # which has no counter
+        field: _Noted(tensor, _version(tensor), _sample(tensor))
+        for field, tensor in zip(_FIELDS, operands, strict=True)
+        if tensor is not None
     }
     return stamp
 
 
-def check_stamp(name: str, logits: object, stamp: Tensor) -> None:
-    for field, (tensor, version) in _noted.get(stamp.untyped_storage(), {}).items():
-        used = getattr(logits, field)  # `replace` may have put a copy there
-        if tensor._version != version and used is not None and used.data_ptr() == tensor.data_ptr():
-            raise RuntimeError(
-                f"megatron_xent: the {field} of `{name}` has been overwritten since model_logits "
-                f"described it: compute the loss first, or keep a copy with "
-                f"dataclasses.replace(logits, {field}=logits.{field}.clone())"
-            )
+def stamped(logits: LinearLogits, stamp: Tensor | None = None) -> LinearLogits:
+    stamp = new_stamp(logits.hidden, logits.weight, logits.bias) if stamp is None else stamp
+    return dataclasses.replace(logits, _stamp=stamp)
+
+
+def stamped_among(named: dict[str, object]) -> dict[str, LinearLogits]:
+    linear = ((name, it) for name, it in named.items() if isinstance(it, LinearLogits))
+    return {name: it for name, it in linear if it._stamp is not None}
+
+
+def mark_overwritten(name: str, logits: LinearLogits, code: Tensor) -> None:
+    """Set `code`, on the device, if an operand of the argument `name` has changed."""
+    assert logits._stamp is not None
+    _mark(name, logits._stamp, (logits.hidden, logits.weight, logits.bias), code)
+
+
+def check_now(stamp: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """For a use that has no census to travel with. It waits for the GPU."""
+    code = torch.zeros(1, dtype=torch.int64, device=weight.device)
+    _mark("logits", stamp, (hidden, weight, bias), code)
+    raise_if_overwritten(ReadBack(code).own(0))
+
+
+def _mark(name: str, stamp: Tensor, operands: tuple[Tensor | None, ...], code: Tensor) -> None:
+    for field, (tensor, version, sample) in _noted.get(stamp.untyped_storage(), {}).items():
+        used, own = operands[_FIELDS.index(field)], 1 + _OPERANDS.index((name, field))
+        if used is None or used.data_ptr() != tensor.data_ptr():
+            continue  # `replace` has put a copy there
+        now = _sample(tensor)
+        if _version(tensor) == version and (now.shape, now.device) == (sample.shape, sample.device):
+            code.masked_fill_((now != sample).any(), own)
+        elif is_capturing(code):  # then nobody reads the code
+            raise_if_overwritten(own)
+        else:
+            code.fill_(own)
+
+
+def raise_if_overwritten(code: int) -> None:
+    if code:
+        name, field = _OPERANDS[code - 1]
+        raise RuntimeError(
+            f"megatron_xent: the {field} of `{name}` has been overwritten since the model "
+            f"described it: compute the loss first, or keep a copy with "
+            f"dataclasses.replace(logits, {field}=logits.{field}.clone())"
+        )
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """An entry or more of every row, from all columns in turn. As bytes, so that NaN equals NaN."""
+    width = tensor.shape[-1] if tensor.dim() > 1 else 1
+    step = max(min(width, tensor.numel() // _FEWEST_SAMPLED), 1)
+    step -= step % 2 == 0  # widths are even, and a step that divides one would stay in few columns
+    places = torch.arange(0, tensor.numel(), step, device=tensor.device)
+    return tensor.detach().take(places).view(torch.uint8)

@@ -1,10 +1,12 @@
 """A call's tokens: their labels and weights, and their census on its way to the host."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatron_xent._call.agreement import Shared, numbers, send_census, shared_of
 from megatron_xent._call.arguments import (
     FLOATS,
     INTEGERS,
@@ -23,8 +25,9 @@ from megatron_xent._call.logits import (
     token_shape,
 )
 from megatron_xent._call.precision import SHORT_SUM
-from megatron_xent._call.read_back import ReadBack, is_capturing
+from megatron_xent._call.read_back import ReadBack
 from megatron_xent._call.shard import Shard
+from megatron_xent._call.stamp import mark_overwritten, stamped_among
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Census, accumulator_dtype
 
@@ -38,11 +41,12 @@ class Tokens(NamedTuple):
     mean_factor: Tensor  # 1 over the summed weight of the counted tokens, or 0 if there is none
     census: Tensor
     weights: Tensor | None
+    masked: Tensor | None  # [N]: tokens that count, but are expected to get no gradient
     shape: tuple[int, ...]
     shard: Shard
     read_back: ReadBack  # of the census
     checks: Checks
-    has_sampled_weight: bool
+    is_early: bool = False  # counted ahead of the model, so the census knows nothing of the logits
     may_wait: bool = True  # if not, forward never reads the census, and so skips no token
 
     @property
@@ -50,9 +54,12 @@ class Tokens(NamedTuple):
         return self.labels != IGNORED
 
     def require_agreement(self) -> None:
-        """Raise if the ranks' arguments differ. Call it before any collective that they size."""
-        if self.shard.ranks > 1 and self.may_wait:
-            self.read_back.by_rank()
+        """Raise if the ranks' arguments differ, or if logits have been overwritten.
+
+        Call it before any collective that the arguments size.
+        """
+        if self.may_wait:
+            self.read_back.raise_if_faulty()
 
     def spoiled(self, bad: Tensor) -> "Tokens":
         """The same tokens, with NaN results for the counted ones among `bad`."""
@@ -79,54 +86,102 @@ def count_tokens(
     labels: Tensor | None,
     ignore_index: int,
     loss_mask: Tensor | None = None,
+    *,
+    masked: Tensor | None = None,
     budget: int | None = None,
-    sizes: dict[str, int] | None = None,
+    shared: Callable[[], Shared] = Shared,
+    named: dict[str, object] | None = None,
 ) -> Tokens:
     """Check the labels against the logits, and take their census.
 
-    `budget` overrides the logits'. `sizes` names more numbers that all ranks must share.
+    Args:
+        masked: Bools in the labels' shape, for `Tokens.masked`. They change speed alone.
+        budget: Overrides the logits'.
+        shared: Gives the loss's own arguments that all ranks must share.
+        named: The call's logits by their arguments' names, unless that is just `logits`.
     """
     source, shape, shard = per_token_input(logits), token_shape(logits), shard_of(logits)
     check_integer("ignore_index", ignore_index)
+    has_labels = labels is not None
     if labels is None:
-        zeros = source.new_zeros(shape, dtype=torch.int64)
-        tokens = count_tokens(logits, zeros, -1, loss_mask, budget, sizes)
-        return tokens._replace(labels=tokens.labels.clamp(max=NO_LABEL))
+        labels, ignore_index = source.new_zeros(shape, dtype=torch.int64), -1
     check_tensor("labels", labels, INTEGERS, shape=shape, device=source.device)
     if loss_mask is not None:
         check_tensor("loss_mask", loss_mask, MASK_DTYPES, shape=shape, device=source.device)
         check_no_gradient("loss_mask", loss_mask)
-    budget = budget_of(logits) if budget is None else budget
-    sizes = {"fp8_backward": permits_fp8(logits), **(sizes or {})}
-    weight = weight_to_sample(logits, shard)
-    tokens = take_census(source, shard, budget, labels, int(ignore_index), loss_mask, weight, sizes)
-    if tokens.weights is None or loss_mask is None or not loss_mask.is_floating_point():
+    has_weights = loss_mask is not None and loss_mask.dtype != torch.bool
+    given = Shared()
+    if shard.ranks > 1:
+        weights = {"loss_mask": numbers(loss_mask if has_weights else None)}
+        given = Shared({"fp8_backward": permits_fp8(logits)}, {}, weights)
+        given = given.also(shared_of(logits)).also(shared())
+    tokens = take_census(
+        source,
+        shard,
+        budget_of(logits) if budget is None else budget,
+        labels,
+        int(ignore_index),
+        given,
+        loss_mask=loss_mask,
+        masked=masked,
+        weight=weight_to_sample(logits, shard),
+        stamped=stamped_among(named or {"logits": logits}),
+    )
+    if not has_labels:
+        tokens = tokens._replace(labels=tokens.labels.clamp(max=NO_LABEL))
+    if tokens.weights is None or not has_weights:
         return tokens
     return tokens._replace(weights=tokens.weights.where(tokens.counted, 0))  # it may be NaN there
 
 
 def take_census(
-    like: Tensor, shard: Shard, budget: int, labels: Tensor, ignore_index: int,
-    loss_mask: Tensor | None, weight: Tensor | None = None, sizes: dict[str, int] | None = None,
-) -> Tokens:  # fmt: skip
+    like: Tensor,
+    shard: Shard,
+    budget: int,
+    labels: Tensor,
+    ignore_index: int,
+    shared: Shared,
+    *,
+    loss_mask: Tensor | None = None,
+    masked: Tensor | None = None,
+    weight: Tensor | None = None,
+    stamped: dict[str, LinearLogits] | None = None,
+) -> Tokens:
     """Needs no logits, so it can run ahead of the model. `like` has their device and dtype."""
     dtype, shape, weights = accumulator_dtype(like.dtype), tuple(labels.shape), None
     if loss_mask is not None:
         weights = loss_mask.to(dtype, copy=loss_mask.is_inference()).contiguous().view(-1)
+    if masked is not None:
+        masked = masked.contiguous().view(-1)
     flat = labels.contiguous() if len(shape) == 1 else labels.contiguous().view(-1)
     with torch.cuda.device_of(like):
         read = kernels_for(like).read_labels(
-            flat, weights, ignore_index, shard.vocab_size, dtype, weight
+            flat, weights, masked, ignore_index, shard.vocab_size, dtype, weight
         )
-    read_back, checks, ids = (
-        _send(read.census, shard, flat.shape[0], budget, sizes),
-        Checks(shard),
-        read.ids,
-    )
+    for name, logits in (stamped or {}).items():
+        mark_overwritten(name, logits, read.census[Census.OVERWRITTEN])
+    ids, checks = read.ids, Checks(shard)
+    read_back = send_census(read.census, ids, shape, shard, budget, shared, bool(stamped))
     demand = f"must be in [0, {shard.vocab_size}) or equal ignore_index ({ignore_index})"
     rule = Rule("labels", demand, labels, lambda: ids.view(shape) == BAD)
     checks.add_sent(rule, read_back, Census.ANY_BAD)
-    return Tokens(*read, weights, shape, shard, read_back, checks, weight is not None)
+    return Tokens(*read, weights, masked, shape, shard, read_back, checks)
+
+
+def take_late_census(logits: LinearLogits, tokens: Tokens) -> ReadBack | None:
+    """Of the logits, for tokens that were counted ahead of the model. Only backward reads it."""
+    shard, weight = tokens.shard, weight_to_sample(logits, tokens.shard)
+    operands = logits.hidden, logits.weight, logits.bias
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
+    if weight is None and not (trains and shard.ranks > 1 and not logits.sequence_parallel):
+        return None
+    kernels, no_labels = kernels_for(logits.weight), tokens.labels[:0]
+    with torch.cuda.device_of(logits.weight):
+        census = kernels.read_labels(no_labels, None, None, 0, 1, tokens.ones.dtype, weight).census
+    shared = shared_of(logits) if shard.ranks > 1 else Shared()
+    read_back = send_census(census, tokens.labels, tokens.shape, shard, 0, shared, False)
+    tokens.checks.add_census(read_back)
+    return read_back
 
 
 def weight_to_sample(logits: Logits, shard: Shard) -> Tensor | None:
@@ -136,25 +191,3 @@ def weight_to_sample(logits: Logits, shard: Shard) -> Tensor | None:
     if not (logits.hidden.requires_grad and torch.is_grad_enabled()):
         return None
     return logits.weight if shard.columns == shard.width else logits.weight[: shard.columns or 1]
-
-
-def _send(
-    census: Tensor, shard: Shard, tokens: int, budget: int, sizes: dict[str, int] | None
-) -> ReadBack:
-    """Ranks that differ in any of these would start different collectives, or shift the ids."""
-    if shard.ranks == 1 or is_capturing(census):
-        return ReadBack(census)
-    same = "must be the same on every rank of group"
-    arguments = {
-        "every rank of group must hold as many vocabulary rows (of weight, or columns of values), "
-        "got {}: pad them and pass vocab_size": shard.width,
-        "vocab_size must be the same on every rank, got {}": shard.vocab_size,
-        f"labels {same}, but they have {{}} tokens": tokens,
-        f"memory_budget {same}, got {budget} here": min(budget, 2**62),
-        **{f"{name} {same}, got {{}}": int(size) for name, size in (sizes or {}).items()},
-    }
-    counts = f"labels and loss_mask {same}, but they leave {{}} tokens that are not ignored"
-    agreements = [*enumerate(arguments, len(census)), (Census.COUNT, counts)]
-    numbers = torch.tensor([*arguments.values()], device="cpu", pin_memory=census.is_cuda)
-    numbers = torch.cat([census, numbers.to(census.device, non_blocking=True)])
-    return ReadBack(numbers, shard, agreements)

@@ -14,7 +14,7 @@ from megatron_xent._call.tensor_kinds import readable
 from megatron_xent._engine.freed import check_still_there
 from megatron_xent._engine.running import Running
 from megatron_xent._engine.saved import restore, save
-from megatron_xent._engine.stream import StreamState
+from megatron_xent._engine.stream import streams
 from megatron_xent._terms import Term
 from megatron_xent.kernels.tables import Results
 
@@ -64,7 +64,7 @@ class _Terms(torch.autograd.Function):
             else:
                 into = LinearGradients(
                     head, main_grad, main_grad is not None, checks=ctx.checks,
-                    is_finished=type(states[0]) is StreamState,  # only a lone term streams
+                    is_finished=streams(terms[0]),  # only a lone term streams
                 )  # fmt: skip
             for index in reached:
                 fresh, last = index not in ctx.spent, index == reached[-1]

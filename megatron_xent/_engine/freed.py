@@ -8,7 +8,8 @@ from torch import Tensor
 from megatron_xent._call.head import Head
 from megatron_xent._call.teacher import Teacher
 from megatron_xent._call.tensor_kinds import freed, is_freed
-from megatron_xent._engine.stream import Stream
+from megatron_xent._engine.masked import WithMasked
+from megatron_xent._engine.stream import streams
 from megatron_xent._terms import Term
 from megatron_xent._terms.divergence import DivergenceTerm
 from megatron_xent.kernels.tables import Census
@@ -52,7 +53,9 @@ def _field_of(teacher: Teacher, tensor: Tensor) -> str | None:
 
 def _rereads_teacher(head: Head, scheduled: Any, term: DivergenceTerm) -> bool:
     """A teacher may be offloaded after forward if that has left the whole gradient."""
-    if isinstance(scheduled, Stream) or isinstance(getattr(scheduled, "inner", None), Stream):
+    if isinstance(scheduled, WithMasked):
+        return True
+    if streams(scheduled):
         censuses = [] if head.census is None else head.census.by_rank()
         return any(numbers[Census.LARGE_OFFSET] for numbers in censuses)
     return term.plan.kept_columns < term.plan.demand.columns

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from megatron_xent._backward.gradient import Collector, FinishedGradient, LogitGradient
+from megatron_xent._backward.gradient import Collector, FinishedGradient, Last, LogitGradient
 from megatron_xent._call.head import Head
 from megatron_xent._terms import Term
 from megatron_xent.kernels.blocks import Block
@@ -22,7 +22,7 @@ class Picked(NamedTuple):
         return Results(*(self._spread(result, head.tokens) for result in results)), state
 
     def backward(
-        self, state: Any, upstream: Results, into: Collector, fresh: bool, last: bool
+        self, state: Any, upstream: Results, into: Collector, fresh: bool, last: Last
     ) -> None:
         picked = upstream.pick(self.rows)
         self.inner.backward(state, picked, _PickedCollector(into, self.rows), fresh, last)
@@ -47,11 +47,11 @@ class _PickedCollector:
             self._block = self._whole.block().rows(self._rows)
         return self._block
 
-    def add(self, gradient: LogitGradient, last: bool) -> None:
+    def add(self, gradient: LogitGradient, last: Last) -> None:
         self._whole.add(gradient._replace(rows=self._rows), last)
 
-    def add_listed(self, ids: Tensor, values: Tensor, last: bool) -> None:
+    def add_listed(self, ids: Tensor, values: Tensor, last: Last) -> None:
         raise NotImplementedError("an empty list already costs nothing, so lists are never picked")
 
-    def add_finished(self, gradient: FinishedGradient) -> None:
-        self._whole.add_finished(gradient._replace(rows=self._rows))
+    def add_finished(self, gradient: FinishedGradient, last: Last) -> None:
+        self._whole.add_finished(gradient._replace(rows=self._rows), last)

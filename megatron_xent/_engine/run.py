@@ -4,14 +4,13 @@ import functools
 import logging
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan, StreamPlan, Traffic, faster_stream
 from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.autograd import differentiate
+from megatron_xent._engine.masked import WithMasked
 from megatron_xent._engine.picked import Picked
-from megatron_xent._engine.skip import counted_rows, start_on_all_tokens
+from megatron_xent._engine.skip import Selection, select_rows, start_on_all_tokens
 from megatron_xent._engine.stream import Forecast, Stream, sums_over_ranks
 from megatron_xent._engine.summed import Summed
 from megatron_xent._terms import GemmTerm, Term
@@ -36,12 +35,12 @@ def run(
         tokens.checks.send()
     started = start_on_all_tokens(head, tokens, terms)
     tokens.require_agreement()
-    rows = counted_rows(head, tokens) if terms else None
-    if rows is None and started is not None:
+    selection = select_rows(head, tokens) if terms else None
+    if selection is None and started is not None:
         terms = [started]
     del started  # or it would hold a slab of all tokens
 
-    scheduled = [_schedule(head, tokens, term, rows, forecast) for term in terms]
+    scheduled = [_schedule(head, tokens, term, selection, forecast) for term in terms]
     if reduction != "none":
         factor = tokens.mean_factor if reduction == "mean" else None
         scheduled = [Summed(scheduled[0], tokens.weights, factor)]
@@ -52,10 +51,16 @@ def run(
 
 
 def _schedule(
-    head: Head, tokens: Tokens, term: GemmTerm, rows: Tensor | None, forecast: Forecast | None
+    head: Head,
+    tokens: Tokens,
+    whole: GemmTerm,
+    selection: Selection | None,
+    forecast: Forecast | None,
 ) -> Term:
-    if rows is not None:
-        term = term.pick(rows, term.plan.for_rows(len(rows)))
+    term, rows, masked = whole, None, None
+    if selection is not None:
+        rows, masked = selection
+        term = whole.pick(rows, selection.plan_from(whole.plan))
     chosen: Term = term
     outcome: Plan | StreamPlan = term.plan
     # A softmax gathers its statistics. The others also sum listed logits or a divergence.
@@ -68,7 +73,13 @@ def _schedule(
         outcome = plan
     if head.permits_fp8 and any(head.needed):
         _log_once(outcome.backward)
-    return chosen if rows is None else Picked(chosen, rows)
+    if rows is None:
+        return chosen
+    if masked is None:
+        return Picked(chosen, rows)
+    held = outcome.sum_bytes if isinstance(outcome, StreamPlan) else outcome.slab_bytes
+    others = whole.pick(masked, whole.plan.keeping_nothing(len(masked)))
+    return WithMasked(Picked(chosen, rows), others, masked, held)
 
 
 @functools.cache

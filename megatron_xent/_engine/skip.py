@@ -1,4 +1,4 @@
-"""Decides from the census whether a call leaves its ignored tokens out of the GEMMs.
+"""Decides from the census whether a call leaves its ignored and masked tokens out of GEMMs.
 
 Waiting for the census drains the stream, and the GPU would idle until the host has launched the
 first GEMM. So a call launches that GEMM first, on all tokens. Its kernels read the census on
@@ -6,16 +6,18 @@ the device, and return at once if the call is going to skip.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron_xent._call.head import Head
+from megatron_xent._call.plan import Plan
 from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.running import Running
 from megatron_xent._terms import GemmTerm
 from megatron_xent._terms.softmax import SoftmaxTerm
-from megatron_xent.kernels.tables import Census
+from megatron_xent.kernels.tables import SKIP_ONE_IN, Census
 
 # A call that then skips has allocated a slab in vain. Beyond this many kept logits that would be
 # large, and the wait is only a small part of the call.
@@ -37,11 +39,33 @@ def start_on_all_tokens(
         return term._replace(summarized=term.summarize(head, head.block(), tokens.census))
 
 
-def counted_rows(head: Head, tokens: Tokens) -> Tensor | None:
+class Selection(NamedTuple):
+    """The tokens of a call that skips some. The ignored ones are in neither field."""
+
+    rows: Tensor
+    masked: Tensor | None = None  # those that go through forward alone, unless a gradient arrives
+
+    def plan_from(self, whole: Plan) -> Plan:
+        if self.masked is None:
+            return whole.for_rows(len(self.rows))
+        return whole.beside_masked(len(self.rows), len(self.masked))
+
+
+def select_rows(head: Head, tokens: Tokens) -> Selection | None:
     """None for all rows."""
     if not (_may_skip(head, tokens) and tokens.read_back.own(Census.SKIPS)):
         return None
-    return torch.nonzero_static(tokens.counted, size=tokens.read_back.own(Census.COUNT))[:, 0]
+    count, masked = tokens.read_back.own(Census.COUNT), tokens.read_back.own(Census.MASKED)
+    if tokens.masked is None or masked * SKIP_ONE_IN < max(count, 1):
+        return Selection(places_of(tokens.counted, count))
+    is_masked = tokens.masked & tokens.counted
+    rows = places_of(tokens.counted ^ is_masked, count - masked)
+    return Selection(rows, places_of(is_masked, masked))
+
+
+def places_of(flags: Tensor, count: int) -> Tensor:
+    """Where `count` flags are set. Unlike `nonzero`, it does not wait for the GPU."""
+    return torch.nonzero_static(flags, size=count)[:, 0]
 
 
 def _may_skip(head: Head, tokens: Tokens) -> bool:

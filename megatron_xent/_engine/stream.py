@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._backward.gradient import Collector, FinishedGradient
+from megatron_xent._backward.gradient import Collector, FinishedGradient, Last
 from megatron_xent._backward.linear import LinearGradients
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import StreamPlan
@@ -77,13 +77,14 @@ class Stream(NamedTuple):
         return results, StreamState(sums, expected, assumes and not self.plan.chunk.is_fp8)
 
     def backward(
-        self, state: StreamState, upstream: Results, into: Collector, fresh: bool, last: bool
+        self, state: StreamState, upstream: Results, into: Collector, fresh: bool, last: Last
     ) -> None:
         head = into.head
         if fresh and [x is None for x in upstream] == [x is None for x in state.expected]:
             factor, misses = self._factor(upstream, state.expected)
             if not (misses or (state.assumed_no_offset and _any_large_offset(head))):
-                return into.add_finished(state.sums._replace(factor=factor.to(head.scale.dtype)))
+                scaled = state.sums._replace(factor=factor.to(head.scale.dtype))
+                return into.add_finished(scaled, last)
             if self.forecast.on_miss is not None:
                 self.forecast.on_miss()
 
@@ -94,7 +95,7 @@ class Stream(NamedTuple):
             bias.zero_()
         for chunk in spans(head.tokens, self.plan.chunk_rows):
             self._run_chunk(head, into.block(), chunk, upstream.pick(chunk), sums)
-        into.add_finished(sums)
+        into.add_finished(sums, last)
 
     def _run_chunk(
         self, head: Head, block: Block, chunk: slice, upstream: Results | None,
@@ -138,6 +139,11 @@ class Stream(NamedTuple):
         # NaN compares false, so an overflow passes through the factor and is no miss.
         differs = real.addcmul(factor, guess, value=-1).abs() > _TOLERANCE * real.abs()
         return factor, bool(differs.any())
+
+
+def streams(term: object) -> bool:
+    """Whether this term, or the one that it wraps, is a `Stream`."""
+    return isinstance(term, Stream) or (hasattr(term, "inner") and streams(term.inner))
 
 
 def sums_over_ranks(head: Head) -> bool:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from megatron_xent._backward.gradient import Collector
+from megatron_xent._backward.gradient import Collector, Last
 from megatron_xent._call.head import Head
 from megatron_xent._terms import Term
 from megatron_xent._terms.softmax import SoftmaxTerm
@@ -23,7 +23,7 @@ class Summed(NamedTuple):
         return Results(head.kernels.weighted_sum(results.loss, self.weights, self.factor)), state
 
     def backward(
-        self, state: Any, upstream: Results, into: Collector, fresh: bool, last: bool
+        self, state: Any, upstream: Results, into: Collector, fresh: bool, last: Last
     ) -> None:
         assert upstream.loss is not None
         if self.weights is None and self.factor is not None and isinstance(self.inner, SoftmaxTerm):

@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from megatron_xent._call.logits import LOGITS, LinearLogits, per_token_input
-from megatron_xent._call.stamp import check_stamp
 from megatron_xent._call.tensor_kinds import readable
 from megatron_xent._losses.call_encoding import RECORDS
 
@@ -34,8 +33,6 @@ def admitted(name: str, value: Any) -> Any:
                 )
             value = copy.copy(value)
             vars(value)[field] = usable
-    if isinstance(given, LinearLogits) and given._stamp is not None:
-        check_stamp(name, given, given._stamp)
     return value
 
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_xent._call.agreement import Shared
 from megatron_xent._call.arguments import check_choice, check_fits_fp32, check_number
 from megatron_xent._call.fp8_offer import fp8_offer
 from megatron_xent._call.head import Head, make_head
 from megatron_xent._call.logits import LinearLogits, Logits, check_logits, per_token_input
 from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._engine.run import plan_stream, run
-from megatron_xent._engine.skip import counted_rows
+from megatron_xent._engine.skip import select_rows
 from megatron_xent._engine.stream import Forecast, Guess
 from megatron_xent._losses.operator import DIFFERENTIABLE, Output, compilable
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
@@ -51,9 +52,15 @@ def cross_entropy(
         check_fits_fp32("z_loss", z_loss)
     if labels is None:
         raise TypeError("labels must be a tensor, got NoneType")
-    tokens = count_tokens(logits, labels, ignore_index, loss_mask)
+    shared = partial(_shared, reduction, label_smoothing, z_loss)
+    tokens = count_tokens(logits, labels, ignore_index, loss_mask, shared=shared)
     loss = CrossEntropy(make_head(logits, tokens), tokens, label_smoothing, z_loss)
     return loss.run(reduction)[0]
+
+
+def _shared(reduction: str, label_smoothing: float, z_loss: float) -> Shared:
+    terms = {"label_smoothing": float(label_smoothing), "z_loss": float(z_loss)}
+    return Shared(options={"reduction": reduction, **terms})
 
 
 def linear_cross_entropy(
@@ -106,11 +113,11 @@ class CrossEntropy(NamedTuple):
         text = f"{chosen} of a {self.head.budget / MIB:g} MiB budget"
         if plan.demand.fp8 is None:
             return text
-        if (rows := counted_rows(self.head, self.tokens)) is None:
+        if (selection := select_rows(self.head, self.tokens)) is None:
             return f"{text}; {chosen.backward}"
-        plan = plan.for_rows(len(rows))
+        plan = selection.plan_from(plan)
         chosen = plan_stream(self.head, plan, forecast) or plan
-        return f"{text}; for the {len(rows)} tokens that count, {chosen.backward}"
+        return f"{text}; for the {len(selection.rows)} tokens that count, {chosen.backward}"
 
     def _term(self) -> SoftmaxTerm:
         argmax, total = self.argmax or self.shard_max, self.label_smoothing > 0

@@ -1,11 +1,13 @@
 """Distillation from a teacher, with or without the label loss."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_xent._call.agreement import Shared, lists, shared_of
 from megatron_xent._call.arguments import FLOATS, check_choice, check_number, check_tensor
 from megatron_xent._call.head import Head, make_head
 from megatron_xent._call.logits import (
@@ -79,14 +81,34 @@ def distillation_loss(
     check_number("label_weight", label_weight, 0, 1)
     if label_weight and labels is None:
         raise ValueError(f"label_weight={label_weight} needs labels, got labels=None")
-    budget = budget_of(student if isinstance(student, LinearLogits) else teacher)
+    objective = Objective(_KINDS[kind], float(beta), float(label_weight))
+    return distil(student, teacher, objective, reduction, labels, ignore_index, loss_mask)
+
+
+def distil(
+    student: Logits,
+    teacher: Logits | Probabilities | TopK,
+    objective: Objective,
+    reduction: str,
+    labels: Tensor | None = None,
+    ignore_index: int = -100,
+    loss_mask: Tensor | None = None,
+    masked: Tensor | None = None,
+) -> DistillationLoss:
+    """`distillation_loss` on admitted logits. `masked` is as in `count_tokens`."""
     shard = shard_of(student)
     _check_teacher(teacher, shard)
-    sizes = _sizes(teacher, shard) if shard.ranks > 1 else None
-    tokens = count_tokens(student, labels, ignore_index, loss_mask, budget, sizes)
+    tokens = count_tokens(
+        student,
+        labels,
+        ignore_index,
+        loss_mask,
+        masked=masked,
+        budget=budget_of(student if isinstance(student, LinearLogits) else teacher),
+        shared=partial(_shared, teacher, shard, objective, reduction),
+        named={"student": student, "teacher": teacher},
+    )
     head = make_head(student, tokens)
-
-    objective = Objective(_KINDS[kind], float(beta), float(label_weight))
     upstream = tokens.upstream(reduction)
     if isinstance(teacher, TopK):
         loss, divergence, label_loss = top_k_losses(head, teacher, tokens, objective, upstream)
@@ -118,6 +140,15 @@ def _check_teacher(teacher: object, student: Shard) -> None:
             "teacher must be LinearLogits, DenseLogits, Probabilities or TopK, "
             f"got {type(teacher).__name__}"
         )
+
+
+def _shared(
+    teacher: Logits | Probabilities | TopK, student: Shard, objective: Objective, reduction: str
+) -> Shared:
+    options = {"kind": objective.kind.name.lower(), "beta": objective.beta}
+    options |= {"label_weight": objective.label_weight, "reduction": reduction}
+    ids = {"teacher.ids": lists(teacher.ids if isinstance(teacher, TopK) else None)}
+    return Shared(_sizes(teacher, student), options, ids).also(shared_of(teacher, "teacher."))
 
 
 def _sizes(teacher: Logits | Probabilities | TopK, student: Shard) -> dict[str, int]:

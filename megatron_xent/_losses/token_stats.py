@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_xent._call.agreement import Shared, lists, numbers
 from megatron_xent._call.arguments import INTEGERS, check_integer, check_number, check_tensor
 from megatron_xent._call.fp8_cost import Fp8Offer
 from megatron_xent._call.fp8_offer import fp8_offer
@@ -92,13 +93,14 @@ def token_stats(
             Ties go to the lowest id. Places beyond `vocab_size` hold -1 and -inf.
     """
     check_logits("logits", logits)
-    sizes = _check_lists(logits, log_probs_at, top_k)
+    _check_lists(logits, log_probs_at, top_k)
     if support is not None and labels is None:
         raise ValueError("support renormalises log_prob, so it needs labels, got labels=None")
     if loss_mask is not None:
         check_tensor("loss_mask", loss_mask, MASK_DTYPES)
         loss_mask = loss_mask != 0
-    tokens = count_tokens(logits, labels, ignore_index, loss_mask, sizes=sizes)
+    shared = partial(_shared, entropy, argmax, support, log_probs_at, top_k)
+    tokens = count_tokens(logits, labels, ignore_index, loss_mask, shared=shared)
     head, ids = make_head(logits, tokens), None
     if log_probs_at is not None:
         ids, tokens = _checked_ids(head, tokens, log_probs_at)
@@ -125,8 +127,7 @@ def token_stats(
     return _from_tensors(*shaped, *_listed_results(whole, tokens.shape, ids))
 
 
-def _check_lists(logits: Logits, ids: Tensor | None, top_k: int | None) -> dict[str, int]:
-    """The sizes that every rank must share, with -1 for what it doesn't ask."""
+def _check_lists(logits: Logits, ids: Tensor | None, top_k: int | None) -> None:
     if ids is not None:
         check_tensor("log_probs_at", ids, INTEGERS, device=logits.device)
         if not ids.dim() or ids.shape[:-1] != token_shape(logits):
@@ -137,8 +138,27 @@ def _check_lists(logits: Logits, ids: Tensor | None, top_k: int | None) -> dict[
     if top_k is not None:
         check_integer("top_k", top_k)
         check_number("top_k", top_k, 1)
-    listed = -1 if ids is None else ids.shape[-1]
-    return {"the last dimension of log_probs_at": listed, "top_k": -1 if top_k is None else top_k}
+
+
+def _shared(
+    entropy: bool,
+    argmax: bool,
+    support: Support | Tensor | None,
+    ids: Tensor | None,
+    top_k: int | None,
+) -> Shared:
+    """Sizes are -1 for what a rank doesn't ask. A bool mask is each rank's own."""
+    listed = support.ids if isinstance(support, Support) else None
+    sizes = {
+        "the last dimension of log_probs_at": -1 if ids is None else ids.shape[-1],
+        "top_k": -1 if top_k is None else top_k,
+        "the length of support.ids": -1 if listed is None else listed.numel(),
+    }
+    options = {"entropy": bool(entropy), "argmax": bool(argmax), "support": type(support).__name__}
+    tensors = {"log_probs_at": lists(ids), "support.ids": numbers(listed)}
+    if isinstance(support, Support):
+        options["support"] = f"lists, include_label={support.include_label}"
+    return Shared(sizes, options, tensors)
 
 
 def _checked_ids(head: Head, tokens: Tokens, given: Tensor) -> tuple[Tensor, Tokens]:

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from megatron_xent._backward.gradient import Collector
+from megatron_xent._backward.gradient import Collector, Last
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan
 from megatron_xent.kernels.blocks import Block, Rows
@@ -16,7 +16,7 @@ class Term(Protocol):
         """The results, and the state for backward."""
 
     def backward(
-        self, state: Any, upstream: Results, into: Collector, fresh: bool, last: bool
+        self, state: Any, upstream: Results, into: Collector, fresh: bool, last: Last
     ) -> None:
         """`fresh` is False once an earlier backward has overwritten what forward kept."""
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._backward.gradient import Collector, LogitGradient, new_slab
+from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan, slab_stride
 from megatron_xent._call.teacher import Teacher, borrowed_bytes, columns_at, ids_in
@@ -42,6 +42,10 @@ class DivergenceState(NamedTuple):
     match: Tensor  # for an upstream gradient of 1
     kept: Tensor | None
     residual: Tensor
+
+    def pick(self, rows: Tensor) -> "DivergenceState":
+        """Without the slab."""
+        return DivergenceState(self.match.index_select(1, rows), None, self.residual[rows])
 
 
 class DivergenceTerm(NamedTuple):
@@ -75,7 +79,7 @@ class DivergenceTerm(NamedTuple):
         return Results(loss, divergence=divergence, label_loss=label_loss), state
 
     def backward(
-        self, state: DivergenceState, upstream: Results, into: Collector, fresh: bool, last: bool
+        self, state: DivergenceState, upstream: Results, into: Collector, fresh: bool, last: Last
     ) -> None:
         head, given = into.head, upstream.loss
         assert given is not None

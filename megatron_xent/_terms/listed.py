@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._backward.gradient import Collector
+from megatron_xent._backward.gradient import Collector, Last
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan
 from megatron_xent._terms.slabs import Slots
@@ -49,7 +49,7 @@ class ListedTerm(NamedTuple):
         return Results(listed=logits.masked_fill(self.ids < 0, -torch.inf)), _slope(head, raw)
 
     def backward(
-        self, state: Tensor | None, upstream: Results, into: Collector, fresh: bool, last: bool
+        self, state: Tensor | None, upstream: Results, into: Collector, fresh: bool, last: Last
     ) -> None:
         assert upstream.listed is not None
         into.add_listed(self.ids, _raw_gradient(self.ids, state, upstream.listed), last)
@@ -80,7 +80,7 @@ class ListedAndRestTerm(NamedTuple):
 
     def backward(
         self, state: tuple[Tensor | None, SoftmaxRows], upstream: Results, into: Collector,
-        fresh: bool, last: bool,
+        fresh: bool, last: Last,
     ) -> None:  # fmt: skip
         assert upstream.listed is not None
         (slope, rest), scale = state, into.head.scale[:, None]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._backward.gradient import Collector
+from megatron_xent._backward.gradient import Collector, Last
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan
 from megatron_xent._terms.listed import raw_logits_at
@@ -113,7 +113,7 @@ class LogProbsTerm(NamedTuple):
 
     def backward(
         self, state: tuple[SoftmaxRows, Listed], upstream: Results, into: Collector, fresh: bool,
-        last: bool,
+        last: Last,
     ) -> None:  # fmt: skip
         (tables, listed), term = state, self.softmax
         if upstream.listed is None or not upstream.listed.numel():

@@ -101,7 +101,9 @@ class GradientSlabs(NamedTuple):
         head, own, coefficients = self.into.head, self.state.summary, self.coefficients
         assert self.slots is None and head.precision.defers_scale
         mass = (own[Summary.REST] - own[Summary.BASE]).exp()
-        if not self.is_plain:
+        if self.is_plain:
+            mass *= coefficients[Coefficient.LINEAR]
+        else:
             # G was formed from the logarithm of a rounded E.
             depth = self._mean_depth() + TOP_TOLERANCE[torch.bfloat16]
             sizes = coefficients.abs()

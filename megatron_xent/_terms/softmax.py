@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._backward.gradient import Collector, LogitGradient, new_slab, unpadded
+from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab, unpadded
 from megatron_xent._call.fp8_cost import Fp8Offer
 from megatron_xent._call.head import Head
 from megatron_xent._call.masks import MASK_BYTES, Mask
 from megatron_xent._call.plan import Demand, Plan, Scratch, make_plan
+from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.interface import SoftmaxRows
@@ -105,7 +106,7 @@ class SoftmaxTerm(NamedTuple):
         return results, SoftmaxRows(summary, softmax, slab)
 
     def backward(
-        self, state: SoftmaxRows, upstream: Results, into: Collector, fresh: bool, last: bool,
+        self, state: SoftmaxRows, upstream: Results, into: Collector, fresh: bool, last: Last,
         slots: Slots | Replacements | None = None, factor: Tensor | None = None,
     ) -> None:  # fmt: skip
         head = into.head
@@ -114,14 +115,12 @@ class SoftmaxTerm(NamedTuple):
         # `data`, so that overwriting it doesn't make autograd refuse a second backward.
         memory = None if state.kept is None else state.kept.data
         kept = None
-        if fresh and (is_plain or head.softcap is None):
+        if fresh and memory is not None and _can_start_from(memory, head, upstream):
             kept = unpadded(memory, head.tokens, min(self.plan.kept_columns, head.shard.columns))
-        needs_only_labels = kept is not None and is_plain and slots is None
         coefficients = head.kernels.coefficients(
-            SoftmaxRows(state.summary, state.softmax, kept if needs_only_labels else None),
-            self.labels, head.scale, head.softcap, head.shard.first_id, upstream,
-            None if slots is None else slots.sizes(),
-            is_plain and head.precision.defers_scale, factor,
+            SoftmaxRows(state.summary, state.softmax, kept if is_plain else None),
+            self.labels, head.scale, head.softcap, head.shard.first_id, head.shard.vocab_size,
+            upstream, None if slots is None else slots.sizes(), head.precision.defers_scale, factor,
         )  # fmt: skip
         scale = coefficients.select(0, Coefficient.SCALE)
         if slots is not None:
@@ -132,12 +131,24 @@ class SoftmaxTerm(NamedTuple):
             self.plan, self.labels, self.wanted, self.mask, state, into, coefficients, slots,
             is_plain, whole_sums,
         )  # fmt: skip
-        residual = None
-        if kept is not None:
-            residual = coefficients.select(0, Coefficient.RESIDUAL)
-            if not needs_only_labels:
-                slabs.finish_kept(kept, residual)
+        residual = None if kept is None else coefficients.select(0, Coefficient.RESIDUAL)
+        if kept is not None and residual is not None and not (is_plain and slots is None):
+            is_flat = None
+            if whole_sums and upstream.entropy is not None:
+                is_flat = ReadBack(coefficients[Coefficient.FLATNESS].sum(0, keepdim=True) > 0)
+            slabs.finish_kept(kept, residual)  # which keeps the GPU busy while the host waits
+            if is_flat is not None and is_flat.own(0):  # recompute the logits instead
+                slabs, residual = slabs._replace(whole_sums=False), None
         largest = slots.largest if isinstance(slots, Replacements) else self.labels
         mass = slabs.mass() if self.plan.is_fp8 else None
         fields = self.plan, scale, largest, slabs.compute, memory, residual
         into.add(LogitGradient(*fields, mass=mass), last)
+
+
+def _can_start_from(kept: Tensor, head: Head, upstream: Results) -> bool:
+    """Whether G can be made of the E that forward kept, as far as the host knows."""
+    if upstream.entropy is None and upstream.total is None:
+        return True
+    # E has the softcap's slope folded in. And a CUDA graph can't wait to see if the rows are flat.
+    may_be_flat = upstream.entropy is not None and kept.itemsize == 2 and is_capturing(kept)
+    return head.softcap is None and not may_be_flat

@@ -1,12 +1,11 @@
 """ModelOpt's logit distillation, with neither model's logits formed.
 
 ModelOpt keeps each output layer's result with a hook, and later hands both to a criterion. Here
-those results stay lazy, and the criterion is `distillation_loss`. The rest is ModelOpt's own code.
+those results stay lazy, and the criterion is a fused divergence. The rest is ModelOpt's own code.
 """
 
 import contextlib
 import copy
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from megatron_xent import distillation_loss
+from megatron_xent._engine.saved import without_selective_checkpointing
+from megatron_xent._losses.admission import admitted
+from megatron_xent._losses.distillation import distil
 from megatron_xent.frameworks._hooks import Framework
+from megatron_xent.kernels.divergences import Kind, Objective
 from megatron_xent.mcore._lazy import described, formed, is_lazy
 from megatron_xent.mcore._obstacles import Vouched, name_of
 from megatron_xent.mcore._options import HeadOptions
@@ -118,30 +120,28 @@ class _FusedKL:
 
     def __init__(self, stock: Any, student: Any, teacher: Any) -> None:
         self._stock, self._student, self._teacher = stock, student, teacher
-        self._counted: Tensor | None = None  # goes with the student's logits that ModelOpt holds
+        self._masked: Tensor | None = None  # goes with the student's logits that ModelOpt holds
 
     def keep(self, model: Any, capture: Callable, layer: Module, args: tuple, output: Any) -> None:
         """Takes the place of ModelOpt's hook, `capture`."""
         if (head := head_of(model)) is not None:
-            counted = head.keep_for_later(output[0])
+            masked = head.keep_for_later(output[0])
             if model is self._student:
-                self._counted = counted
+                self._masked = masked
         capture(layer, args, output)
 
     def __call__(self, predictions: tuple, targets: tuple) -> Any:
-        ours, theirs, counted = predictions[0], targets[0], self._counted
-        self._counted = None
+        ours, theirs, masked = predictions[0], targets[0], self._masked
+        self._masked = None
         if not (is_lazy(ours) or is_lazy(theirs)):
             return self._stock(predictions, targets)
         with self._described(self._teacher, theirs) as teacher:
             pass  # the block has the grad mode of the teacher's forward
         with self._described(self._student, ours) as student:
-            kind = "reverse_kl" if self._stock._reverse else "forward_kl"
-            losses = distillation_loss(
-                student, teacher, kind=kind, loss_mask=counted, reduction="none"
-            ).loss
-        if counted is not None and losses.requires_grad:
-            losses.register_hook(functools.partial(_refuse_gradient_if_skipped, counted))
+            kind = Kind.REVERSE_KL if self._stock._reverse else Kind.FORWARD_KL
+            pair = admitted("student", student), admitted("teacher", teacher)
+            with without_selective_checkpointing():
+                losses = distil(*pair, Objective(kind, 0.5, 0.0), "none", masked=masked).loss
         # ModelOpt's are partial sums over each rank's vocabulary. These are whole.
         return self._stock.post_forward(losses, tp_reduce=False)
 
@@ -154,12 +154,3 @@ class _FusedKL:
         options = HeadOptions() if head is None else head.options
         group = sharding_group(values, model.vocab_size, model.pg_collection.tp)
         return contextlib.nullcontext(dense_logits(values, options, group, temperature))
-
-
-def _refuse_gradient_if_skipped(counted: Tensor, gradient: Tensor) -> None:
-    # A loss scale that has overflowed turns 0 into NaN, and that step is dropped anyway.
-    if ((gradient.abs() > 0) & ~counted).any():
-        raise ValueError(
-            "megatron_xent: a masked token's gradient must be 0, since its distillation loss was "
-            "skipped (pass skip_masked_tokens=False)"
-        )

@@ -29,6 +29,11 @@ class SoftmaxRows(NamedTuple):
     softmax: Tensor  # the `Softmax` table
     kept: Tensor | None  # a slab of E
 
+    def pick(self, rows: Tensor) -> "SoftmaxRows":
+        """Without the slab."""
+        summary, softmax = self.summary.index_select(1, rows), self.softmax.index_select(1, rows)
+        return SoftmaxRows(summary, softmax, None)
+
 
 class Correction(NamedTuple):
     """Rounding shifts G's row sum by `residual`, which leaks W's common part into dX.
@@ -53,12 +58,13 @@ class Kernels(Protocol):
         """For people: the kernel that multiplies by `weight` in forward."""
 
     def read_labels(
-        self, labels: Tensor, weights: Tensor | None, ignore_index: int, vocab_size: int,
-        dtype: torch.dtype, weight: Tensor | None,
+        self, labels: Tensor, weights: Tensor | None, masked: Tensor | None, ignore_index: int,
+        vocab_size: int, dtype: torch.dtype, weight: Tensor | None,
     ) -> Labels:  # fmt: skip
         """Mark the ignored and the bad among [N] labels, and take their census.
 
-        `weights` is the loss mask. `weight` is W, which is sampled for LARGE_OFFSET if given.
+        A token whose entry of `weights` is 0 is ignored. One that is `masked` still counts.
+        `weight` is W, which is sampled for LARGE_OFFSET if given.
         """
 
     def summarize(
@@ -84,13 +90,15 @@ class Kernels(Protocol):
 
     def coefficients(
         self, rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None,
-        first_id: int, upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
-        factor: Tensor | None,
+        first_id: int, vocab_size: int, upstream: Results, largest_slot: Tensor | None,
+        defers_scale: bool, factor: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        """This rank's `Coefficient` table. If `rows.kept` is given, also fill its labels' slots.
+        """This rank's `Coefficient` table. SCALE is 0 for a row without a gradient.
 
-        With `defers_scale`, LINEAR is 1 and G is E itself. Otherwise SCALE is 1. SCALE is 0 for a
-        row without a gradient. `largest_slot` bounds gradients that the caller will add to G.
+        With `defers_scale`, a gradient of neither `entropy` nor `total` is E itself: LINEAR is 1,
+        or a power of two for an extreme upstream gradient. Then `rows.kept` may be given, and is
+        turned into G in place. Any other has such a SCALE. Without `defers_scale`, SCALE is 1.
+        `largest_slot` bounds gradients that the caller will add to G, and leaves it all slots.
         With a `factor`, `upstream.loss` is one number, and every token's gradient is their product.
         """
 

@@ -19,8 +19,17 @@ NO_LABEL, IGNORED, BAD = -1, -2, -3
 # Ignored tokens leave the GEMMs if one in so many is ignored. Fewer don't repay the gather.
 SKIP_ONE_IN = 32
 
+# In the digest, row i counts (i * DIGEST_FACTOR & DIGEST_BITS) + 1 times. The factor is odd, so
+# that no two of a million rows count alike.
+DIGEST_FACTOR, DIGEST_BITS = 648_391, 2**20 - 1
+
 # A row's scale is kept large enough that its slot is at most this many times the sum of its E.
 SLOT_RANGE = 2.0**30
+
+# A row's scale is its upstream gradient times about 2^-65 to 2^32, and X times it must fit bf16.
+# So what an upstream gradient has beyond USUAL_UPSTREAM moves into G, if the scale is beyond
+# SAFE_SCALE or its reciprocal. G is then no nearer to either end of the range than stock's.
+USUAL_UPSTREAM, SAFE_SCALE = (2.0**-40, 2.0**64), 2.0**80
 
 # An E of this dtype whose log2 is so close to the row's maximum is that maximum, rounded.
 TOP_TOLERANCE = {torch.bfloat16: 2.0**-7.4, torch.float32: 2.0**-16, torch.float64: 2.0**-44}
@@ -33,10 +42,13 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
 class Census(IntEnum):
     """What the host has to know about a call's inputs: a vector of int64."""
 
-    SKIPS = 0  # 1 if enough tokens are ignored to leave them out
+    SKIPS = 0  # 1 if enough tokens are ignored or masked to leave them out of a GEMM
     COUNT = 1  # of the tokens that are not ignored
-    ANY_BAD = 2
-    LARGE_OFFSET = 3  # 1 if W's rows share a part far larger than their differences
+    MASKED = 2  # how many of those are expected to get no gradient
+    ANY_BAD = 3
+    LARGE_OFFSET = 4  # 1 if W's rows share a part far larger than their differences
+    DIGEST = 5  # of the labels, and of which are ignored or masked, for ranks to compare
+    OVERWRITTEN = 6  # 0 from the kernel: see `_call/stamp.py`
 
 
 class Wanted(NamedTuple):
@@ -110,6 +122,7 @@ class Coefficient(IntEnum):
     BASE = 6  # in the form that the back end subtracts it
     RESIDUAL = 7  # of a kept slab, once its slots are filled
     TO_LOG2 = 8  # Triton's E is 2 ** (capped logit * TO_LOG2 - BASE)
+    FLATNESS = 9  # if this sums to over 0, a 16-bit E is too coarse for the entropy's gradient
 
 
 class Match(IntEnum):

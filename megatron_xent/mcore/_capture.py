@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent import LinearLogits
-from megatron_xent._call.stamp import stamp_of
+from megatron_xent._call.stamp import stamped
 from megatron_xent.mcore._deferred import DeferredLogits
 
 
@@ -22,9 +22,7 @@ class Capture:
         """Note the [b, s, V] logits, and return what the model's wrappers can pass on."""
         if isinstance(logits, DeferredLogits):
             if logits.is_pending and logits.batch_first:
-                live = describe(logits, self.temperature)
-                stamp = stamp_of(weight=live.weight, bias=live.bias)
-                self.logits = dataclasses.replace(live, _stamp=stamp)
+                self.logits = stamped(describe(logits, self.temperature))
                 logits = torch.empty(0, dtype=torch.float32, device=logits.device)
             else:
                 logits = logits.materialize("model_logits")

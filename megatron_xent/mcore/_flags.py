@@ -33,7 +33,7 @@ _VALUE_FLAGS = (
 )
 _SWITCHES = {
     "mask-padding": "Give no probability to the rows that pad the tokenizer's vocabulary.",
-    "no-skip": "Compute the losses of tokens whose loss_mask is 0, which otherwise read 0.",
+    "no-skip": "Expect gradients for tokens whose loss_mask is 0. It changes only speed.",
     "strict": "Fail the first step if the head would stay stock.",
     "log-stats": "Log token accuracy, mean and largest logsumexp, and z-loss on its own.",
     "fp8-backward": "Permit FP8 in the head's two backward GEMMs, where that is faster.",

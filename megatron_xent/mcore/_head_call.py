@@ -35,6 +35,7 @@ class HeadCall:
     cause: str | None = None
     labels: Tensor | None = None  # the main head's; MTP's heads get rolled copies of these two
     loss_mask: Tensor | None = None
+    has_clean_labels: bool = False  # the model got them without masked ids beyond the vocabulary
     early: EarlyCount | None = None
     applied_terms: bool = False
     replaces_linear_fusion: bool = False

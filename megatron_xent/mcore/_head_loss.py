@@ -23,9 +23,10 @@ from megatron_xent.mcore._head_call import HeadCall, checkpoint_hook
 from megatron_xent.mcore._labels import (
     EarlyCount,
     captures_iterations,
+    count_ahead,
     count_labels,
-    count_labels_of,
     drop_masked_outliers,
+    drop_outliers,
     matching_mask,
     versions_of,
 )
@@ -81,10 +82,9 @@ class HeadLoss:
         cleaned = drop_masked_outliers(labels, loss_mask, self.vocab_size)
         skip_mask = self._skip_mask(matching_mask(loss_mask, labels))
         shard = Shard.of(group, self.vocabulary // get_pg_size(group), self.options.vocab_size)
-        planned = int(self.options.memory_budget), self.options.fp8_backward
-        tokens = count_labels(weight, shard, *planned, cleaned, skip_mask, self.model.config)
+        tokens = count_ahead(weight, shard, self.options, cleaned, skip_mask, self.model.config)
         versions = versions_of(labels, loss_mask, cleaned)
-        return EarlyCount(labels, loss_mask, versions, cleaned, skip_mask is not None, tokens)
+        return EarlyCount(labels, loss_mask, versions, cleaned, tokens)
 
     def __call__(
         self,
@@ -117,7 +117,7 @@ class HeadLoss:
                 values = logits if is_ours else logits.detach()
                 dense = dense_logits(values, self.options, self.group_of(logits))
                 dense = admitted("logits", dense)
-                tokens = self._tokens(call, dense, labels, None)
+                tokens = self._tokens(call, dense, labels, mask)
                 losses = token_losses(dense, tokens, argmax=return_argmax or logs, **terms)
             if not is_ours:
                 if logs:
@@ -143,7 +143,7 @@ class HeadLoss:
         projection = logits.shared.projection
         with projection.product.as_when_called():
             described = admitted("logits", self.describe(logits))
-            tokens = self._tokens(call, described, labels, None if is_wrapped else mask)
+            tokens = self._tokens(call, described, labels, mask)
             guess = self._guess(tokens, mask) if labels is call.labels and not is_wrapped else None
             announce = partial(setattr, call, "schedule") if self.announces_now else None
             losses = token_losses(described, tokens, guess, announce, **options)
@@ -154,19 +154,22 @@ class HeadLoss:
     def _tokens(
         self, call: HeadCall, logits: Logits, labels: Tensor, mask: Tensor | None
     ) -> Tokens:
-        early, skip_mask, config = call.early, self._skip_mask(mask), self.model.config
+        early, config, is_main = call.early, self.model.config, labels is call.labels
         if early and not early.is_of(call.labels, call.loss_mask):
             early = None
-        if early and labels is not call.labels and config.mtp_num_layers:
+        if not is_main and config.mtp_num_layers and not call.has_clean_labels:
+            # MTP keeps its rolled mask to itself. Its labels may be the inputs, with image ids.
+            labels = drop_outliers(labels, self.vocab_size)
+        if early and not is_main and config.mtp_num_layers:
             # MTP rolls the labels after the decoder, so reading their count would wait for it.
             early.tokens.checks.raise_if_flagged()
-            return count_labels_of(logits, labels, config)._replace(may_wait=False)
+            return count_labels(logits, labels, config)._replace(may_wait=False)
         call.early = None  # its checks serve one loss
-        is_main = labels is call.labels
-        if early and is_main and early.skips == (skip_mask is not None) and early.fits(logits):
+        if early and is_main and early.fits(logits):
             tokens = early.tokens
         else:
-            tokens = count_labels_of(logits, labels, config, skip_mask)
+            labels = drop_masked_outliers(labels, mask, self.vocab_size)
+            tokens = count_labels(logits, labels, config, self._skip_mask(mask))
         # Now, since Megatron checks the loss before backward, and blames a NaN on the hardware.
         tokens.checks.raise_if_flagged()
         return tokens
@@ -176,15 +179,16 @@ class HeadLoss:
         product, transform = logits.shared.projection.product, logits.shared.transform
         if isinstance(temperature, Tensor) and transform.scale != 1:
             temperature = temperature.double()  # a 16-bit one would round the quotient
-        return product.describe(
-            self.model.config,
-            self._is_untied(product.weight),
-            temperature=temperature if transform.scale == 1 else temperature / transform.scale,
-            softcap=transform.softcap,
-            vocab_size=transform.vocab_size,
-            memory_budget=self.options.memory_budget,
-            fp8_backward=self.options.fp8_backward,
-        )
+        with product.as_when_called():
+            return product.describe(
+                self.model.config,
+                self._is_untied(product.weight),
+                temperature=temperature if transform.scale == 1 else temperature / transform.scale,
+                softcap=transform.softcap,
+                vocab_size=transform.vocab_size,
+                memory_budget=self.options.memory_budget,
+                fp8_backward=self.options.fp8_backward,
+            )
 
     def _is_untied(self, weight: Tensor) -> bool:
         def is_in(name: str) -> bool:
@@ -217,17 +221,14 @@ class HeadLoss:
     def vocab_size(self) -> int:
         return self.options.vocab_size or self.vocabulary
 
-    def counted_tokens(self, call: HeadCall) -> Tensor | None:
-        """[s, b], False where another loss may skip a token of the main head."""
+    def masked_tokens(self, call: HeadCall) -> Tensor | None:
+        """[s, b], True where another loss can expect no gradient for a token of the main head."""
         mask = None if call.labels is None else matching_mask(call.loss_mask, call.labels)
         mask = self._skip_mask(mask)
-        return None if mask is None else (mask != 0).t().contiguous()
+        return None if mask is None or self._is_graphed(mask) else (mask == 0).t()
 
     def _skip_mask(self, mask: Tensor | None) -> Tensor | None:
-        # The gradient of a mask is each token's loss, also where the mask is 0.
-        if mask is None or mask.requires_grad or not self.options.skip_masked_tokens:
-            return None
-        return None if self._is_graphed(mask) else mask
+        return mask if self.options.skip_masked_tokens and torch.is_grad_enabled() else None
 
     def _guess(self, tokens: Tokens, mask: Tensor | None) -> Guess | None:
         """That the loss is the masked sum; without a mask, that of all labels but negative ones."""

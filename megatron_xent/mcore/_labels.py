@@ -4,20 +4,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from megatron_xent._call.agreement import Shared
 from megatron_xent._call.arguments import INTEGERS, check_tensor
 from megatron_xent._call.logits import (
     Logits,
-    budget_of,
     per_token_input,
-    permits_fp8,
     shard_of,
     token_shape,
 )
 from megatron_xent._call.shard import Shard
 from megatron_xent._call.tensor_kinds import readable
-from megatron_xent._call.tokens import Tokens, take_census
+from megatron_xent._call.tokens import Tokens, count_tokens, take_census
 from megatron_xent._engine.saved import without_selective_checkpointing
 from megatron_xent.kernels.tables import accumulator_dtype
+from megatron_xent.mcore._options import HeadOptions
 
 IGNORE_INDEX = -1
 _ATTACHED_MASK = "_megatron_xent_loss_mask"
@@ -31,7 +31,6 @@ class EarlyCount(NamedTuple):
     loss_mask: Tensor | None
     versions: list[int]
     labels: Tensor  # without masked outliers
-    skips: bool
     tokens: Tokens
 
     def is_of(self, labels: Tensor | None, loss_mask: Tensor | None) -> bool:
@@ -66,35 +65,55 @@ def drop_masked_outliers(labels: Tensor, loss_mask: Tensor | None, vocab_size: i
     """Stock takes any label where the mask is 0, so these must not count as errors."""
     if (mask := matching_mask(loss_mask, labels)) is None:
         return labels
-    return labels.masked_fill((labels >= vocab_size) & (mask == 0), IGNORE_INDEX)
+    return _ignoring(labels, vocab_size, mask == 0)
 
 
-def count_labels(
-    like: Tensor, shard: Shard, budget: int, fp8_backward: bool, labels: Tensor,
-    skip_mask: Tensor | None, config: Any,
-) -> Tokens:  # fmt: skip
-    """[s, b] tokens of [b, s] labels. Negative labels are ignored, as are the mask's zeros."""
-    with without_selective_checkpointing():
-        labels = readable("labels", labels)
-        if labels.is_signed():
-            labels = labels.clamp(min=IGNORE_INDEX)
-        counted = None if skip_mask is None else (readable("loss_mask", skip_mask) != 0).t()
-        sizes: dict[str, int] = {"fp8_backward": fp8_backward}
-        tokens = take_census(like, shard, budget, labels.t(), IGNORE_INDEX, counted, sizes=sizes)
-    return tokens._replace(may_wait=not captures_iterations(config))
+def drop_outliers(labels: Tensor, vocab_size: int) -> Tensor:
+    return _ignoring(labels, vocab_size, True)
 
 
-def count_labels_of(
-    logits: Logits, labels: Tensor, config: Any, skip_mask: Tensor | None = None
+def _ignoring(labels: Tensor, vocab_size: int, where: Tensor | bool) -> Tensor:
+    ids = labels.long() if labels.dtype in INTEGERS else labels  # an unsigned type can't hold -1
+    return ids.masked_fill((ids >= vocab_size) & where, IGNORE_INDEX)
+
+
+def count_ahead(
+    like: Tensor,
+    shard: Shard,
+    options: HeadOptions,
+    labels: Tensor,
+    mask: Tensor | None,
+    config: Any,
 ) -> Tokens:
+    """`count_labels`, before there are logits. `like` has their device and dtype."""
+    shared = Shared({"fp8_backward": options.fp8_backward}, options.of_the_loss)
+    with without_selective_checkpointing():
+        labels, masked = _sequence_first(labels, mask)
+        budget = int(options.memory_budget)
+        tokens = take_census(like, shard, budget, labels, IGNORE_INDEX, shared, masked=masked)
+    return tokens._replace(may_wait=not captures_iterations(config), is_early=True)
+
+
+def count_labels(logits: Logits, labels: Tensor, config: Any, mask: Tensor | None = None) -> Tokens:
+    """[s, b] tokens of [b, s] labels. Negative labels are ignored. No gradient is expected where
+    the `mask` is 0."""
     like, expected = per_token_input(logits), token_shape(logits)[::-1]
     check_tensor("labels", labels, INTEGERS, device=like.device)
     if labels.shape != expected:
         raise ValueError(
             f"labels must be [batch, sequence], here {expected}, got {tuple(labels.shape)}"
         )
-    planned = budget_of(logits), permits_fp8(logits)
-    return count_labels(like, shard_of(logits), *planned, labels, skip_mask, config)
+    with without_selective_checkpointing():
+        labels, masked = _sequence_first(labels, mask)
+        tokens = count_tokens(logits, labels, IGNORE_INDEX, masked=masked)
+    return tokens._replace(may_wait=not captures_iterations(config))
+
+
+def _sequence_first(labels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    labels = readable("labels", labels)
+    if labels.is_signed():
+        labels = labels.clamp(min=IGNORE_INDEX)
+    return labels.t(), None if mask is None else (readable("loss_mask", mask) == 0).t()
 
 
 def captures_iterations(config: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_xent import DenseLogits, LinearLogits
 from megatron_xent._losses.admission import admitted
 from megatron_xent.mcore._flush import take_over_deferral
-from megatron_xent.mcore._labels import count_labels_of
+from megatron_xent.mcore._labels import count_labels
 from megatron_xent.mcore._obstacles import (
     is_megatrons,
     name_of,
@@ -119,7 +119,7 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         else:
             logits = self._linear_logits(hidden, weight)
         logits = admitted("logits", logits)
-        tokens = count_labels_of(logits, labels, self.config)
+        tokens = count_labels(logits, labels, self.config)
         # Now, since Megatron checks the loss before backward, and blames a NaN on the hardware.
         tokens.checks.raise_if_flagged()
         losses = token_losses(logits, tokens, **self._options.loss_terms(self.training))

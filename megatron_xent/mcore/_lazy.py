@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent import LinearLogits, TokenStats, TopK, token_stats
+from megatron_xent._call.stamp import check_now, new_stamp, stamped
 from megatron_xent._losses.fp8_outlook import with_fp8_outlook
 from megatron_xent.mcore._deferred import DeferredLogits
 from megatron_xent.mcore._head_loss import HeadLoss
@@ -28,20 +29,15 @@ def keep_lazy(logits: Tensor, loss: HeadLoss, reporter: Reporter) -> None:
     if obstacle := fsdp_obstacle(loss.model, product.weight):
         return report(obstacle)
 
-    def require_same_operands() -> None:
-        if product.operands_have_changed():
-            raise RuntimeError(
-                "megatron_xent: the LM head's weight or input has been overwritten since the model "
-                "returned its logits: compute the loss first"
-            )
+    operands = product.hidden, product.weight, product.bias
+    stamp = new_stamp(*operands)
 
     def on_read(cause: str) -> None:
-        require_same_operands()
+        check_now(stamp, *operands)
         report(cause)
 
     def describe(lazy: DeferredLogits, temperature: float | Tensor) -> LinearLogits:
-        require_same_operands()
-        linear = loss.describe(lazy, temperature)
+        linear = stamped(loss.describe(lazy, temperature), stamp)
         if loss.announces_now:
             loss.mark_announced()
             budget = options.memory_budget / 2**20

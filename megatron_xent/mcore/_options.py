@@ -44,6 +44,12 @@ class HeadOptions:
     def changes_logits(self) -> bool:
         return self.softcap is not None or self.vocab_size is not None
 
+    @property
+    def of_the_loss(self) -> dict[str, object]:
+        """Those that a token's loss depends on, besides `vocab_size`."""
+        names = "softcap", "label_smoothing", "z_loss"
+        return {name: float(getattr(self, name) or 0) for name in names}
+
     def loss_terms(self, training: bool) -> dict[str, Any]:
         """The regularisers in use. Evaluation has none, so that it reports a true perplexity."""
         terms = {"label_smoothing": self.label_smoothing, "z_loss": self.z_loss}

@@ -31,7 +31,7 @@ def patch_model(model: Models, **options: Any) -> Models:
         vocab_size: The real size of the vocabulary. The padding beyond it gets no probability.
         label_smoothing: As in PyTorch, over the real vocabulary. In training only.
         z_loss: Adds z_loss * logsumexp(z)**2 to each token's loss. In training only.
-        skip_masked_tokens: False computes the losses of tokens whose `loss_mask` is 0 too.
+        skip_masked_tokens: False expects gradients where `loss_mask` is 0. It changes only speed.
         strict: A head that would stay stock fails the first step, in place of the warning.
         fp8_backward: Permit FP8 in the two backward GEMMs. A line at start-up says if it is used.
     """

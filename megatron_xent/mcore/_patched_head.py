@@ -52,6 +52,7 @@ class PatchedHead:
         self._call: HeadCall | None = None
         self._early: EarlyCount | None = None  # of the call under way
         self._obstacle: str | None = None  # of the call under way
+        self._has_loss_outside = False  # its logits are handed back to the model's loss method
         self._layer: Any = None
         self._hook: Any = None
         self._adopted: list[tuple[Any, dict[str, Any]]] = []
@@ -93,13 +94,13 @@ class PatchedHead:
     def keep_for_later(self, logits: Tensor) -> Tensor | None:
         """From a `Vouched` hook: leave the layer's logits lazy, for a loss after the model's call.
 
-        Returns the [s, b] tokens which that loss has to count, or None for all.
+        Returns the [s, b] tokens for which that loss can expect no gradient, or None.
         """
         if self._call is None:
             return None
         self._call.require_stand_in(logits, self._layer)
         keep_lazy(logits, self.loss, self._reporter)
-        return self.loss.counted_tokens(self._call)
+        return self.loss.masked_tokens(self._call)
 
     def _follow_forward(self) -> None:
         """A subclass may ask for logits, and take them on to the loss itself."""
@@ -194,6 +195,8 @@ class PatchedHead:
             self._require_terms(call)
         elif self.capture is None and self._is_logits(_first(output)):
             output = _with_first(output, self.loss.mask_again(_first(output)))
+        if self.capture is not None or call.labels is None:
+            self._refuse_training_without_terms(_first(output))
         if self.loss.announces_now and (call.schedule or call.cause):
             self.loss.mark_announced()
             if call.schedule and not call.cause:
@@ -237,6 +240,7 @@ class PatchedHead:
             arguments["output_processor"] = self._with_real_logits(processor, call)
         elif labels is not None and (call.defers or self.loss.terms):
             call.labels = arguments["labels"] = self._drop_masked_outliers(call, labels)
+            call.has_clean_labels = True
         with self._without_linear_fusion(call):
             return method.original(*arguments.args, **arguments.kwargs)
 
@@ -317,6 +321,7 @@ class PatchedHead:
                 )
         if self._call is None:
             self._require_terms(call)
+            self._has_loss_outside = True
         return loss
 
     def _fusing_inherited_loss(self, call: HeadCall, stock: Callable) -> Any:
@@ -340,6 +345,24 @@ class PatchedHead:
                 "or forward"
             )
             raise RuntimeError(f"{' and '.join(terms)} cannot be applied: {cause}")
+
+    def _refuse_training_without_terms(self, output: Any) -> None:
+        """For a call that gives logits. Real ones may only be looked at, so backward decides."""
+        if not ((terms := self.loss.terms) and torch.is_grad_enabled()):
+            return
+        message = (
+            f"{' and '.join(terms)} cannot be applied: the model is trained through its logits. "
+            "Add that to your own loss, and leave the option out"
+        )
+
+        def refuse(gradient: Tensor) -> None:
+            if not self._has_loss_outside:
+                raise RuntimeError(message)
+
+        if self.capture is not None or self.returns_lazy_logits:
+            raise RuntimeError(f"{message}; or if this call doesn't train, use torch.no_grad()")
+        if self._is_logits(output) and output.requires_grad:
+            output.register_hook(refuse)
 
     def _hand_over(self, call: HeadCall, capture: Capture, output: Any) -> Any:
         if capture.output is not None:  # the loss method has given the logits

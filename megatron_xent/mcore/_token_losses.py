@@ -11,12 +11,6 @@ from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.saved import without_selective_checkpointing
 from megatron_xent._engine.stream import Guess
 from megatron_xent._losses.cross_entropy import CrossEntropy
-from megatron_xent.kernels.tables import Census
-
-_SKIPPED_RULE = (
-    "must be 0, since its loss was skipped "
-    "(pass --fused-lm-head-no-skip, or skip_masked_tokens=False)"
-)
 
 
 class TokenLosses(NamedTuple):
@@ -37,14 +31,10 @@ def token_losses(
 ) -> TokenLosses:
     """Unweighted, since Megatron applies the mask itself. `options` are `CrossEntropy`'s."""
     with without_selective_checkpointing():
-        run = CrossEntropy(make_head(logits, tokens), tokens._replace(weights=None), **options)
+        run = CrossEntropy(make_head(logits, tokens), tokens, **options)
         if announce is not None:
             announce(run.describe("none", guess))
         loss, results = run.run("none", guess)
-    skips = tokens.weights is not None and loss.requires_grad
-    if skips and tokens.read_back.own(Census.COUNT) < loss.numel():
-        _refuse_gradient_if_skipped(tokens, loss)
-
     assert results.logsumexp is not None
     argmax = None if results.argmax is None else results.argmax.view(tokens.shape)
     maxima = None
@@ -52,18 +42,3 @@ def token_losses(
         top, column = results.shard_max.detach(), results.shard_argmax.clamp(min=0)
         maxima = top.view(tokens.shape), column.view(tokens.shape)
     return TokenLosses(loss, results.logsumexp.view(tokens.shape), argmax, maxima)
-
-
-def _refuse_gradient_if_skipped(tokens: Tokens, losses: Tensor) -> None:
-    """Make backward raise, before `main_grad` is touched, if a skipped token gets a gradient."""
-    assert tokens.weights is not None
-    checks, skipped = tokens.checks, tokens.weights.view(tokens.shape) == 0
-
-    def check(gradient: Tensor | None) -> None:
-        if gradient is not None:
-            # A loss scale that has overflowed turns 0 into NaN, and that step is dropped anyway.
-            bad = skipped & (gradient.abs() > 0)
-            checks.add("a masked token's gradient", _SKIPPED_RULE, gradient, bad)
-            checks.send()
-
-    losses.register_hook(check)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
+from megatron_xent._call.main_grad import YIELDS_TO_HOOKS, has_hooks
 from megatron_xent._call.read_back import is_capturing
 
 
@@ -18,6 +19,8 @@ def claim_main_grad(weight: Tensor, config: Any, is_untied: bool) -> bool:
         return False
     # Ahead of backward, where a stock user of this weight would else return garbage.
     vars(weight)["zero_out_wgrad"] = True
+    # Megatron's DDP would add it there anyway, unless a hook wants to see or change it first.
+    vars(weight)[YIELDS_TO_HOOKS] = not config.gradient_accumulation_fusion
     # DDP adds the placeholder gradient to main_grad, which costs nothing if it is sparse.
     # An embedding's own placeholder cannot be summed with a sparse one.
     under_ddp = hasattr(weight, "grad_added_to_main_grad")
@@ -31,14 +34,7 @@ def _takes_main_grad(weight: Tensor, config: Any) -> bool:
     # Megatron-FSDP allocates main_grad only once it has seen an ordinary gradient.
     if hasattr(weight, "__fsdp_param__") or getattr(weight, "main_grad", None) is None:
         return False
-    if config.gradient_accumulation_fusion:
-        return True
-    # Megatron's DDP would add it there anyway, unless a hook wants to see or change it first.
-    return hasattr(weight, "grad_added_to_main_grad") and not _has_hooks(weight)
-
-
-def _has_hooks(weight: Tensor) -> bool:
-    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+    return config.gradient_accumulation_fusion or hasattr(weight, "grad_added_to_main_grad")
 
 
 def hook_takes_gradient(weight: Tensor, config: Any, group: dist.ProcessGroup) -> bool:
@@ -46,10 +42,10 @@ def hook_takes_gradient(weight: Tensor, config: Any, group: dist.ProcessGroup) -
     if config.gradient_accumulation_fusion:
         return False
     if not config.sequence_parallel:
-        return _has_hooks(weight)
+        return has_hooks(weight)
     # The host can't wait during a CUDA graph's capture, so the warm-up's answer stands.
     if not is_capturing(weight):
-        hooked = torch.full((1,), int(_has_hooks(weight)), device=weight.device)
+        hooked = torch.full((1,), int(has_hooks(weight)), device=weight.device)
         dist.all_reduce(hooked, group=group)
         vars(weight)["is_hooked_on_any_rank"] = bool(hooked)
     return vars(weight).get("is_hooked_on_any_rank", True)

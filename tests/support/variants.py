@@ -36,7 +36,7 @@ def _listed(logits, **options):
 
 def _smoothed_with_argmax(logits):
     """Only a Megatron model that logs its accuracy asks for both."""
-    tokens = count_tokens(logits, LABELS, -100, None)
+    tokens = count_tokens(logits, LABELS, -100)
     return CrossEntropy(make_head(logits, tokens), tokens, 0.1, argmax=True).run("mean")[0]
 
 

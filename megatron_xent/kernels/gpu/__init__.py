@@ -1,6 +1,7 @@
 """`interface.Kernels` in Triton."""
 
 # ruff: noqa: F401
+from megatron_xent.kernels.gpu.coefficients import coefficients
 from megatron_xent.kernels.gpu.divergence import divergence
 from megatron_xent.kernels.gpu.forward.choice import describe_forward
 from megatron_xent.kernels.gpu.forward.summary import summarize, summary_bytes
@@ -23,4 +24,4 @@ from megatron_xent.kernels.gpu.listed import (
 from megatron_xent.kernels.gpu.masks import mark_bits, pack_bits
 from megatron_xent.kernels.gpu.operands import add_slots, replace_slots, scale_rows, slab_dtype
 from megatron_xent.kernels.gpu.ranking import largest_logits, ranking_bytes
-from megatron_xent.kernels.gpu.rows import coefficients, combine, weighted_sum
+from megatron_xent.kernels.gpu.rows import combine, weighted_sum

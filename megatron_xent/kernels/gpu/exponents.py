@@ -28,8 +28,11 @@ def factor_near(exponent: tl.tensor, to_log2: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_masked(z: tl.tensor, to_log2: tl.tensor) -> tl.tensor:
-    """Callers write -1e9 and the like for -inf. A low temperature doesn't make a logit one."""
-    return z * tl.minimum(to_log2, LOG2E) <= -FAR
+    """Whether fp32 can't hold the exponent, as for the lowest number, which callers write for -inf.
+
+    A low temperature doesn't make a logit so.
+    """
+    return z * tl.minimum(to_log2, LOG2E) <= -(2.0**127)
 
 
 @triton.jit

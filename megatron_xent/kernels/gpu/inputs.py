@@ -8,11 +8,12 @@ from torch import Tensor
 from megatron_xent.kernels.gpu.constants import BAD, CENSUS, IGNORED, SKIP_ONE_IN
 from megatron_xent.kernels.gpu.jit import kernel
 from megatron_xent.kernels.interface import Labels
-from megatron_xent.kernels.tables import Census
+from megatron_xent.kernels.tables import DIGEST_BITS, DIGEST_FACTOR, Census
 
 _TOKENS, _SAMPLED_ROWS, _DEPTH = tl.constexpr(4096), tl.constexpr(16), tl.constexpr(4096)
 # Times the rows' spread. At this ratio, truncation adds a quarter of bf16's rounding error to dX.
 _LARGE_OFFSET = tl.constexpr(2.0)
+_DIGEST_FACTOR, _DIGEST_BITS = tl.constexpr(DIGEST_FACTOR), tl.constexpr(DIGEST_BITS)
 _CENSUS_FIELDS = len(Census)
 
 
@@ -37,13 +38,14 @@ def _has_large_offset(w: tl.tensor, w_strides: tl.tuple, V: tl.tensor, H: tl.ten
 
 @kernel("w", "w_strides", "H", num_warps=16)
 def _read_labels(
-    labels: tl.tensor, weights: tl.tensor, ignore_index: tl.int64, vocab_size: tl.tensor,
-    out: tl.tensor, ones: tl.tensor, mean_factor: tl.tensor, census: tl.tensor,
-    w: tl.tensor, w_strides: tl.tuple, N: tl.tensor, V: tl.tensor, H: tl.tensor,
+    labels: tl.tensor, weights: tl.tensor, masked: tl.tensor, ignore_index: tl.int64,
+    vocab_size: tl.tensor, out: tl.tensor, ones: tl.tensor, mean_factor: tl.tensor,
+    census: tl.tensor, w: tl.tensor, w_strides: tl.tuple, N: tl.tensor, V: tl.tensor, H: tl.tensor,
 ) -> None:  # fmt: skip
     if tl.program_id(0) == 0:
         bad, counted = tl.zeros((_TOKENS,), tl.int32), tl.zeros((_TOKENS,), tl.int32)
-        total = tl.zeros((_TOKENS,), tl.float32)
+        total, digest = tl.zeros((_TOKENS,), tl.float32), tl.zeros((_TOKENS,), tl.int64)
+        masks = tl.zeros((_TOKENS,), tl.int32)
         for start in range(0, N, _TOKENS):
             rows = start + tl.arange(0, _TOKENS)
             ids = tl.load(labels + rows, rows < N, other=0).to(tl.int64)
@@ -57,11 +59,20 @@ def _read_labels(
             bad |= (ids == BAD).to(tl.int32)
             counted += (ids != IGNORED).to(tl.int32)
             total += weight
+            is_masked = tl.zeros((_TOKENS,), tl.int32)
+            if masked is not None:
+                is_masked = tl.load(masked + rows, ids != IGNORED, other=0).to(tl.int32)
+            masks += is_masked
+            places = rows.to(tl.int64) * _DIGEST_FACTOR & _DIGEST_BITS
+            digest += (2 * ids + is_masked) * (places + 1)
         count, summed = tl.sum(counted).to(tl.int64), tl.sum(total).to(tl.float64)
-        skips = (N - count) * SKIP_ONE_IN >= tl.maximum(N, 1)
+        skips = (N - count + tl.sum(masks)) * SKIP_ONE_IN >= tl.maximum(N, 1)
         tl.store(census + CENSUS.SKIPS, skips.to(tl.int64))
         tl.store(census + CENSUS.COUNT, count)
+        tl.store(census + CENSUS.MASKED, tl.sum(masks))
         tl.store(census + CENSUS.ANY_BAD, tl.max(bad))
+        tl.store(census + CENSUS.DIGEST, tl.sum(digest))
+        tl.store(census + CENSUS.OVERWRITTEN, 0)
         tl.store(mean_factor, tl.where(summed == 0, 0.0, 1.0 / summed))
     elif w is None:
         tl.store(census + CENSUS.LARGE_OFFSET, 0)
@@ -70,14 +81,14 @@ def _read_labels(
 
 
 def read_labels(
-    labels: Tensor, weights: Tensor | None, ignore_index: int, vocab_size: int,
-    dtype: torch.dtype, weight: Tensor | None,
+    labels: Tensor, weights: Tensor | None, masked: Tensor | None, ignore_index: int,
+    vocab_size: int, dtype: torch.dtype, weight: Tensor | None,
 ) -> Labels:  # fmt: skip
     tokens = labels.numel()
     ids, ones = labels.new_empty(tokens, dtype=torch.int64), labels.new_empty(tokens, dtype=dtype)
     out = Labels(ids, ones, ones.new_empty(()), ids.new_empty(_CENSUS_FIELDS))
     strides, shape = (None, (0, 0)) if weight is None else (weight.stride(), weight.shape)
     _read_labels(
-        2, labels, weights, ignore_index, vocab_size, *out, weight, strides, tokens, *shape
+        2, labels, weights, masked, ignore_index, vocab_size, *out, weight, strides, tokens, *shape
     )
     return out

@@ -13,7 +13,9 @@ from megatron_xent.kernels.tables import (
     IGNORED,
     LN2,
     LOG2E,
+    SAFE_SCALE,
     SLOT_RANGE,
+    USUAL_UPSTREAM,
     Coefficient,
     Results,
     Softmax,
@@ -60,7 +62,7 @@ def weighted_sum(values: Tensor, weights: Tensor | None, factor: Tensor | None) 
 
 def coefficients(
     rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None, first_id: int,
-    upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
+    vocab_size: int, upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
     factor: Tensor | None,
 ) -> Tensor:  # fmt: skip
     summary, softmax, kept = rows
@@ -72,6 +74,7 @@ def coefficients(
     of_log_prob, of_logsumexp, of_entropy, of_total = (
         zero if gradient is None else gradient.double() for gradient in given
     )
+    size = (of_log_prob.abs() + of_logsumexp.abs() + of_entropy.abs() + of_total.abs()) * scale
     is_live = (of_log_prob != 0) | (of_logsumexp != 0) | (of_entropy != 0) | (of_total != 0)
     logsumexp, label, gap = softmax[Softmax.LOGSUMEXP], softmax[Softmax.LABEL], softmax[Softmax.GAP]
 
@@ -88,24 +91,40 @@ def coefficients(
     row_scale, largest = torch.ones_like(linear), slot.abs()
     if largest_slot is not None:
         is_live, largest = is_live | (largest_slot != 0), largest.maximum(largest_slot)
-    if defers_scale:
+        size = size + largest_slot
+    excess, divisor = _excess(size), torch.ones_like(linear)
+    if defers_scale and (upstream.entropy is not None or upstream.total is not None):
+        row_scale = divisor = excess
+    elif defers_scale:
         # The factor on p can be 0 while the label's gradient is not, and the slot divides by it.
         mass = (summary[Summary.REST] - base).exp().nan_to_num(0).clamp(min=2.0**-32)
         # A raised scale overstates the other entries. That must stay below fp64's rounding too.
         least = largest / (mass * SLOT_RANGE ** (2 if scale.dtype == torch.float64 else 1))
-        row_scale, linear = least.where(linear.abs() < least, linear), row_scale
+        row_scale = least.where(linear.abs() < least, linear)
+        linear = excess.clamp(max=1).where(row_scale.abs() < 1 / SAFE_SCALE, 1)
+        linear = excess.clamp(min=1).where(row_scale.abs() > SAFE_SCALE, linear)
+        row_scale = row_scale / linear
     row_scale = row_scale.where(is_live & (labels != IGNORED), 0).to(scale.dtype)
 
     table = scale.new_empty(len(Coefficient), len(scale))
     table[Coefficient.SCALE] = row_scale
     table[Coefficient.SLOT] = (slot / row_scale).where(row_scale != 0, 0)
-    table[Coefficient.LINEAR] = linear
-    table[Coefficient.LOG] = -of_entropy * LN2 * unit
-    table[Coefficient.CONSTANT] = of_total * scale
+    table[Coefficient.LINEAR] = linear / divisor
+    table[Coefficient.LOG] = -of_entropy * LN2 * unit / divisor
+    table[Coefficient.CONSTANT] = of_total * scale / divisor
     table[Coefficient.TOP] = (softmax[Softmax.TOP] - base) * LOG2E
     table[Coefficient.BASE] = base
     table[Coefficient.RESIDUAL] = 0
     table[Coefficient.TO_LOG2] = scale * LOG2E
+    table[Coefficient.FLATNESS] = 0  # E is never in 16 bits here
     if kept is not None:
+        kept *= table[Coefficient.LINEAR, :, None]
+    if kept is not None and largest_slot is None:
         add_slots(kept, first_id, labels[:, None], table[Coefficient.SLOT, :, None], None)
     return table
+
+
+def _excess(size: Tensor) -> Tensor:
+    """The power of two by which an upstream gradient is beyond the usual range."""
+    power = size.log2().floor().exp2()
+    return (power / power.clamp(*USUAL_UPSTREAM)).where((size > 0) & size.isfinite(), 1)

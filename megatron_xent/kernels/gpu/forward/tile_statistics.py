@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from megatron_xent.kernels.gpu.constants import CENSUS, INF, fields
-from megatron_xent.kernels.gpu.exponents import factor_near, is_masked
+from megatron_xent.kernels.gpu.exponents import factor_near
 from megatron_xent.kernels.gpu.logit_tiles import beyond
 from megatron_xent.kernels.tables import Wanted
 
@@ -56,8 +56,7 @@ def plane(
 def base_of(top: tl.tensor, to_log2: tl.tensor, anchor: tl.tensor) -> tl.tensor:
     """The base for logits whose maximum is `top`. An integer, so rescaling is exact."""
     exponent = top * factor_near(top * to_log2, to_log2)
-    has_mass = ~is_masked(top, to_log2)
-    base = tl.where(has_mass & (exponent > anchor + HEADROOM), tl.floor(exponent), anchor)
+    base = tl.where(exponent > anchor + HEADROOM, tl.floor(exponent), anchor)
     return tl.where(base > -INF, base, 0.0)
 
 

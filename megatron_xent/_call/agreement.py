@@ -1,0 +1,146 @@
+"""Sends the census, and with it the arguments that every rank of the group must share.
+
+Ranks that differ in a size would start different collectives. Ranks that differ in a value would
+merge the statistics of different problems into one plausible loss.
+"""
+
+import zlib
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_xent._call.logits import LOGITS, LinearLogits, token_shape
+from megatron_xent._call.read_back import ReadBack, is_capturing
+from megatron_xent._call.shard import Shard
+from megatron_xent._call.stamp import raise_if_overwritten
+from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.tables import IGNORED, Census
+
+SAMPLE = 1024  # fp32 entries of each tensor
+_SAME = "must be the same on every rank of group"
+_LABELS = f"labels and loss_mask {_SAME}, but they"
+_OF_THE_CENSUS = (
+    (Census.COUNT, f"{_LABELS} leave {{}} tokens that are not ignored"),
+    (Census.DIGEST, f"{_LABELS} differ"),
+)
+
+
+class Sampled(NamedTuple):
+    """A tensor that ranks compare by a sample."""
+
+    values: Tensor | None  # [..., K], usually in the tokens' shape
+    width: int  # entries that are taken of a token
+    tolerance: float  # for their norm
+
+
+def activations(values: Tensor | None) -> Sampled:
+    """Each rank has its own copy of a model's norms, and those may drift by a rounding or two."""
+    return Sampled(values, 32, 2.0**-4)
+
+
+def numbers(values: Tensor | None) -> Sampled:
+    return Sampled(None if values is None else values[..., None], 1, 2.0**-10)
+
+
+def lists(values: Tensor | None) -> Sampled:
+    return Sampled(values, 8, 0)
+
+
+class Shared(NamedTuple):
+    """By the names that an error gives. The names must not depend on a rank's arguments."""
+
+    sizes: dict[str, int] = {}
+    options: dict[str, object] = {}  # compared as they print
+    tensors: dict[str, Sampled] = {}
+
+    def also(self, other: "Shared") -> "Shared":
+        sizes, options, tensors = other
+        return Shared(self.sizes | sizes, self.options | options, self.tensors | tensors)
+
+
+def shared_of(logits: object, prefix: str = "") -> Shared:
+    """What all ranks must share of these logits. Anything else gives the same names, unset."""
+    hidden = each = temperature = softcap = None
+    if isinstance(logits, LOGITS):
+        softcap = logits.softcap and float(logits.softcap)
+        if isinstance(logits.temperature, Tensor):
+            each = logits.temperature.expand(token_shape(logits))
+        else:
+            temperature = float(logits.temperature)
+    is_sliced = isinstance(logits, LinearLogits) and bool(logits.sequence_parallel)
+    if isinstance(logits, LinearLogits) and not is_sliced:
+        hidden = logits.hidden
+    options = {"temperature": temperature, "softcap": softcap, "sequence_parallel": is_sliced}
+    return Shared(
+        {},
+        {prefix + name: value for name, value in options.items()},
+        {f"{prefix}hidden": activations(hidden), f"{prefix}temperature": numbers(each)},
+    )
+
+
+def send_census(
+    census: Tensor,
+    ids: Tensor,
+    shape: tuple[int, ...],
+    shard: Shard,
+    budget: int,
+    shared: Shared,
+    is_stamped: bool,
+) -> ReadBack:
+    """In one collective. Reading it raises on every rank if they differ.
+
+    `ids` are the tokens' labels, which have `shape` in the caller's tensors.
+    """
+    if shard.ranks == 1 or is_capturing(census):
+        return ReadBack(census, None, partial(_read, [], {}) if is_stamped else None)
+    options = ", ".join([f"{name}={value}" for name, value in shared.options.items()])
+    sizes = {
+        "every rank of group must hold as many vocabulary rows (of weight, or columns of values), "
+        "got {}: pad them and pass vocab_size": shard.width,
+        "vocab_size must be the same on every rank, got {}": shard.vocab_size,
+        f"labels {_SAME}, but they have {{}} tokens": ids.numel(),
+        f"memory_budget {_SAME}, got {budget} here": min(budget, 2**62),
+        **{f"{name} {_SAME}, got {{}}": int(size) for name, size in shared.sizes.items()},
+        f"the options {_SAME}, got {options} here": zlib.crc32(options.encode()),
+    }
+    own = torch.tensor([*sizes.values()], device="cpu", pin_memory=census.is_cuda)
+    samples = census.new_zeros(len(shared.tensors), SAMPLE, dtype=torch.float32)
+    for index, sampled in enumerate(shared.tensors.values()):
+        if sampled.values is not None and sampled.values.numel():
+            _take_sample(sampled.values, ids.view(shape), samples[index].view(-1, sampled.width))
+    parts = census, own.to(census.device, non_blocking=True), samples.view(-1).view(torch.int64)
+    kinds = {name: it._replace(values=None) for name, it in shared.tensors.items()}
+    return ReadBack(torch.cat(parts), shard, partial(_read, [*sizes], kinds))
+
+
+def _take_sample(values: Tensor, ids: Tensor, out: Tensor) -> None:
+    """Evenly spaced entries of evenly spaced tokens, with zeros for the ignored ones."""
+    entries = values.detach()[..., :: ceil_div(values.shape[-1], out.shape[1])]
+    entries = entries.reshape(-1, entries.shape[-1])
+    step = ceil_div(len(entries), len(out)) | 1  # odd, to meet every sequence of a batch
+    entries = entries[::step]
+    out = out[: len(entries), : entries.shape[1]].copy_(entries)
+    if values.shape[:-1] == ids.shape:
+        out.masked_fill_(ids.view(-1, 1)[::step] == IGNORED, 0)
+
+
+def _read(complaints: list[str], kinds: dict[str, Sampled], table: Tensor) -> list[list[int]]:
+    """`table` has a row for each rank: its census, a number for each complaint, and its samples."""
+    listed = len(Census) + len(complaints)
+    by_rank = table[:, :listed].tolist()
+    for row in by_rank:
+        raise_if_overwritten(row[Census.OVERWRITTEN])
+    for index, complaint in (*enumerate(complaints, len(Census)), *_OF_THE_CENSUS):
+        found = [row[index] for row in by_rank]
+        if len(set(found)) > 1:
+            raise ValueError(complaint.format(found))
+    if torch.equal(table[1:, listed:], table[:-1, listed:]):
+        return by_rank
+    samples = table[:, listed:].contiguous().view(torch.float32).split(SAMPLE, 1)
+    for (name, kind), sample in zip(kinds.items(), samples, strict=True):
+        tokens = sample.unflatten(1, (-1, kind.width)).double()
+        if ((tokens - tokens[0]).norm(dim=2) > kind.tolerance * tokens[0].norm(dim=1)).any():
+            raise ValueError(f"{name} {_SAME}, but its values differ")
+    return by_rank
