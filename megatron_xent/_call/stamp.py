@@ -35,8 +35,9 @@ _noted = weakref.WeakKeyDictionary()
 def new_stamp(*operands: Tensor | None) -> Tensor:
     """Of hidden, weight and bias."""
     stamp = torch.zeros(1, device="cpu")
+    vars(stamp)["is_eager"] = True  # a graph hands on its storage, but not its attributes
     _noted[stamp.untyped_storage()] = {
-        field: _Noted(tensor, _version(tensor), _sample(tensor))
+        field: _Noted(tensor, _version(tensor), sample_of(tensor))
         for field, tensor in zip(_FIELDS, operands, strict=True)
         if tensor is not None
     }
@@ -69,11 +70,15 @@ def check_now(stamp: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None
 def _mark(name: str, stamp: Tensor, operands: tuple[Tensor | None, ...], code: Tensor) -> None:
     for field, (tensor, version, sample) in _noted.get(stamp.untyped_storage(), {}).items():
         used, own = operands[_FIELDS.index(field)], 1 + _OPERANDS.index((name, field))
-        if used is None or used.data_ptr() != tensor.data_ptr():
-            continue  # `replace` has put a copy there
-        now = _sample(tensor)
-        if _version(tensor) == version and (now.shape, now.device) == (sample.shape, sample.device):
-            code.masked_fill_((now != sample).any(), own)
+        if used is None:
+            continue
+        if used.data_ptr() != tensor.data_ptr():
+            # Usually `replace` has put another tensor there. But a graph's own write moves it too.
+            is_alike = (used.shape, used.dtype) == (tensor.shape, tensor.dtype)
+            if is_alike and field != "hidden" and not hasattr(stamp, "is_eager"):
+                code.masked_fill_(differs(used, sample), own)
+        elif _version(tensor) == version:
+            code.masked_fill_(differs(used, sample), own)
         elif is_capturing(code):  # then nobody reads the code
             raise_if_overwritten(own)
         else:
@@ -94,7 +99,15 @@ def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def _sample(tensor: Tensor) -> Tensor:
+def differs(tensor: Tensor, sample: Tensor) -> Tensor:
+    """On the sample's device: whether the tensor has changed since that was taken."""
+    now = sample_of(tensor)
+    if (now.shape, now.device) != (sample.shape, sample.device):
+        return sample.new_ones((), dtype=torch.bool)
+    return (now != sample).any()
+
+
+def sample_of(tensor: Tensor) -> Tensor:
     """An entry or more of every row, from all columns in turn. As bytes, so that NaN equals NaN."""
     width = tensor.shape[-1] if tensor.dim() > 1 else 1
     step = max(min(width, tensor.numel() // _FEWEST_SAMPLED), 1)

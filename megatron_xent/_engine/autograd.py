@@ -51,7 +51,7 @@ class _Terms(torch.autograd.Function):
             raise RuntimeError("megatron_xent has no second derivatives: drop create_graph=True")
         upstreams = _by_term([x if x is None else readable(_UPSTREAM, x) for x in flat])
         (head, terms, states), saved = restore(ctx)
-        check_still_there(head, terms, saved, not ctx.spent)
+        check_still_there(head, terms, saved, ctx.samples, not ctx.spent)
         if head.main_grad is not None and not head.main_grad.is_accumulated_now():
             head = head._replace(main_grad=None)
         main_grad = head.main_grad and head.main_grad.writable_buffer()

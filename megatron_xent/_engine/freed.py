@@ -1,4 +1,5 @@
-"""Storage can be freed between forward and backward without autograd's noticing."""
+"""What autograd doesn't notice between forward and backward: storage that has been freed, and
+writes to tensors that were made in `inference_mode`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from megatron_xent._call.head import Head
+from megatron_xent._call.read_back import is_capturing
+from megatron_xent._call.stamp import differs
 from megatron_xent._call.teacher import Teacher
 from megatron_xent._call.tensor_kinds import freed, is_freed
 from megatron_xent._engine.masked import WithMasked
@@ -16,8 +19,13 @@ from megatron_xent.kernels.tables import Census
 
 
 def check_still_there(
-    head: Head, terms: Sequence[Term], saved: Sequence[Tensor], is_first_backward: bool
+    head: Head,
+    terms: Sequence[Term],
+    saved: Sequence[Tensor],
+    samples: dict[int, Tensor],
+    is_first_backward: bool,
 ) -> None:
+    """`samples` has one of each inference tensor, by its place in `saved`."""
     source, weight = head.source, head.weight
     # Some offloaders assign to `.data` instead.
     if weight is not None and (weight.shape, weight.device) != (
@@ -25,7 +33,9 @@ def check_still_there(
         source.device,
     ):
         raise freed("weight")
-    for tensor in filter(is_freed, saved):
+    for index, tensor in enumerate(saved):
+        if not (index in samples or is_freed(tensor)):
+            continue
         name = "a tensor that the loss was given"
         if tensor is source:
             name = "values" if weight is None else "hidden"
@@ -35,7 +45,10 @@ def check_still_there(
             if is_first_backward and not _rereads_teacher(head, terms[0], term):
                 continue
             name = f"teacher.{field}"
-        raise freed(name)
+        if is_freed(tensor):
+            raise freed(name)
+        if not is_capturing(tensor) and differs(tensor, samples[index]):
+            raise RuntimeError(f"megatron_xent: {name} has been overwritten since forward")
 
 
 def _divergence(term: Any) -> DivergenceTerm | None:

@@ -10,6 +10,7 @@ from torch.utils import _python_dispatch
 from megatron_xent._call.plan import Plan
 from megatron_xent._call.precision import Precision
 from megatron_xent._call.shard import Shard
+from megatron_xent._call.stamp import sample_of
 from megatron_xent.kernels.tables import Wanted
 
 _OUTSIDE = nullcontext()
@@ -22,7 +23,10 @@ _Template = tuple[type, list[Any], list[tuple[int, "int | _Template"]]]
 def save(ctx: Any, state: tuple) -> None:
     """Hand every tensor in nested tuples to autograd, which frees, offloads and guards it."""
     tensors: list[Tensor] = []
-    ctx.template = _template(state, tensors, {})
+    ctx.template, ctx.samples = _template(state, tensors, {}), {}
+    for index, tensor in enumerate(tensors):
+        if tensor.is_inference():  # which has no version that would show a write
+            tensors[index], ctx.samples[index] = _savable(tensor), sample_of(tensor)
     ctx.save_for_backward(*tensors)
 
 
@@ -60,7 +64,7 @@ def _template(tree: tuple, tensors: list[Tensor], places: dict[int, int]) -> _Te
         elif isinstance(item, Tensor):
             if id(item) not in places:
                 places[id(item)] = len(tensors)
-                tensors.append(_savable(item) if item.is_inference() else item)
+                tensors.append(item)
             holes.append((index, places[id(item)]))
             items[index] = None
     return type(tree), items, holes

@@ -15,11 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from megatron_xent._engine.saved import without_selective_checkpointing
-from megatron_xent._losses.admission import admitted
-from megatron_xent._losses.distillation import distil
 from megatron_xent.frameworks._hooks import Framework
-from megatron_xent.kernels.divergences import Kind, Objective
 from megatron_xent.mcore._lazy import described, formed, is_lazy
 from megatron_xent.mcore._obstacles import Vouched, name_of
 from megatron_xent.mcore._options import HeadOptions
@@ -27,6 +23,7 @@ from megatron_xent.mcore._patch import head_of, language_models
 from megatron_xent.mcore._seam import LOSS_METHOD
 from megatron_xent.mcore._stock_path import dense_logits, sharding_group
 from megatron_xent.mcore._switch import leave_stock, switch_on
+from megatron_xent.mcore._token_losses import token_kls
 
 _MODELOPT = Framework("nvidia-modelopt", "0.49.0")
 _MODEL = "modelopt.torch.distill.distillation_model"
@@ -138,10 +135,7 @@ class _FusedKL:
         with self._described(self._teacher, theirs) as teacher:
             pass  # the block has the grad mode of the teacher's forward
         with self._described(self._student, ours) as student:
-            kind = Kind.REVERSE_KL if self._stock._reverse else Kind.FORWARD_KL
-            pair = admitted("student", student), admitted("teacher", teacher)
-            with without_selective_checkpointing():
-                losses = distil(*pair, Objective(kind, 0.5, 0.0), "none", masked=masked).loss
+            losses = token_kls(student, teacher, self._stock._reverse, masked)
         # ModelOpt's are partial sums over each rank's vocabulary. These are whole.
         return self._stock.post_forward(losses, tp_reduce=False)
 

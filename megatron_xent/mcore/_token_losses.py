@@ -10,7 +10,10 @@ from megatron_xent._call.logits import Logits
 from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.saved import without_selective_checkpointing
 from megatron_xent._engine.stream import Guess
+from megatron_xent._losses.admission import admitted
 from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._losses.distillation import distil
+from megatron_xent.kernels.divergences import Kind, Objective
 
 
 class TokenLosses(NamedTuple):
@@ -42,3 +45,11 @@ def token_losses(
         top, column = results.shard_max.detach(), results.shard_argmax.clamp(min=0)
         maxima = top.view(tokens.shape), column.view(tokens.shape)
     return TokenLosses(loss, results.logsumexp.view(tokens.shape), argmax, maxima)
+
+
+def token_kls(student: Logits, teacher: Logits, is_reverse: bool, masked: Tensor | None) -> Tensor:
+    """Each token's KL divergence. No gradient is expected for the `masked` ones."""
+    objective = Objective(Kind.REVERSE_KL if is_reverse else Kind.FORWARD_KL, 0.5, 0.0)
+    pair = admitted("student", student), admitted("teacher", teacher)
+    with without_selective_checkpointing():
+        return distil(*pair, objective, "none", masked=masked).loss

@@ -34,3 +34,24 @@ def test_they_can_be_read_in_one_graph_for_any_length(kind):
         hidden = torch.zeros(tokens, 3, 8).double()
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(compiled(hidden, weight), hidden @ weight.T)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_logits_that_were_made_without_grad_never_give_one(mode):
+    hidden, weight, bias = (torch.ones(size, requires_grad=True) for size in ((2, 4), (3, 4), (3,)))
+    with mode():
+        logits = mx.LinearLogits(hidden, weight, bias=bias)
+    assert not mx.cross_entropy(logits, torch.tensor([0, 1])).requires_grad
+    assert weight.requires_grad and logits.weight.data_ptr() == weight.data_ptr()
+
+
+def test_a_write_to_an_inference_tensor_before_backward_is_an_error():
+    weight, labels = torch.randn(3, 4, requires_grad=True), torch.tensor([0, 1])
+    with torch.inference_mode():
+        hidden = torch.randn(2, 4)
+    loss = mx.linear_cross_entropy(hidden, weight, labels)
+    with torch.inference_mode():
+        hidden.neg_()
+    with pytest.raises(RuntimeError, match="hidden has been overwritten since forward"):
+        loss.backward()
+    assert weight.grad is None

@@ -11,8 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import megatron_xent as mx
 from megatron_xent._engine.stream import Stream
 from megatron_xent._self_check import comparisons
-from tests.support.reference import make_problem
+from tests.support.reference import make_problem, uneven
 from tests.support.schedules import streaming
+from tests.support.sharded import Sharded
 
 
 @pytest.fixture
@@ -94,3 +95,83 @@ def test_a_streamed_student_gathers_its_teacher_once(device, group):
 def test_the_self_check_streams_on_every_rank(device, group):
     with streaming():
         comparisons(device, group)["cross-entropy, stream schedule"]()
+
+
+def swap_two_labels(case, options):
+    case.labels[[1, 2]] = case.labels[[2, 1]]
+
+
+def move_the_mask(case, options):
+    options["loss_mask"] = options["loss_mask"].roll(1)
+
+
+def weigh_one_token_more(case, options):
+    options["loss_mask"][5, 1] *= 1.01
+
+
+def change_one_state(case, options):
+    case.leaves[0].data[5, 1] = case.leaves[0].data[6, 0]
+
+
+def drop_other_channels_out(case, options):
+    case.leaves[0].data[..., ::10] = 0
+
+
+def warm_one_token(case, options):
+    options["temperature"] = options["temperature"].index_fill(0, case.labels.new_tensor(3), 0.8)
+
+
+DIFFERENCES = [
+    (swap_two_labels, "labels and loss_mask must be the same .* but they differ"),
+    (move_the_mask, "labels and loss_mask must be the same"),
+    (weigh_one_token_more, "loss_mask must be the same .* its values differ"),
+    (change_one_state, "hidden must be the same"),
+    (drop_other_channels_out, "hidden must be the same"),
+    (warm_one_token, "temperature must be the same"),
+    (lambda case, options: options.update(softcap=30.0), "options must be the same .* softcap="),
+    (lambda case, options: options.update(z_loss=1e-4), "options must be the same .* z_loss="),
+]
+
+
+@pytest.mark.parametrize(("change", "complaint"), DIFFERENCES)
+def test_a_rank_with_other_values_is_refused_before_anything_is_written(
+    device, group, change, complaint
+):
+    case = Sharded(device, group)
+    hidden, weight, _ = case.leaves
+    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    options = {"loss_mask": torch.ones_like(case.labels).float(), "accumulate_into_main_grad": True}
+    options["loss_mask"][8], options["temperature"] = 0, torch.full_like(options["loss_mask"], 0.7)
+    if group.rank() == group.size() - 1:
+        change(case, options)
+    with pytest.raises(ValueError, match=complaint):
+        mx.linear_cross_entropy(hidden, weight, case.labels, group=group, **options).backward()
+    assert not weight.main_grad.any()
+
+
+@pytest.mark.parametrize("name", ["log_probs_at", "support.ids", "teacher.ids", "teacher.hidden"])
+def test_so_is_one_with_other_ids_or_another_teacher(device, group, name):
+    case, theirs = Sharded(device, group), Sharded(device, group, seed=1)
+    ids = torch.stack([case.labels.clamp(min=0), torch.full_like(case.labels, 7 + group.rank())], 2)
+    theirs.leaves[0].data *= 1 + group.rank()
+    offsets = torch.arange(0, ids.numel() + 1, 2, device=device)
+    with pytest.raises(ValueError, match=f"{name} must be the same on every rank"):
+        if name == "log_probs_at":
+            mx.token_stats(case.logits(), log_probs_at=ids)
+        elif name == "support.ids":
+            mx.token_stats(case.logits(), case.labels, support=mx.Support(ids.view(-1), offsets))
+        else:
+            top_k = mx.TopK(ids, torch.full_like(ids, -2).float())
+            mx.distillation_loss(case.logits(), top_k if name == "teacher.ids" else theirs.logits())
+
+
+def test_ranks_may_differ_by_rounding_and_in_ignored_tokens(device, group):
+    case = Sharded(device, group, shape=(64, 2))
+    case.labels[:8] = -100
+    expected = mx.cross_entropy(case.logits(), case.labels)
+    if group.rank():
+        case.leaves[0].data *= 1 + 2**-7 * uneven(case.leaves[0]).sign()
+        case.leaves[0].data[:8] = 100
+    assert mx.cross_entropy(case.logits(), case.labels).item() == pytest.approx(
+        expected.item(), 1e-2
+    )

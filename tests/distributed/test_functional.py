@@ -249,7 +249,8 @@ def test_a_bad_label_raises_on_every_rank(device, group, where):
     weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
     if where == "everywhere" or group.rank() == group.size() - 1:
         case.labels[0, 0] = WIDTH * group.size()
-    with pytest.raises(ValueError, match="labels must be in"):
+    is_alone = where == "last rank" and group.size() > 1
+    with pytest.raises(ValueError, match="but they differ" if is_alone else "labels must be in"):
         mx.cross_entropy(case.logits(accumulate_into_main_grad=True), case.labels).backward()
     assert not weight.main_grad.any()
 

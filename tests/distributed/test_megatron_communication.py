@@ -76,4 +76,5 @@ def test_no_schedule_sends_over_twice_stock_s_bytes_for_dx(device, row, sequence
     assert wire.sent["dX"] <= 2 * stock_wire(call).sent["dX"]
     assert_documented(row, call, wire, chunks)
     passes = 2 if "missed" in row else 1
-    assert wire.sent["other"] // (RANKS * call.tokens) == 64 * passes  # the rest is the census
+    census = wire.sent["other"] // RANKS - 64 * passes * call.tokens
+    assert census // 1024 == 12

@@ -140,6 +140,14 @@ def test_dw_waits_in_fp8(setup):
     assert_fused(run, stock)
 
 
+@pytest.mark.parametrize("setup", [case("pp", PP), case("sp", SP, marks=needs_four)])
+def test_dw_waits_but_for_masked_tokens_that_get_a_gradient(setup):
+    def light_prompts(model, batch):
+        return model(**batch), lambda losses: losses * (batch["loss_mask"] + 0.1)
+
+    assert_fused(*check(setup, AT_ONCE + "w" * MICROBATCHES, call=light_prompts))
+
+
 @needs_four
 def test_dw_waits_under_the_fine_grained_plan():
     """Against the fused head: this plan takes 16 bits, and four MoE layers magnify the rounding of

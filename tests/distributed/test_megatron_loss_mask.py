@@ -1,7 +1,8 @@
-"""What a patched model does with the `loss_mask` it is given: it streams, and skips tokens."""
+"""The `loss_mask` that a patched model is given saves work, and changes no result."""
 
 import enum
 import weakref
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -16,25 +17,37 @@ from tests.support.megatron_models import (
     Setup,
     build_chunks,
     make_batch,
+    needs_release,
     token_weights,
     without,
 )
-from tests.support.megatron_training import TOLERANCES, assert_close_in_norm
-from tests.support.schedules import streaming, watching_streams
+from tests.support.megatron_training import (
+    TOLERANCES,
+    Trainer,
+    assert_close_in_norm,
+    assert_same_training,
+    check_parity,
+    watch,
+)
+from tests.support.schedules import count_logits_computed, streaming, watching_streams
 
 # isort: split
+from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
+
+import megatron_xent as mx
 from megatron_xent._engine.stream import Stream
 from megatron_xent._terms import softmax
 from megatron_xent.kernels import kernels_for
-from megatron_xent.mcore import patch_model
+from megatron_xent.mcore import model_logits, patch_model
+from megatron_xent.mcore._patch import head_of
 
 pytestmark = pytest.mark.usefixtures("megatron")
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = TOLERANCES[torch.float32]
 
 
-def step(model, batch, weights):
+def step(model, batch, weights, entry="__call__"):
     model.zero_grad(set_to_none=True)
-    losses = model(**batch)
+    losses = getattr(model, entry)(**batch)
     ((losses * weights).sum() / 37).backward()
     return losses.detach(), [p.grad.clone() for p in model.parameters() if p.grad is not None]
 
@@ -44,37 +57,144 @@ def assert_same_gradients(actual, expected):
         assert_close_in_norm(ours, stock, GRADIENT_TOLERANCE)
 
 
+def half_masked_batch():
+    batch = make_batch(0)
+    batch["loss_mask"] = (batch["position_ids"] >= LENGTH // 2).float()
+    return batch
+
+
+LOSSES = {
+    "the masked sum": lambda x, m: (x * m).sum(),
+    "a metric of the prompts": lambda x, m: x[m == 0].mean(),
+    "the hardest tokens": lambda x, m: (x * m * (x > x.detach().median())).sum(),
+    "squares": lambda x, m: x.square().mean(),
+    "a floor": lambda x, m: x.clamp(min=0.1).mean(),
+    "light prompts": lambda x, m: (x * (m + 0.1)).sum(),
+    "unlikelihood": lambda x, m: (-torch.log1p(-torch.exp(-x)) * m).sum(),
+    "in place": lambda x, m: x.mul_(0.5).sum(),
+}
+
+
 @pytest.mark.parametrize("setup", [SHARDED, SEQUENCE_PARALLEL.but(tied=True)], ids=["tp", "sp"])
-def test_masked_tokens_are_skipped_unless_told_not_to(device, setup):
-    (model,), batch = build_chunks(setup), make_batch(0)
-    mask = batch["loss_mask"]
-    stock_losses, stock = step(model, batch, mask)
-    patch_model(model)
-    backend = kernels_for(stock_losses)
-    with mock.patch.object(backend, "summarize", wraps=backend.summarize) as summarize:
-        losses, fused = step(model, batch, mask)
-    assert summarize.call_args.args[0].shape[0] == mask.sum() < mask.numel()
-    torch.testing.assert_close(losses, stock_losses * mask, atol=LOSS_TOLERANCE, rtol=0)
+@pytest.mark.parametrize("skips", [True, False])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_any_loss_of_the_tokens_losses_is_stock_s(setup, skips, loss):
+    (model,), batch = build_chunks(setup), half_masked_batch()
+
+    def run():
+        model.zero_grad(set_to_none=True)
+        with torch.no_grad():
+            evaluated = model.eval()(**batch)
+        losses = model.train()(**batch)
+        values = [evaluated, losses.detach().clone()]
+        LOSSES[loss](losses, batch["loss_mask"]).backward()
+        return values, [parameter.grad for parameter in model.parameters()]
+
+    stock_values, stock = run()
+    patch_model(model, skip_masked_tokens=skips, strict=True)
+    values, fused = run()
+    torch.testing.assert_close(values, stock_values, atol=LOSS_TOLERANCE, rtol=0)
     assert_same_gradients(fused, stock)
 
-    with pytest.raises(ValueError, match="--fused-lm-head-no-skip"):
-        step(model, batch, torch.ones_like(mask))
-    assert all(parameter.grad is None for parameter in model.parameters())
-    patch_model(model, skip_masked_tokens=False)
-    losses, _ = step(model, batch, torch.ones_like(mask))
-    torch.testing.assert_close(losses, stock_losses, atol=LOSS_TOLERANCE, rtol=0)
+
+@pytest.mark.parametrize("skips", [True, False])
+@pytest.mark.parametrize("entry", ["__call__", "forward"])
+def test_masked_tokens_keep_nothing_unless_gradients_are_expected(monkeypatch, skips, entry):
+    (model,), batch = build_chunks(SHARDED), half_masked_batch()
+    mask, kept, new_slab = batch["loss_mask"], [], softmax.new_slab
+    monkeypatch.setattr(softmax, "new_slab", lambda *it: kept.append(it[1]) or new_slab(*it))
+    computed = count_logits_computed(monkeypatch, mask)
+    patch_model(model, skip_masked_tokens=skips)
+    step(model, batch, mask, entry)
+    assert kept == [mask.sum() if skips else mask.numel()]
+    assert computed() == mask.numel() * len(model.output_layer.weight)
 
 
-def test_a_gradient_for_a_skipped_token_leaves_main_grad_alone(device):
-    (model,), batch = build_chunks(SHARDED), make_batch(0)
-    weight, model.config.gradient_accumulation_fusion = model.output_layer.weight, True
-    weight.main_grad = torch.zeros_like(weight)
-    losses = patch_model(model)(**batch)
-    with pytest.raises(ValueError, match="masked token's gradient must be 0"):
-        losses.sum().backward(retain_graph=True)
-    assert not weight.main_grad.any()
-    (losses * batch["loss_mask"]).sum().backward()
-    assert weight.main_grad.any()
+def light_prompts(model, batch):
+    return model(**batch), lambda losses: losses * (batch["loss_mask"] + 0.1)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        SEQUENCE_PARALLEL.but(tied=True, dtype=torch.bfloat16),
+        SHARDED.but(dtype=torch.float16),
+        Setup(steps=2, ddp={"overlap_grad_reduce": True}),
+    ],
+    ids=["sp-tied-bf16", "fp16", "dp-overlap"],
+)
+def test_their_gradient_reaches_main_grad(setup):
+    check_parity(setup, call=light_prompts)
+
+
+@pytest.mark.usefixtures("cheap_streaming")
+@pytest.mark.parametrize("setup", [SHARDED, SEQUENCE_PARALLEL.but(tied=True)], ids=["tp", "sp"])
+@pytest.mark.parametrize("padding", [0, 1], ids=["", "a rank of padding"])
+def test_it_goes_on_streaming_when_masked_tokens_get_a_gradient(setup, padding):
+    rows = VOCABULARY // setup.tp
+    if rows < 400 or (padding and setup.tp == 1):
+        pytest.skip("needs one or two ranks")
+    options = {"vocab_size": rows} if padding else {}
+    (model,) = build_chunks(setup)
+    batch = make_batch(0, batch=800 // LENGTH, vocabulary=rows if padding else VOCABULARY)
+    mask = batch["loss_mask"]
+    upstream = mask + (1 - mask) * token_weights(mask)
+    expected = step(patch_model(model, skip_masked_tokens=False, **options), batch, upstream)[1]
+    patch_model(model, memory_budget=4 * rows * (model.config.hidden_size + 540), **options)
+    for _ in range(2):
+        with streaming():
+            assert_same_gradients(step(model, batch, upstream)[1], expected)
+
+
+BEYOND = VOCABULARY + 5
+
+
+@pytest.mark.parametrize("path", ["fused", "forward", "no skip", "stock with statistics", "uint16"])
+def test_a_masked_id_beyond_the_head_reads_0(monkeypatch, path):
+    (model,), batch = build_chunks(SHARDED), half_masked_batch()
+    expected = model(**batch).detach()
+    batch["labels"][:, 2] = BEYOND
+    patch_model(model, skip_masked_tokens=path != "no skip")
+    if path == "uint16":
+        batch["labels"] = batch["labels"].to(torch.uint16)
+    if path == "stock with statistics":
+        monkeypatch.setattr("megatron_xent.mcore._head_loss.STEP_STATS", mock.Mock())
+        head_of(model).loss.logs_stats = True
+        model.output_layer.register_forward_hook(lambda *_: None)
+    with watch(model):
+        losses = (model.forward if path == "forward" else model)(**batch)
+    expected[:, 2] = losses[:, 2] if path == "stock with statistics" else 0
+    torch.testing.assert_close(losses, expected, atol=LOSS_TOLERANCE, rtol=0)
+
+
+@needs_release(0, 19)
+@pytest.mark.parametrize("route", ["model_logits", "output_processor"])
+def test_mtp_may_meet_a_masked_image_id(route):
+    def call(is_stock, model, batch):
+        inputs = without(batch, "labels")
+        inputs["input_ids"][:, 12], inputs["loss_mask"][:, 12] = BEYOND, 0
+        labels = batch["labels"]
+
+        def losses(logits):
+            if not torch.is_tensor(logits):
+                return mx.cross_entropy(logits, labels.T, reduction="none").T
+            return vocab_parallel_cross_entropy(logits, labels)
+
+        if route == "output_processor":
+            inputs |= {"labels": inputs["input_ids"], "output_processor": squared_states}
+            return model(**inputs), lambda losses: losses
+        return model(**inputs) if is_stock else model_logits(model, **inputs), losses
+
+    def squared_states(hidden_states, output_layer, **_):
+        return output_layer(hidden_states, runtime_gather_output=True)[0].square().mean(-1)
+
+    def embed_images(chunk):
+        words = chunk.embedding.word_embeddings
+        words.register_forward_pre_hook(lambda _, ids: ids[0] % VOCABULARY)
+
+    setup = SHARDED.but(config={"mtp_num_layers": 1}, prepare=embed_images)
+    stock = Trainer(setup, None, call=partial(call, True)).train()
+    assert_same_training(Trainer(setup, {}, call=partial(call, False)).train(), stock)
 
 
 def test_a_mask_that_is_learnt_gets_each_token_s_loss_as_its_gradient(device):
@@ -83,13 +203,6 @@ def test_a_mask_that_is_learnt_gets_each_token_s_loss_as_its_gradient(device):
     mask = batch["loss_mask"].requires_grad_()
     (patch_model(model)(**batch) * mask).sum().backward()
     torch.testing.assert_close(mask.grad, expected, atol=LOSS_TOLERANCE, rtol=0)
-
-
-def test_an_in_place_operation_does_not_hide_a_masked_token_s_gradient(device):
-    (model,), batch = build_chunks(SHARDED), make_batch(0, batch=1)
-    batch["loss_mask"][0, -1] = 0
-    with pytest.raises(ValueError, match="--fused-lm-head-no-skip"):
-        patch_model(model)(**batch).mul_(0.5).sum().backward()
 
 
 @pytest.mark.usefixtures("cheap_streaming")
