@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import io
+import itertools
 import os
 import re
 from unittest import mock
@@ -29,10 +30,11 @@ from tests.distributed.frameworks.verl_on_cpu import (
     use_groups,
 )
 from tests.support import jobs
-from tests.support.megatron_models import RANKS, needs
+from tests.support.megatron_models import ON_GPU, RANKS, needs
 from tests.support.megatron_training import TOLERANCES, Run, assert_close_in_norm, watching
 
 # isort: split
+from megatron.core.tensor_parallel import layers
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import reduce_metrics
 from verl.workers.config import CriticConfig, McoreEngineConfig
@@ -367,10 +369,10 @@ def test_verls_environment_variable_switches_it_on_too():
     assert "megatron_xent.frameworks._verl_engine" in result.output.splitlines(), result.output
 
 
-@slow
-@needs(RANKS == 2, "two ranks")
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_whole_sft_trainer(paths, shared_path, dtype):
+@pytest.fixture
+def train_sft(paths, shared_path):
+    """Runs verl's SFT trainer for six steps and a validation. With `follows`, each pass takes the
+    weights that another run had there."""
     import hydra
     import pandas
     import verl.trainer
@@ -381,7 +383,7 @@ def test_the_whole_sft_trainer(paths, shared_path, dtype):
         question, answer = (" ".join(str(n * k * 37 % 250) for k in range(n)) for n in (n, 13 - n))
         return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
-    data = shared_path / f"chat-{dist.get_rank()}.parquet"
+    data, runs = shared_path / f"chat-{dist.get_rank()}.parquet", itertools.count()
     pandas.DataFrame({"messages": [conversation(n) for n in range(1, 13)]}).to_parquet(data)
     overrides = verl_without_te.TRANSFORMER_CONFIG.items()
     line = [
@@ -390,36 +392,117 @@ def test_the_whole_sft_trainer(paths, shared_path, dtype):
         *(f"++engine.override_transformer_config.{name}={value}" for name, value in overrides),
         *(f"data.train_files={data}", f"data.val_files={data}", "data.train_batch_size=4"),
         *("data.num_workers=0", "trainer.total_epochs=2", "trainer.logger=[console]"),
-        *("trainer.device=cpu", "checkpoint.save_contents=[model]"),
+        *(f"trainer.device={'cuda' if ON_GPU else 'cpu'}", "checkpoint.save_contents=[model]"),
     ]
 
-    def with_dtype(config, check=McoreEngineConfig.__post_init__):
-        check(config)  # which allows only 16 bits
-        vars(config)["dtype"] = dtype
+    def load(parameters, weights):
+        for parameter, weight in zip(parameters, weights, strict=True):
+            parameter.data.copy_(weight)
 
-    def train(name, *switch):
-        record, printed = Run(), io.StringIO()
+    def train(dtype, fused, follows=None):
+        record, printed, folder = Run(), io.StringIO(), shared_path / f"run-{next(runs)}"
+        record.weights = []
+
+        def with_dtype(config, check=McoreEngineConfig.__post_init__):
+            check(config)  # which allows only 16 bits
+            vars(config)["dtype"] = dtype
+
+        def step(engine, *args, forward_only, stock=Engine.forward_backward_batch):
+            parameters = list(engine.module[0].parameters())
+            own = [parameter.detach().clone() for parameter in parameters]
+            load(parameters, follows.weights[len(record.weights)] if follows else own)
+            output = stock(engine, *args, forward_only=forward_only)
+            load(parameters, own)
+            record.weights.append(own)
+            if not forward_only:
+                record.gradients.append(torch.cat([x.main_grad.flatten() for x in parameters]))
+            return output
+
         use_groups(Job())
         with hydra.initialize_config_dir(f"{verl.trainer.__path__[0]}/config", version_base=None):
-            folder = f"trainer.default_local_dir={shared_path / name}"
-            config = hydra.compose("sft_trainer_engine", [*line, folder, *switch])
+            switch = [f"model.external_lib={SWITCH}"] * fused
+            arguments = [*line, f"trainer.default_local_dir={folder}", *switch]
+            config = hydra.compose("sft_trainer_engine", arguments)
         with (
             fresh_process(),
             watching(record, VOCABULARY // 2),
             contextlib.redirect_stdout(printed),
             mock.patch.object(McoreEngineConfig, "__post_init__", with_dtype),
+            mock.patch.object(Engine, "forward_backward_batch", step),
         ):
             SFTTrainer(config).fit()
         record.lines = fused_lines(printed.getvalue())
-        logged = re.findall(r"(?:train|val)/(?:loss|grad_norm):([\d.]+)", printed.getvalue())
-        (saved,) = (shared_path / name).rglob("*.safetensors")
-        return record, list(map(float, logged)), load_file(saved)
+        texts = [printed.getvalue()]
+        dist.broadcast_object_list(texts)
+        record.losses, record.norms = (
+            list(map(float, re.findall(rf"(?:train|val)/{name}:([\d.]+)", texts[0])))
+            for name in ("loss", "grad_norm")
+        )
+        assert (len(record.losses), len(record.norms)) == (7, 6)
+        (saved,) = folder.rglob("*.safetensors")
+        record.saved = load_file(saved)
+        return record
 
-    stock, stock_logged, stock_saved = train("stock")
-    ours, logged, saved = train("fused", f"model.external_lib={SWITCH}")
+    return train
+
+
+def assert_same_sft(ours, stock, dtype):
     assert_fused(ours, stock)
-    _, tolerance = TOLERANCES[getattr(torch, dtype)]
-    assert len(logged) == (13 if dist.get_rank() == 0 else 0)
-    assert logged == pytest.approx(stock_logged, rel=tolerance)
-    assert saved.keys() == stock_saved.keys()
-    assert_close_in_norm(saved["lm_head.weight"], stock_saved["lm_head.weight"], tolerance)
+    _, tolerance = TOLERANCES[dtype]
+    assert ours.losses + ours.norms == pytest.approx(stock.losses + stock.norms, rel=tolerance)
+    assert ours.saved.keys() == stock.saved.keys()
+    assert_close_in_norm(ours.saved["lm_head.weight"], stock.saved["lm_head.weight"], tolerance)
+
+
+@slow
+@needs(RANKS == 2, "two ranks")
+def test_the_whole_sft_trainer(train_sft):
+    stock, ours = (train_sft("float32", fused) for fused in (False, True))
+    assert_same_sft(ours, stock, torch.float32)
+
+
+def with_fp32_head():
+    """Stock's head, on the same inputs, with no rounding of the logits or of their gradient."""
+    name = "linear_with_grad_accumulation_and_async_allreduce"
+    stock = getattr(layers, name)
+
+    @functools.wraps(stock)
+    def product(hidden, weight, *args, **kwargs):
+        if len(weight) == VOCABULARY // 2:
+            hidden, weight = hidden.float(), weight.float()
+        return stock(hidden, weight, *args, **kwargs)
+
+    return mock.patch.object(layers, name, product)
+
+
+def gradient_errors(run, exact):
+    """For each step, over all ranks, as a share of the exact gradient's norm."""
+    ours, theirs = torch.stack(run.gradients), torch.stack(exact.gradients)
+    squares = torch.stack([ours - theirs, theirs]).square().sum(-1)
+    dist.all_reduce(squares)
+    return (squares[0] / squares[1]).sqrt().tolist()
+
+
+@slow
+@needs(RANKS == 2, "two ranks")
+def test_the_whole_sft_trainer_in_bf16_is_nearer_to_fp32_than_stock(train_sft):
+    """At the same weights: left alone, any two runs drift apart by some percent in six steps.
+    The layers below round more than either head, so a head in fp32 on them tells the two apart."""
+    ours = train_sft("bfloat16", True)
+    stock, exact = (train_sft(dtype, False, follows=ours) for dtype in ("bfloat16", "float32"))
+    with with_fp32_head():
+        exact_head = train_sft("bfloat16", False, follows=ours)
+    our_errors, stock_errors = (gradient_errors(it, exact_head) for it in (ours, stock))
+    for name, figures in {
+        "gradient norm, fp32": exact.norms,
+        "gradient norm, fp32 head": exact_head.norms,
+        "gradient norm, stock": stock.norms,
+        "gradient norm, fused": ours.norms,
+        "error against the fp32 head, stock": stock_errors,
+        "error against the fp32 head, fused": our_errors,
+    }.items():
+        if dist.get_rank() == 0:
+            print(f"{name:36}", *(f"{x:.4f}" for x in figures))
+    for other in (stock, exact):
+        assert_same_sft(ours, other, torch.bfloat16)
+    assert sum(our_errors) < sum(stock_errors)

@@ -24,13 +24,16 @@ from verl.workers.utils.padding import left_right_2_no_padding
 
 from scripts import cpu_megatron, verl_without_te
 from tests.distributed.frameworks import verl_with_bridge
-from tests.support.megatron_models import RANKS, Setup, use_layout
+from tests.support.megatron_models import ON_GPU, RANKS, Setup, use_layout
 
-cpu_megatron.install()
+if ON_GPU:
+    torch.compiler.set_stance("force_eager")  # or Megatron compiles anew for each shape
+else:
+    cpu_megatron.install()
+    PlatformCUDA.device_name = "cpu"
+    torch.cuda.mem_get_info = lambda *args: (0, 0)
 WITH_BRIDGE = bool(importlib.util.find_spec("megatron.bridge"))
 verl_with_bridge.install() if WITH_BRIDGE else verl_without_te.install()
-PlatformCUDA.device_name = "cpu"
-torch.cuda.mem_get_info = lambda *args: (0, 0)
 
 _MBRIDGES_NAMES = "mbridge.models.qwen2:Qwen2Bridge._DIRECT_MAPPING"  # a tied model changes them
 SWITCH = "megatron_xent.frameworks.verl"
