@@ -16,6 +16,7 @@ from torch.distributed import HashStore, ProcessGroup
 from megatron_xent import DenseLogits, Probabilities, cross_entropy, distillation_loss, token_stats
 from megatron_xent._call.arguments import FLOATS, check_choice, check_number, check_tensor
 from megatron_xent._call.tokens import MASK_DTYPES
+from megatron_xent.compat._labels import is_outside
 
 __all__ = [
     "cross_entropy_forward_backward",
@@ -52,7 +53,8 @@ def triton_entropy_loss_forward_backward(
     """(loss, z-loss, gradient). `block_size` and `num_warps` change nothing.
 
     Args:
-        loss_mask: Drops the rows where it is 0, and weights none. Not read with labels.
+        loss_mask: Drops the rows where it is 0, and weights none. With labels, it drops only
+            those of them whose label is beyond the vocabulary.
         grad_logits: The gradient is added into it, and it is returned.
         z: Holds the z-loss's own `grad_output`. None asks for no z-loss.
         divisor: Divides the sums, in place of the number of rows.
@@ -67,7 +69,11 @@ def triton_entropy_loss_forward_backward(
         raise TypeError(f"z must be None or a tuple of the z-loss's grad_output, got {z!r}")
     if grad_logits is not None:
         check_tensor("grad_logits", grad_logits, FLOATS, shape=logits.shape, device=logits.device)
-    counted = None if loss_mask is None or form == "labels" else loss_mask.to(torch.bool)
+    counted = None if loss_mask is None else loss_mask.to(torch.bool)
+    if form == "labels" and counted is not None:
+        columns = logits.shape[-1] * (1 if group is None else group.size())
+        is_dropped = is_outside(target, columns) & ~counted.reshape_as(target)
+        target, counted = target.long().masked_fill(is_dropped, _IGNORED), None
     loss, z_loss, gradient = _forward_backward(
         kind, form, logits, target, counted, grad_output, group, logits_scale_factor, temperature,
         z, divisor,

@@ -96,6 +96,20 @@ def test_defaults_in_bf16_and_a_mask_that_labels_override(device):
     assert relative_error(gradient, case.gradient(expected)) < GRADIENT_ERROR[torch.bfloat16]
 
 
+@pytest.mark.parametrize("kind", Kind)
+def test_a_masked_label_may_be_beyond_the_vocabulary(kind):
+    case = Case("cpu", kind, "labels")
+
+    def results(target):
+        inputs = case.logits, target, case.weights
+        yield torch_loss(*inputs, 1.0, SCALE, "labels", kind)
+        if kind != "reverse_kl":
+            yield triton_loss(*inputs, grad_output=1.0, entropy_loss_type=kind, z=(0.3,))
+
+    beyond = case.target.masked_fill(case.weights == 0, 60)
+    torch.testing.assert_close([*results(beyond)], [*results(case.target)], atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("grad_output", [None, 5.0])
 @pytest.mark.parametrize("z_grad_output", [None, 0.3])
 def test_a_loss_of_weight_zero_is_reported_without_a_gradient(grad_output, z_grad_output):

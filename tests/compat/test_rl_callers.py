@@ -47,13 +47,30 @@ def test_verl_names_a_budget_that_is_too_small():
         verl.linear_cross_entropy(*problem.inputs, problem.labels, memory_budget=100)
 
 
-def test_verl_takes_none_for_its_defaults_and_ignores_minus_100():
+def assert_only_the_log_prob_is_0(results, z, labels):
+    expected = reference.log_prob(z, labels.index_fill(0, torch.tensor(2), -100))
+    expected = expected.view_as(results[0]), reference.entropy(z)
+    for ours, theirs in zip(results, expected, strict=True):
+        assert_values(ours, theirs, torch.float32)
+    backward_unevenly(*results)
+    backward_unevenly(*expected)
+
+
+@pytest.mark.parametrize("label", [-100, -1, 40])
+def test_verl_takes_none_for_its_defaults_and_a_label_outside_the_vocabulary(label):
     problem = make_problem((6,), 16, 40, torch.float32, "cpu")
-    problem.labels[2] = -100
-    log_prob, entropy = verl.linear_cross_entropy(*problem.inputs, problem.labels, None, None)
-    z = problem.exact().logits()
-    assert_values(log_prob, reference.log_prob(z, problem.labels), torch.float32)
-    assert_values(entropy, reference.entropy(z) * (problem.labels >= 0), torch.float32)
+    problem.labels[2], exact = label, problem.exact()
+    results = verl.linear_cross_entropy(*problem.inputs, problem.labels, None, None)
+    assert_only_the_log_prob_is_0(results, exact.logits(), problem.labels)
+    assert_gradients(problem.inputs, exact.inputs)
+
+
+def test_miles_takes_a_token_beyond_the_vocabulary():
+    values, tokens, _ = miles_inputs("cpu", torch.float32)
+    tokens[2], exact = values.shape[-1], exact_leaf(values)
+    results = miles.calculate_log_probs_and_entropy(values, tokens, None, with_entropy=True)
+    assert_only_the_log_prob_is_0(results, exact, tokens)
+    assert_gradients([values], [exact])
 
 
 @pytest.mark.parametrize("temperature", [0, 0.0, -1.0])
