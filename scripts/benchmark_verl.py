@@ -29,6 +29,7 @@ from verl.workers.engine.megatron import MegatronEngineWithLMHead
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_padding
 
+from megatron_xent.frameworks._verl_engine import DROPS_RESULTS
 from scripts import verl_without_te
 
 VOCABULARY = 151936
@@ -122,6 +123,7 @@ def passes(engine: Any, batch: Any) -> Iterator[dict[str, Any]]:
     update = functools.partial(
         engine.forward_backward_batch, batch, functools.partial(ppo_loss, actor)
     )
+    setattr(engine, DROPS_RESULTS, True)  # as in a worker's train_batch, less its optimizer step
     for name, entropy in (("update", False), ("update with entropy", True)):
         tensordict_utils.assign_non_tensor(batch, calculate_entropy=entropy)
         with engine.train_mode():

@@ -42,6 +42,13 @@ class Framework:
         )
 
 
+def is_from(package: str, function: Any) -> bool:
+    """Whether a function, and each one that it wraps, is the package's own code."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")  # `wraps` fakes __module__
+    inner = getattr(function, "__wrapped__", None)
+    return module.partition(".")[0] == package and (inner is None or is_from(package, inner))
+
+
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:

@@ -6,17 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_xent.compat._labels import score_around
 from megatron_xent.frameworks._environment import head_options
-from megatron_xent.frameworks._verl_batch import is_verls_distillation, tokens_read_by
+from megatron_xent.frameworks._hooks import is_from
+from megatron_xent.frameworks._verl_batch import (
+    is_verls_distillation,
+    tokens_read_by,
+    without_masked_outliers,
+)
 from megatron_xent.frameworks._verl_distillation import top_k_outputs
 from megatron_xent.frameworks._verl_version import VERL
 from megatron_xent.mcore._lazy import formed, is_lazy, lazy_stats
+from megatron_xent.mcore._override import assigned
+from megatron_xent.mcore._patch import language_models
 from megatron_xent.mcore._switch import leave_stock, switch_on
 
 _ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngineWithLMHead"
+_WORKER = "verl.workers.engine_workers:TrainingWorker"
 _REGISTRY = "verl.models.mcore.registry"
 _GREEDY = 1e-8  # what verl takes for a temperature of 0
+DROPS_RESULTS = "_megatron_xent_drops_results"
+# The engine's methods that a training step's per-token results pass through.
+_SEE_RESULTS = (
+    *("train_batch", "forward_backward_batch", "forward_step"),
+    *("prepare_model_outputs", "postprocess_micro_batch_func"),
+)
 
+_worker = VERL.require(_WORKER)
+_stock_train_batch = VERL.require(f"{_WORKER}.train_batch", uses=["train_batch", "pop"])
 _engine = VERL.require(_ENGINE)
 _unwrap = VERL.require("verl.utils.megatron_utils:unwrap_model")
 _stock_initialize = VERL.require(f"{_ENGINE}.initialize", uses=["module", "forward_only"])
@@ -39,6 +56,7 @@ VERL.require(
 
 def install() -> None:
     _engine.initialize = _initialize
+    _worker.train_batch = _train_batch
     _engine._lm_head_logits_processor = _process_logits
     VERL.require(_REGISTRY).gptmodel_forward_model_engine = _forward
 
@@ -55,22 +73,40 @@ def _initialize(engine: Any) -> None:
         switch_on(engine.module, lazy_logits=True, announces=is_actor, **options)
 
 
+@functools.wraps(_stock_train_batch)
+def _train_batch(worker: Any, *args: Any, **kwargs: Any) -> Any:
+    """The one caller that drops the per-token results. Every other hands them to the user."""
+    with assigned(worker.engine, DROPS_RESULTS, is_from("verl", _stock_train_batch)):
+        return _stock_train_batch(worker, *args, **kwargs)
+
+
+def _only_the_loss_reads(engine: Any) -> bool:
+    is_stock = all(is_from("verl", getattr(engine, name, None)) for name in _SEE_RESULTS)
+    return is_stock and getattr(engine, DROPS_RESULTS, False)
+
+
 def _forward(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Adds per-token inputs, which verl then packs, pads and splits as it does the labels."""
-    processor = kwargs.get("logits_processor")
-    holds_head = _unwrap(model).post_process
-    if holds_head and isinstance(processor, functools.partial) and _is_ours(processor.func):
-        batch, loss = processor.keywords["batch"], processor.keywords["logits_processor_func"]
-        inputs = kwargs["logits_processor_args"]
-        inputs["is_read"] = tokens_read_by(loss, batch)
-        if processor.keywords["distillation_use_topk"] and is_verls_distillation(loss):
+    processor, inputs = kwargs.get("logits_processor"), kwargs.get("logits_processor_args", {})
+    asked = getattr(processor, "keywords", {})
+    if not (_unwrap(model).post_process and "batch" in asked and "label" in inputs):
+        return _stock_forward(model, input_ids, *args, **kwargs)
+    batch = asked["batch"]
+    for head in language_models(model)[:1]:  # MTP takes these labels too
+        inputs["label"] = without_masked_outliers(inputs["label"], batch, head.vocab_size)
+    if engine := _engine_if_ours(processor):
+        loss = asked["logits_processor_func"]
+        if _only_the_loss_reads(engine):
+            inputs["is_read"] = tokens_read_by(loss, batch)
+        if asked["distillation_use_topk"] and is_verls_distillation(loss):
             inputs["teacher_ids"] = batch["teacher_ids"]
             inputs["teacher_log_probs"] = batch["teacher_logprobs"]
     return _stock_forward(model, input_ids, *args, **kwargs)
 
 
-def _is_ours(method: Any) -> bool:
-    return getattr(method, "__func__", None) is _process_logits
+def _engine_if_ours(processor: Any) -> Any:
+    method = processor.func
+    return method.__self__ if getattr(method, "__func__", None) is _process_logits else None
 
 
 def _process_logits(
@@ -94,15 +130,16 @@ def _process_logits(
     if teacher_ids is not None:  # verl leaves out the ids that the student lacks
         vocabulary = logits.shape[-1] * engine.engine_config.tensor_model_parallel_size
         teacher_ids = teacher_ids.where((teacher_ids >= 0) & (teacher_ids < vocabulary), -1)
-    stats = lazy_stats(
+    score = functools.partial(
+        lazy_stats,
         logits,
-        None if asked["distillation_only"] else label,
         temperature=temperature,
         loss_mask=is_read,
         entropy=asked["calculate_entropy"],
         log_probs_at=teacher_ids,
         top_k=None if teacher_ids is None else teacher_ids.shape[-1],
     )
+    stats = score(None) if asked["distillation_only"] else score_around(label < 0, label, score)
     outputs = {"log_probs": stats.log_prob, "entropy": stats.entropy}
     if asked["calculate_sum_pi_squared"]:
         squared = lazy_stats(logits, None, temperature=temperature / 2, loss_mask=is_read)

@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from tests.distributed.frameworks.verl_on_cpu import (
     PROMPTS,
@@ -34,20 +35,25 @@ from tests.support.megatron_models import ON_GPU, RANKS, needs
 from tests.support.megatron_training import TOLERANCES, Run, assert_close_in_norm, watching
 
 # isort: split
+from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import layers
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import reduce_metrics
 from verl.workers.config import CriticConfig, McoreEngineConfig
 from verl.workers.engine import EngineRegistry
-from verl.workers.utils.losses import ppo_loss, value_loss
+from verl.workers.utils.losses import ppo_loss, sft_loss, value_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
+from megatron_xent.mcore import _lazy
 from scripts import verl_without_te
 
 slow = pytest.mark.slow
 PER_SAMPLE = torch.tensor([0.6, 1.0, 1.7, 0.9])
 NO_SP = {"sequence_parallel": False, "override_transformer_config": {"sequence_parallel": False}}
 PADDED = {"use_remove_padding": False}
+SFT = functools.partial(sft_loss, config=None)
+TOKENS = sum(PROMPTS + RESPONSES)
+IMAGES = [(0, -1), (2, -4), (1, 3), (1, 5)]  # in prompts, and at both ends of the tool's tokens
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +98,7 @@ def update(loss, **settings):
 
         engine.optimizer_step = record_and_step
         worker.set_loss_fn(loss)
-        output = worker.train_mini_batch(rollouts(num_mini_batch=1, **settings))
+        output = worker.train_mini_batch(batch_for(loss, num_mini_batch=1, **settings))
         metrics = {} if output is None else reduce_metrics(tu.get(output, "metrics"))
         metrics = {name: x for name, x in metrics.items() if not name.startswith(("perf", "mfu"))}
         return metrics, gradients
@@ -100,14 +106,13 @@ def update(loss, **settings):
     return work
 
 
-def log_probs(**settings):
-    def work(worker):
-        batch = rollouts(compute_loss=False, **settings)
-        output = worker.infer_batch(batch)
-        names = [] if output is None else [it for it in output.keys() if it != "metrics"]  # noqa: SIM118
-        return {name: output[name].values() for name in names}
+def per_token(output):
+    results = {} if output is None else output
+    return {name: x.values().detach() for name, x in results.items() if name != "metrics"}
 
-    return work
+
+def log_probs(**settings):
+    return lambda worker: per_token(worker.infer_batch(rollouts(compute_loss=False, **settings)))
 
 
 def ppo(**options):
@@ -178,16 +183,138 @@ def test_in_bf16_it_is_no_further_from_fp32_than_stock(run):
         case("padded", Job(model=PADDED)),
     ],
 )
-def test_a_log_prob_pass_skips_just_the_prompts(run, job, settings):
+def test_a_log_prob_pass_gives_every_token(run, job, settings):
     stock, ours = (run(job, log_probs(**settings), fused) for fused in (False, True))
     assert_fused(ours, stock, lines=0 if job.engine.get("forward_only") else 1)
-    assert ours.results.keys() == stock.results.keys()
-    for name, expected in stock.results.items():
-        responses = (no_padding_2_padding(x, rollouts()) for x in (ours.results[name], expected))
-        torch.testing.assert_close(*responses, atol=2e-5, rtol=2e-5)
-    if stock.results:
-        assert ours.results["log_probs"].count_nonzero() == sum(RESPONSES)
-        assert stock.results["log_probs"].count_nonzero() == sum(PROMPTS + RESPONSES)
+    torch.testing.assert_close(ours.results, stock.results, atol=2e-5, rtol=2e-5)
+    assert not ours.results or ours.results["log_probs"].count_nonzero() == TOKENS
+
+
+def batch_for(loss, **settings):
+    batch = rollouts(**settings)
+    if loss is SFT:  # its mask covers whole sequences
+        rows = zip(PROMPTS, RESPONSES, batch["response_mask"], strict=True)
+        masks = [F.pad(mask[:response], (prompt, 0)) for prompt, response, mask in rows]
+        batch["loss_mask"] = torch.nested.as_nested_tensor(masks, layout=torch.jagged)
+    return batch
+
+
+@contextlib.contextmanager
+def counting_tokens():
+    """Yields a list that gets the number of tokens that each fused call computes."""
+    counts, token_stats = [], _lazy.token_stats
+
+    def counting(*args, **kwargs):
+        stats = token_stats(*args, **kwargs)
+        counts.append(int(stats.logsumexp.count_nonzero()))
+        return stats
+
+    with mock.patch.object(_lazy, "token_stats", counting):
+        yield counts
+
+
+@slow
+@pytest.mark.parametrize(
+    ("loss", "settings", "expected"),
+    [
+        pytest.param(ppo(), {}, sum(RESPONSES), id="ppo"),
+        pytest.param(distillation(None), {"distillation_use_topk": True}, sum(RESPONSES), id="kl"),
+        pytest.param(SFT, {}, sum(RESPONSES) - 3, id="sft"),
+    ],
+)
+def test_verls_own_update_skips_what_its_loss_does_not_read(run, loss, settings, expected):
+    with counting_tokens() as counts:
+        run(Job(tp=RANKS), update(loss, **settings), True)
+    assert sum(counts) == expected
+
+
+def engines_train_batch(worker, batch):
+    tu.assign_non_tensor(batch, use_dynamic_bsz=False, micro_batch_size_per_gpu=2)
+    with worker.engine.train_mode():
+        return worker.engine.train_batch(batch, worker.loss_fn)["model_output"]
+
+
+def own_engine(worker, batch):
+    seen = {}
+
+    class Watching(type(worker.engine)):
+        def prepare_model_outputs(self, output, data):
+            seen.update(output)
+            return output
+
+    worker.engine.__class__ = Watching
+    worker.train_batch(batch)
+    return seen
+
+
+READERS = {
+    "tinker": lambda worker, batch: worker.forward_backward(batch),
+    "evaluation": lambda worker, batch: worker.infer_batch(batch),
+    "engine": engines_train_batch,
+    "own engine": own_engine,
+}
+
+
+@slow
+@pytest.mark.parametrize("loss", [ppo(), SFT], ids=["ppo", "sft"])
+@pytest.mark.parametrize("reader", READERS)
+def test_whoever_gets_per_token_results_gets_stocks(run, loss, reader):
+    def work(worker):
+        worker.set_loss_fn(loss)
+        return per_token(READERS[reader](worker, batch_for(loss)))
+
+    stock, ours = (run(Job(), work, fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    torch.testing.assert_close(ours.results, stock.results, atol=2e-5, rtol=2e-5)
+    assert not ours.results or ours.results["log_probs"].all() and ours.results["entropy"].all()
+
+
+@slow
+def test_a_distillation_mode_of_ones_own_gets_every_token(run):
+    from verl.trainer.distillation import losses
+
+    def with_prompts(model_output, stock=losses.compute_forward_kl_topk, **arguments):
+        per_token, metrics = stock(model_output=model_output, **arguments)
+        return per_token + model_output["distillation_losses"].values().mean(), metrics
+
+    work = update(distillation(None), distillation_use_topk=True)
+    with mock.patch.dict(losses.DISTILLATION_LOSS_REGISTRY, forward_kl_topk=with_prompts):
+        stock, ours = (run(Job(), work, fused) for fused in (False, True))
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("loss", "job", "settings"),
+    [
+        pytest.param(ppo(), Job(), {}, id="ppo"),
+        pytest.param(ppo(), Job(), {"nested": True}, id="nested"),
+        pytest.param(ppo(), Job(model=PADDED), {}, id="padded"),
+        pytest.param(SFT, Job(), {}, id="sft"),
+    ],
+)
+def test_a_masked_id_beyond_the_head_reads_0(run, loss, job, settings):
+    def work(worker):
+        batch = batch_for(loss, images=IMAGES, calculate_sum_pi_squared=True, **settings)
+        worker.set_loss_fn(loss)
+        results = per_token(worker.infer_batch(batch))
+        return results, batch["input_ids"].values(), update(loss, images=IMAGES, **settings)(worker)
+
+    stock, ours = (run(job, work, fused) for fused in (False, True))
+    (results, ids, ours.results), (expected, _, stock.results) = ours.results, stock.results
+    assert_fused(ours, stock)
+    assert_same_update(ours, stock)
+    if expected:
+        expected["log_probs"][ids.roll(-1) >= VOCABULARY] = 0
+    torch.testing.assert_close(results, expected, atol=2e-5, rtol=2e-5)
+
+
+@slow
+@pytest.mark.parametrize("place", [2, 6], ids=["before", "after"])
+def test_a_counted_id_beyond_the_head_is_an_error(run, place):
+    with pytest.raises(ValueError, match="labels"):
+        run(Job(), update(ppo(), images=[(1, place)]), True)
 
 
 @slow
@@ -325,7 +452,7 @@ def test_multi_token_prediction_through_verls_postprocess(run):
         mock.patch.object(LLMBridge, "load_weights"),
         mock.patch("transformers.Qwen3Config.num_nextn_predict_layers", 1, create=True),
     ):
-        stock, ours = (run(job, update(ppo()), fused) for fused in (False, True))
+        stock, ours = (run(job, update(ppo(), images=IMAGES), fused) for fused in (False, True))
     assert_fused(ours, stock)
     assert_same_update(ours, stock)
     assert any(".mtp." in name for name in ours.results[1])
@@ -407,11 +534,11 @@ def train_sft(paths, shared_path):
             check(config)  # which allows only 16 bits
             vars(config)["dtype"] = dtype
 
-        def step(engine, *args, forward_only, stock=Engine.forward_backward_batch):
-            parameters = list(engine.module[0].parameters())
+        def step(*, model, forward_only, **options):
+            parameters = list(model[0].parameters())
             own = [parameter.detach().clone() for parameter in parameters]
             load(parameters, follows.weights[len(record.weights)] if follows else own)
-            output = stock(engine, *args, forward_only=forward_only)
+            output = get_forward_backward_func()(model=model, forward_only=forward_only, **options)
             load(parameters, own)
             record.weights.append(own)
             if not forward_only:
@@ -428,7 +555,7 @@ def train_sft(paths, shared_path):
             watching(record, VOCABULARY // 2),
             contextlib.redirect_stdout(printed),
             mock.patch.object(McoreEngineConfig, "__post_init__", with_dtype),
-            mock.patch.object(Engine, "forward_backward_batch", step),
+            mock.patch(f"{Engine.__module__}.get_forward_backward_func", lambda: step),
         ):
             SFTTrainer(config).fit()
         record.lines = fused_lines(printed.getvalue())

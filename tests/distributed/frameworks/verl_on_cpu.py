@@ -20,6 +20,7 @@ from verl.workers import config as configs
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.megatron import MegatronEngineWithLMHead as Engine
 from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
+from verl.workers.engine_workers_tinker import TinkerTrainingWorker
 from verl.workers.utils.padding import left_right_2_no_padding
 
 from scripts import cpu_megatron, verl_without_te
@@ -68,6 +69,7 @@ def fresh_process():
     with (
         mock.patch.object(Engine, "initialize", Engine.initialize),
         mock.patch.object(Engine, "_lm_head_logits_processor", Engine._lm_head_logits_processor),
+        mock.patch.object(TrainingWorker, "train_batch", TrainingWorker.train_batch),
         mock.patch.object(EngineRegistry, "new", vars(EngineRegistry)["new"]),
         mock.patch.dict(vars(registry)),
         mock.patch.dict({} if WITH_BRIDGE else _MBRIDGES_NAMES),
@@ -119,7 +121,7 @@ def build_worker(job, path, fused):
         **{"model_type": job.kind, "model_config": model, "engine_config": engine},
         **{"optimizer_config": optimizer, "checkpoint_config": CheckpointConfig()},
     )
-    worker = TrainingWorker(config)
+    worker = TinkerTrainingWorker(config)  # which only adds methods
     worker.reset()
     return worker
 
@@ -142,11 +144,14 @@ def distillation(floor):
     )
 
 
-def rollouts(nested=False, foreign_id=None, **settings):
-    """Uneven prompts and responses, with a tool's tokens masked inside a response."""
+def rollouts(nested=False, foreign_id=None, images=(), **settings):
+    """Uneven prompts and responses, with a tool's tokens masked inside a response. `images` are
+    the places, by sample and from the response's start, of ids beyond the head."""
     generator = torch.Generator().manual_seed(1)
     count, left, right = len(PROMPTS), max(PROMPTS), max(RESPONSES)
     ids = torch.randint(VOCABULARY, (count, left + right), generator=generator)
+    for sample, place in images:
+        ids[sample, left + place] = VOCABULARY + 7
     places = torch.arange(-left, right)
     attention = (places >= -torch.tensor(PROMPTS)[:, None]) & (
         places < torch.tensor(RESPONSES)[:, None]
