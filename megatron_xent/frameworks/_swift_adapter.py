@@ -1,13 +1,15 @@
 """Fuses the heads of the models that one of ms-swift's Megatron trainers holds."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from megatron_xent.compat._labels import score_around
 from megatron_xent.frameworks._environment import head_options
-from megatron_xent.frameworks._hooks import Framework
+from megatron_xent.frameworks._hooks import Framework, is_from
 from megatron_xent.mcore._lazy import is_lazy, lazy_stats
 from megatron_xent.mcore._switch import leave_stock, switch_on
 
@@ -15,6 +17,7 @@ SWIFT = Framework("ms-swift", "4.6.0, on mcore-bridge 1.6.5 and 1.8.0")
 _TRAINERS = "swift.megatron.trainers"
 _CALLBACK = "default_flow"
 _LOG_PROBS = "compute_logps_and_entropy_from_logits"
+_MASKED = -100
 # These give the model labels, and mask its losses wherever a label is -100. None is SFT.
 _USE_TOKEN_LOSSES = (None, "dpo", "kto")
 
@@ -48,7 +51,7 @@ def _fuse(trainer: Any, options: dict[str, Any]) -> None:
     frozen = [] if method is None else _references(trainer)
     if method == "grpo":
         frozen += _teachers(trainer, options["strict"])
-        _fuse_log_probs()
+        _fuse_log_probs(trainer)
     switch_on(policy, lazy_logits=method == "grpo", **options)
     for model in frozen:
         switch_on(model, lazy_logits=method == "grpo", announces=False, **options)
@@ -69,7 +72,7 @@ def _teachers(trainer: Any, strict: bool) -> list[Any]:
     return list(teachers)
 
 
-def _fuse_log_probs() -> None:
+def _fuse_log_probs(trainer: Any) -> None:
     """GRPO's passes divide the logits by the temperature, and then all call one function."""
     home, grpo = f"{_TRAINERS}.vocab_parallel_utils", f"{_TRAINERS}.grpo_trainer"
     SWIFT.require(f"{_TRAINERS}.utils:compute_per_token_logps_fn", uses=[_LOG_PROBS])
@@ -81,21 +84,30 @@ def _fuse_log_probs() -> None:
         for module in (home, grpo)
     }
     for module, function in stock.items():
-        if not isinstance(function, _LogProbs):
-            setattr(SWIFT.require(module), _LOG_PROBS, _LogProbs(function))
+        # Other code imports the function from its home, and may read any token's entropy.
+        caller = weakref.ref(trainer) if module == grpo else lambda: None
+        setattr(SWIFT.require(module), _LOG_PROBS, _LogProbs(function, caller))
 
 
 class _LogProbs:
-    """Where a label is -100 both results are 0. swift masks the entropy there before any use."""
+    """Where a label is -100 the log-prob is 0, as swift's is. Its entropy is skipped too if the
+    caller is swift's own trainer, which masks it before any use."""
 
-    def __init__(self, stock: Callable) -> None:
-        self._stock = stock
+    def __init__(self, stock: Callable, caller: Callable[[], Any]) -> None:
+        stock = stock._stock if isinstance(stock, _LogProbs) else stock
         functools.update_wrapper(self, stock)
+        self._stock: Callable = stock
+        self._caller = caller
 
     def __call__(
         self, logits: Tensor, labels: Tensor, compute_entropy: bool = False, *args: Any, **kw: Any
     ) -> tuple[Tensor | None, Tensor | None]:
         if not is_lazy(logits):
             return self._stock(logits, labels, compute_entropy, *args, **kw)
-        stats = lazy_stats(logits, labels, entropy=compute_entropy)
+        score = functools.partial(lazy_stats, logits, entropy=compute_entropy)
+        readers = (getattr(self._caller(), name, None) for name in ("forward_step", "loss_func"))
+        if compute_entropy and not all(is_from("swift", reader) for reader in readers):
+            stats = score_around(labels == _MASKED, labels, score)
+        else:
+            stats = score(labels)
         return stats.log_prob, stats.entropy

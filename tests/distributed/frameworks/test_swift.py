@@ -185,6 +185,26 @@ def test_a_sharded_head_at_the_end_of_a_pipeline(folder, line):
 
 
 @slow
+@pytest.mark.parametrize("is_own", [False, True])
+def test_only_swifts_grpo_trainer_skips_the_prompts_entropy(folder, is_own, monkeypatch):
+    from swift.megatron import trainers
+
+    from megatron_xent.mcore import _lazy
+
+    class OnPromptsToo(trainers.MegatronGRPOTrainer):
+        def loss_func(self, output_tensor, data):
+            loss, metrics = super().loss_func(output_tensor, data)
+            return loss + data["per_token_entropy"].nanmean(), metrics
+
+    if is_own:
+        monkeypatch.setattr(trainers, "MegatronGRPOTrainer", OnPromptsToo)
+    with mock.patch.object(_lazy, "token_stats", wraps=_lazy.token_stats) as calls:
+        check_parity(folder, f"{GRPO} {REFERENCE}")
+    skips = {(it.kwargs["entropy"], bool((it.args[1] < 0).any())) for it in calls.call_args_list}
+    assert skips == {(False, True), (True, not is_own)}
+
+
+@slow
 def test_a_ray_worker_fuses_all_but_its_teacher(folder):
     line = f"{GRPO} {REFERENCE}"
     main = functools.partial(as_ray_worker, rollouts_of(folder, line))
