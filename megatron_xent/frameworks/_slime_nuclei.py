@@ -34,7 +34,7 @@ def nuclei(
 
     # The head's rows are sequence first.
     labels, device = responses.labels.T.flatten(), responses.labels.device
-    places = responses.places.view_as(responses.labels).T.flatten()
+    places = responses.places.view_as(responses.labels).T.flatten().masked_fill(labels < 0, -1)
     sampled = torch.cat([torch.as_tensor(own, dtype=torch.int32) for own in ids]).to(device)
     starts, sizes = spans.to(device)[places].unbind(1)
     starts = starts.where(sizes != 0, id_count + torch.arange(len(labels), device=device))

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from megatron_xent import Support
+from megatron_xent.compat._labels import score_around
+from megatron_xent.mcore._labels import drop_masked_outliers
 from megatron_xent.mcore._lazy import lazy_stats
 
 _IGNORED = -100
@@ -24,11 +26,16 @@ class Responses:
     rows: Tensor  # that predict them, sample after sample
     counts: list[int]  # of those rows, by sample
     places: Tensor  # [b * s]: of each row's label among all the samples' tokens, or -1
-    labels: Tensor  # [b, s]
+    labels: Tensor  # [b, s], negative outside the responses and for a masked id beyond the head
 
     @classmethod
     def locate(
-        cls, logits: Tensor, tokens: Sequence[Tensor], get_responses: Callable[..., Iterable]
+        cls,
+        logits: Tensor,
+        tokens: Sequence[Tensor],
+        get_responses: Callable[..., Iterable],
+        loss_mask: Tensor | None,
+        ranks: int,
     ) -> "Responses":
         """The framework slices numbered rows and tokens, so each layout is its own doing."""
         shape, lengths = logits.shape[:2], [len(sample) for sample in tokens]
@@ -43,7 +50,8 @@ class Responses:
         # For an empty response, the framework gives all of the sample's tokens.
         places[rows] = torch.cat([targets if len(own) else targets[:0] for own, targets in slices])
         labels = torch.cat([*tokens])[places].masked_fill(places < 0, _IGNORED)
-        return cls(rows, [len(own) for own, _ in slices], places, labels.view(shape))
+        labels = drop_masked_outliers(labels.view(shape), loss_mask, logits.shape[-1] * ranks)
+        return cls(rows, [len(own) for own, _ in slices], places, labels)
 
     def score(
         self,
@@ -55,9 +63,11 @@ class Responses:
         support: Support | None = None,
     ) -> dict[str, list[Tensor]]:
         """One tensor for each sample, under the frameworks' keys."""
-        stats = lazy_stats(
-            logits, self.labels, temperature=temperature, entropy=entropy, support=support
+        score = partial(
+            lazy_stats, logits, temperature=temperature, entropy=entropy, support=support
         )
+        is_unlabelled = (self.labels < 0) & (self.places >= 0).view_as(self.labels)
+        stats = score_around(is_unlabelled, self.labels, score)
         assert stats.log_prob is not None
         # Weakly, or a cycle would keep the hidden states until the garbage collector runs.
         vars(logits)["sum"] = partial(_sum, weakref.ref(logits), stats.log_prob)

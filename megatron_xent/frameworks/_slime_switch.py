@@ -45,12 +45,13 @@ class Switch:
     framework: Framework
     scorer_module: str  # where SCORER is defined
     losses_module: str  # where the losses call it
-    fused_scorer: Callable  # SCORER for lazy logits, with the parameters of every known version
+    fused_scorer: Callable  # SCORER for lazy logits and a mask, with every known version's keywords
     helpers: dict[str, Sequence[str]]  # what that calls, and with which keywords
     obstacle: Callable[[Namespace], str | None]
 
     def __post_init__(self) -> None:
         self._is_installed = False
+        self._loss_mask: Tensor | None = None
         self._histories: weakref.WeakKeyDictionary[Module, _History] = weakref.WeakKeyDictionary()
 
     def turn_on(self, args: Namespace) -> None:
@@ -67,7 +68,9 @@ class Switch:
 
         @wraps(stock_scorer)
         def scorer(logits: Tensor, **arguments: Any) -> Any:
-            return (self.fused_scorer if is_lazy(logits) else stock_scorer)(logits, **arguments)
+            if is_lazy(logits):
+                return self.fused_scorer(logits, self._loss_mask, **arguments)
+            return stock_scorer(logits, **arguments)
 
         @wraps(get_schedule)
         def get_fusing_schedule(*args: Any, **kwargs: Any) -> Callable:
@@ -115,9 +118,14 @@ class Switch:
             output, callback = forward_step_func(*args, **kwargs)
             return output, partial(run_callback, callback) if is_lazy(output) else callback
 
-        return schedule(
-            forward_step_func=forward_step, model=model, forward_only=forward_only, **options
-        )
+        with model[-1].register_forward_pre_hook(self._note_loss_mask, with_kwargs=True):
+            return schedule(
+                forward_step_func=forward_step, model=model, forward_only=forward_only, **options
+            )
+
+    def _note_loss_mask(self, chunk: Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        """The model is given the micro-batch's mask, and SCORER is not."""
+        self._loss_mask = kwargs.get("loss_mask")
 
     def _choose_head(self, model: Sequence[Module], history: _History, is_pass: bool) -> None:
         args = self._args

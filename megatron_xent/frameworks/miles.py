@@ -33,6 +33,7 @@ def hook(args: Namespace, *_: object) -> None:
 
 def _log_probs_and_entropy(
     logits: Tensor,
+    full_loss_masks: Tensor | None,
     *,
     args: Namespace,
     unconcat_tokens: list[Tensor],
@@ -55,7 +56,9 @@ def _log_probs_and_entropy(
         "max_seq_lens": max_seq_lens,
     }
     get_responses = partial(processors.get_responses, **layout)
-    responses = Responses.locate(logits, unconcat_tokens, get_responses)
+    responses = Responses.locate(
+        logits, unconcat_tokens, get_responses, full_loss_masks, args.tensor_model_parallel_size
+    )
     ids, offsets, support = rollout_sampling_mask_ids, rollout_sampling_mask_offsets, None
     if rollout_sampling_mask is not None:
         ids, offsets = zip(*map(_ids_and_offsets, rollout_sampling_mask), strict=True)

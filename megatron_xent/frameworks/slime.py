@@ -34,6 +34,7 @@ def hook(args: Namespace, *_: object) -> None:
 
 def _log_probs_and_entropy(
     logits: Tensor,
+    full_loss_masks: Tensor | None,
     *,
     args: Namespace,
     unconcat_tokens: list[Tensor],
@@ -47,7 +48,9 @@ def _log_probs_and_entropy(
     loss = pkgutil.resolve_name(_LOSS)
     lengths = {"total_lengths": total_lengths, "response_lengths": response_lengths}
     get_responses = partial(loss.get_responses, args=args, apply_temperature=False, **lengths)
-    responses = Responses.locate(logits, unconcat_tokens, get_responses)
+    responses = Responses.locate(
+        logits, unconcat_tokens, get_responses, full_loss_masks, args.tensor_model_parallel_size
+    )
     support = None
     if top_p_token_ids is not None and top_p_token_offsets is not None:
         support = nuclei(

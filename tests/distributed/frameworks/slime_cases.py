@@ -1,5 +1,6 @@
 """The tests that slime and miles share. Each file subclasses `Cases`, and supplies `driver`."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.distributed.frameworks import slime_actor
 from tests.distributed.frameworks.slime_actor import LONG, MIXED, PROMPT_HEAVY, ROLLOUTS, VOCABULARY
 
 TP, CP, PP = (f"--{kind}-parallel-size 2" for kind in ("tensor-model", "context", "pipeline-model"))
@@ -57,6 +59,27 @@ def loss_that_logs_on_one_rank(args, batch, logits, reduce):
     if dist.get_rank() == 0:
         print(logits.detach().abs().max())
     return result
+
+
+@contextlib.contextmanager
+def images_where(is_image, image_id=VOCABULARY):
+    """Puts that id in each prompt, and where `is_image` holds of the response's mask."""
+    from megatron.core.tensor_parallel import VocabParallelEmbedding
+
+    def make_rollout(*args, make=slime_actor.make_rollout):
+        rollout = make(*args)
+        for tokens, mask in zip(rollout["tokens"], rollout["loss_masks"], strict=True):
+            tokens[-len(mask) - 1] = tokens[-len(mask) :][is_image(mask)] = image_id
+        return rollout
+
+    def embed(layer, ids, stock=VocabParallelEmbedding.forward):
+        return stock(layer, ids % VOCABULARY)  # a real model has the image's features there
+
+    with (
+        mock.patch.object(slime_actor, "make_rollout", make_rollout),
+        mock.patch.object(VocabParallelEmbedding, "forward", embed),
+    ):
+        yield
 
 
 def assert_same(actual, expected):
@@ -159,6 +182,31 @@ class Cases:
         run = driver.run(f"{TP} {SFT} {driver.both_flags}")
         counted = sum(int((labels >= 0).sum()) for _, labels, _ in run.fused_calls)
         assert counted == ROLLOUTS * sum(response for _, response in MIXED)
+
+    @pytest.mark.parametrize(
+        ("flags", "options"),
+        [(TP, {}), (CP, {}), (CP, ALL_GATHER)],
+        ids=["tp", "zigzag", "all-gather"],
+    )
+    def test_a_masked_id_beyond_the_head_reads_0(self, driver, flags, options):
+        flags = f"{flags} {GRPO} {driver.sampling}"
+        with images_where(lambda mask: mask == 0, 0):  # stock's top-p would give NaN for that id
+            stock = driver.run(flags, **options)
+        with images_where(lambda mask: mask == 0):
+            fused = driver.run(f"{flags} {driver.both_flags}", **options)
+        assert_fused(fused, stock)
+        zeros = 0
+        for ours, theirs in zip(fused.passes, stock.passes, strict=True):
+            for name in (name for name in ours if name.endswith("log_probs")):
+                for own, other in zip(ours[name], theirs[name], strict=True):
+                    zeros += int(((own == 0) & (other != 0)).sum())
+                    other[own == 0] = 0
+        assert zeros
+        assert_same(fused, stock)
+
+    def test_a_counted_id_beyond_the_head_is_an_error(self, driver):
+        with images_where(lambda mask: mask != 0), pytest.raises(ValueError, match="labels"):
+            driver.run(f"{TP} {GRPO} {driver.both_flags}")
 
     def test_hidden_states_are_freed_without_the_garbage_collector(self, driver):
         from megatron_xent.frameworks import _slime_responses
