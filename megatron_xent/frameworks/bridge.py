@@ -46,16 +46,21 @@ class FusedLMHead(_Callback):
         if _fused_with.get(context.model[0]) is self:
             return
         terms = self._asked.loss_terms(training=True)
-        if terms and getattr(context.state.cfg, "dpo", None) is not None:
+        is_dpo = getattr(context.state.cfg, "dpo", None) is not None
+        if terms and is_dpo:
             raise ValueError(
                 f"megatron_xent: {' and '.join(terms)} cannot be used with DPO, which takes each "
                 "token's loss for -log p"
             )
         for chunk in context.model:
             self._fuse(chunk)
-        step = _step_without_mask()
-        if step is not None and not isinstance(step.get_batch, _AttachingLossMask):
-            step.get_batch = _AttachingLossMask(step.get_batch)
+        step, name = (
+            (_dpo_step(), "get_dpo_batch") if is_dpo else (_step_without_mask(), "get_batch")
+        )
+        if step is not None and not isinstance(
+            get_batch := getattr(step, name), _AttachingLossMask
+        ):
+            setattr(step, name, _AttachingLossMask(get_batch))
         _fused_with[context.model[0]] = self
 
     # With `validation.skip_train`, these are the first events.
@@ -80,16 +85,23 @@ def _step_without_mask() -> Any:
     return _BRIDGE.require(f"{_TRAINING}.gpt_step")
 
 
+def _dpo_step() -> Any:
+    """It gives the model no `loss_mask` in any release."""
+    _BRIDGE.require(f"{_TRAINING}.dpo_step:forward_step", uses=["get_dpo_batch"])
+    return _BRIDGE.require(f"{_TRAINING}.dpo_step")
+
+
 class _AttachingLossMask:
     """Passing the mask to the model instead would change the loss of its MTP heads."""
 
-    def __init__(self, get_batch: Callable[..., tuple]) -> None:
+    def __init__(self, get_batch: Callable) -> None:
         self._get_batch = get_batch
         functools.update_wrapper(self, get_batch)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         batch = self._get_batch(*args, **kwargs)
-        _, labels, loss_mask, *_ = batch
+        is_named = isinstance(batch, dict)
+        labels, loss_mask = (batch["labels"], batch["loss_mask"]) if is_named else batch[1:3]
         if labels is not None:
             attach_loss_mask(labels, loss_mask)
         return batch

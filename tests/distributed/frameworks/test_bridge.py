@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import pickle
 import random
@@ -252,12 +253,15 @@ def test_a_value_head_only_warns_under_strict(monkeypatch):
 class Pairs(RandomText):
     def build_datasets(self, context):
         reference = {"loss_multiplier": 1.0, "ref_num_tokens": 20}
+        splits = super().build_datasets(context)
+        for row in itertools.chain(*splits):  # masked, as an image's id in a prompt would be
+            row["labels"] = row["labels"].index_fill(0, torch.tensor(1), VOCABULARY + 3)
         return [
             [
                 {**row, **reference, "pair_id": index // 2, "ref_logprob_sum": -300.0 - index}
                 for index, row in enumerate(split)
             ]
-            for split in super().build_datasets(context)
+            for split in splits
         ]
 
     pad_seq_length_to_mult: int = 1
