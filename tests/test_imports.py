@@ -44,7 +44,7 @@ def is_within(name, package):
         ("megatron_xent.kernels.gpu", ["kernels"]),
         ("megatron_xent.kernels.reference", ["kernels"]),
         ("megatron_xent.mcore", ["mcore", "frameworks", "__main__", "_self_check"]),
-        ("megatron_xent.compat", []),
+        ("megatron_xent.compat", ["compat", "frameworks"]),
         ("megatron_xent.frameworks", ["frameworks"]),
     ],
 )
@@ -73,7 +73,8 @@ def test_a_frameworks_switch_needs_only_the_public_api_and_mcore():
     for name, tree in TREES.items():
         if is_within(name, "megatron_xent.frameworks"):
             ours = (it for it in imported_by(ast.walk(tree)) if is_within(it, "megatron_xent"))
-            assert {f"{it}.".split(".")[1] for it in ours} <= {"", "frameworks", "mcore"}, name
+            allowed = {"", "compat", "frameworks", "mcore"}
+            assert {f"{it}.".split(".")[1] for it in ours} <= allowed, name
 
 
 def test_there_is_no_cycle():

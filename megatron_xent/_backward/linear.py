@@ -84,7 +84,9 @@ class LinearGradients:
             if self._needs_weight and hidden is None and queue is None:
                 hidden = self._hidden(gradient.rows)
                 if to_fp8 is None:
-                    unscaled = hidden, whole.new_empty(hidden.shape)
+                    is_a_copy = gradient.rows is not None and hidden.dtype == whole.dtype
+                    in_place = is_a_copy and hidden.is_contiguous()
+                    unscaled = hidden, hidden if in_place else whole.new_empty(hidden.shape)
                     hidden = unscaled[1]
             if product is not None and columns.stop == width:
                 self._finish_product(product, residual, gradient, unscaled, last)

@@ -20,5 +20,5 @@ def score_around(
     return dataclasses.replace(stats, log_prob=stats.log_prob.masked_fill(is_unlabelled, 0))
 
 
-def is_outside(labels: Tensor, vocab_size: int) -> Tensor:
-    return (labels < 0) | (labels.long() >= vocab_size)
+def is_beyond(labels: Tensor, vocab_size: int) -> Tensor:
+    return labels.long() >= vocab_size

@@ -16,7 +16,7 @@ from torch.distributed import HashStore, ProcessGroup
 from megatron_xent import DenseLogits, Probabilities, cross_entropy, distillation_loss, token_stats
 from megatron_xent._call.arguments import FLOATS, check_choice, check_number, check_tensor
 from megatron_xent._call.tokens import MASK_DTYPES
-from megatron_xent.compat._labels import is_outside
+from megatron_xent.compat._labels import is_beyond
 
 __all__ = [
     "cross_entropy_forward_backward",
@@ -72,7 +72,7 @@ def triton_entropy_loss_forward_backward(
     counted = None if loss_mask is None else loss_mask.to(torch.bool)
     if form == "labels" and counted is not None:
         columns = logits.shape[-1] * (1 if group is None else group.size())
-        is_dropped = is_outside(target, columns) & ~counted.reshape_as(target)
+        is_dropped = is_beyond(target, columns) & ~counted.reshape_as(target)
         target, counted = target.long().masked_fill(is_dropped, _IGNORED), None
     loss, z_loss, gradient = _forward_backward(
         kind, form, logits, target, counted, grad_output, group, logits_scale_factor, temperature,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_xent import DenseLogits, token_stats
-from megatron_xent.compat._labels import is_outside, score_around
+from megatron_xent.compat._labels import is_beyond, score_around
 
 __all__ = ["calculate_log_probs_and_entropy"]
 
@@ -31,7 +31,7 @@ def calculate_log_probs_and_entropy(
     the padding counts and the result is [R, 1]. It does not round to bf16 as miles does, so the
     result is not the sampler's bit for bit.
 
-    miles masks tokens only afterwards, so one outside the vocabulary has a log-probability of 0.
+    miles masks tokens only afterwards, so one beyond the vocabulary has a log-probability of 0.
 
     `chunk_size` changes nothing, since no copy of the logits is made. Nor does the debug flag:
     results are the same bits with and without gradients.
@@ -44,7 +44,7 @@ def calculate_log_probs_and_entropy(
     real = min(vocab_size, columns) if true_on_policy and vocab_size is not None else None
     dense = DenseLogits(logits, temperature=temperature, vocab_size=real, group=tp_group)
     score = partial(token_stats, dense, entropy=with_entropy, support=sampling_mask)
-    stats = score_around(is_outside(tokens, real or columns), tokens, score)
+    stats = score_around(is_beyond(tokens, real or columns), tokens, score)
     assert stats.log_prob is not None
     log_prob = stats.log_prob if true_on_policy or not len(tokens) else stats.log_prob[:, None]
     if stats.entropy is None or entropy_requires_grad:

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 from megatron_xent import LinearLogits, token_stats
 from megatron_xent._call.arguments import check_choice
 from megatron_xent._call.logits import DEFAULT_BUDGET
-from megatron_xent.compat._labels import is_outside, score_around
+from megatron_xent.compat._labels import is_beyond, score_around
 
 __all__ = ["linear_cross_entropy"]
 
@@ -25,7 +25,7 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Flat log-probabilities and entropy. `reduction` applies to the log-probabilities alone.
 
-    verl masks tokens only afterwards, so a label outside the vocabulary has a log-probability of 0.
+    verl masks tokens only afterwards, so a label beyond the vocabulary has a log-probability of 0.
     The gradient of `hidden` is this rank's part: the caller sums it over the group.
     `memory_budget` is that of `LinearLogits`; its default holds more than verl's kernel does.
     """
@@ -41,7 +41,7 @@ def linear_cross_entropy(
     )
     labels, ranks = labels.reshape(-1), dist_process_group.size() if dist_process_group else 1
     score = partial(token_stats, logits, entropy=True)
-    stats = score_around(is_outside(labels, len(weight) * ranks), labels, score)
+    stats = score_around(is_beyond(labels, len(weight) * ranks), labels, score)
     assert stats.log_prob is not None and stats.entropy is not None
     if reduction == "none":
         return stats.log_prob, stats.entropy

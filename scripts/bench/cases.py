@@ -173,11 +173,16 @@ def fp8(shape: Shape) -> list[Contender]:
 
 
 def masked(shape: Shape) -> list[Contender]:
-    """Cross-entropy with tokens ignored at random. The floor is that of all tokens."""
+    """Cross-entropy with tokens ignored or masked at random. The floor is that of all tokens."""
     inputs, head = Inputs.random(shape), partial(_fused, DEFAULT)
+    patched = partial(patched_head, inputs, DEFAULT)
     return [
         Contender("floor", inputs.floor),
         *(_head(f"{share:.0%} masked", head, inputs.masked(share)) for share in (0.5, 0.9)),
+        Contender("unmasked in Megatron", patched),
+        Contender("50% -100 in Megatron", partial(patched_head, inputs.masked(0.5), DEFAULT)),
+        Contender("50% loss_mask in Megatron", partial(patched, 0.5)),
+        Contender("50% trained in Megatron", partial(patched, 0.5, 0.1)),
     ]
 
 

@@ -6,8 +6,13 @@ from megatron_xent._self_check.timing import Step
 from scripts.bench.inputs import Inputs
 
 
-def patched_head(inputs: Inputs, budget: int) -> Step:
-    """What a GPTModel runs after its last layer, with dW going into an fp32 `main_grad`."""
+def patched_head(
+    inputs: Inputs, budget: int, masked_share: float = 0.0, masked_weight: float = 0.0
+) -> Step:
+    """What a GPTModel runs after its last layer, with dW going into an fp32 `main_grad`.
+
+    `loss_mask` is 0 for a share of the tokens, and the loss gives those `masked_weight`.
+    """
     from megatron_xent.mcore import patch_model
 
     model = patch_model(_last_stage(inputs), memory_budget=budget)
@@ -16,7 +21,8 @@ def patched_head(inputs: Inputs, budget: int) -> Step:
     # As Megatron's DDP leaves a parameter.
     weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
     labels = inputs.labels[None]
-    loss_mask = torch.ones_like(labels, dtype=torch.float32)
+    loss_mask = (inputs.masked(masked_share).labels[None] >= 0).float()
+    weights = loss_mask.clamp(min=masked_weight)
     unused = ("input_ids", "position_ids", "rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin")
 
     def step() -> object:
@@ -27,7 +33,7 @@ def patched_head(inputs: Inputs, budget: int) -> Step:
             loss_mask=loss_mask,
             **dict.fromkeys(unused),
         )
-        loss = (losses * loss_mask).sum() / loss_mask.sum()
+        loss = (losses * weights).sum() / loss_mask.sum()
         loss.backward()
         gradient, inputs.hidden.grad, weight.grad = inputs.hidden.grad, None, None
         if not weight.grad_added_to_main_grad:

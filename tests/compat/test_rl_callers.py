@@ -56,11 +56,19 @@ def assert_only_the_log_prob_is_0(results, z, labels):
     backward_unevenly(*expected)
 
 
-@pytest.mark.parametrize("label", [-100, -1, 40])
-def test_verl_takes_none_for_its_defaults_and_a_label_outside_the_vocabulary(label):
+def test_verl_takes_none_for_its_defaults_and_ignores_minus_100():
     problem = make_problem((6,), 16, 40, torch.float32, "cpu")
-    problem.labels[2], exact = label, problem.exact()
-    results = verl.linear_cross_entropy(*problem.inputs, problem.labels, None, None)
+    problem.labels[2] = -100
+    log_prob, entropy = verl.linear_cross_entropy(*problem.inputs, problem.labels, None, None)
+    z = problem.exact().logits()
+    assert_values(log_prob, reference.log_prob(z, problem.labels), torch.float32)
+    assert_values(entropy, reference.entropy(z) * (problem.labels >= 0), torch.float32)
+
+
+def test_verl_takes_a_label_beyond_the_vocabulary():
+    problem = make_problem((6,), 16, 40, torch.float32, "cpu")
+    problem.labels[2], exact = 40, problem.exact()
+    results = verl.linear_cross_entropy(*problem.inputs, problem.labels)
     assert_only_the_log_prob_is_0(results, exact.logits(), problem.labels)
     assert_gradients(problem.inputs, exact.inputs)
 

@@ -1,23 +1,29 @@
 """What `scripts/sanitize.sh` runs under compute-sanitizer.
 
-python -m tests.support.sanitized            every kernel on ragged shapes, checked against fp64
-python -m tests.support.sanitized memcheck   a fault that this tool has to find; likewise initcheck
+python -m tests.support.sanitized 0 8 FOLDER   part 0 of 8: ragged shapes, checked against fp64
+python -m tests.support.sanitized FOLDER       that the parts have launched every kernel
+python -m tests.support.sanitized memcheck     a fault that this tool has to find; also initcheck
 """
 
 import importlib
 import pkgutil
 import sys
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import torch
 import triton
 
+import megatron_xent as mx
 from megatron_xent._backward import products
 from megatron_xent._call import plan
 from megatron_xent.kernels import gpu
 from megatron_xent.kernels.gpu import gradient
 from megatron_xent.kernels.gpu.forward import general
 from megatron_xent.kernels.gpu.jit import Kernel
+from tests.support import reference
+from tests.support.masked import every, losses_with_masked, upstream_for
 from tests.support.random_cases.draw import (
     BF16,
     FP32,
@@ -29,6 +35,7 @@ from tests.support.random_cases.draw import (
     seeds,
 )
 from tests.support.random_cases.exact import check_case
+from tests.support.reference import make_problem
 
 DEVICE = torch.device("cuda")
 
@@ -94,18 +101,51 @@ def announce_unseen_writes():
         hopper.summarize_on_hopper = filling(hopper.summarize_on_hopper, lambda *args: args[3])
 
 
-def run_every_kernel():
+def rare_paths():
+    """Branches of kernels that no random case takes."""
+    yield from (partial(check_masked_tokens, size) for size in (1.0, 1e-36))
+    yield check_flat_logits
+
+
+def check_masked_tokens(size):
+    problem = make_problem((133,), 72, 2501, BF16, DEVICE)
+    exact, masked = problem.exact(), every(3, problem.labels)
+    upstream = upstream_for(masked, "some") * size
+    logits = mx.LinearLogits(*problem.inputs)
+    losses_with_masked(logits, problem.labels, masked).backward(upstream)
+    reference.cross_entropy(exact.logits(), problem.labels).backward(upstream.double())
+    reference.assert_gradients([problem.hidden], [exact.hidden])
+
+
+def check_flat_logits():
+    problem = make_problem((13,), 72, 531, BF16, DEVICE)
+    problem.weight.data /= 1024
+    exact = problem.exact()
+    mx.token_stats(mx.LinearLogits(*problem.inputs), entropy=True).entropy.sum().backward()
+    reference.entropy(exact.logits()).sum().backward()
+    reference.assert_gradients(problem.inputs, exact.inputs, 5e-3)
+
+
+def run_part(part, parts, folder):
     launched, cases = set(), [*rare_cases(), *random_cases()]
     if "_tail_product" not in kernel_names():
         cases = [case for case in cases if not case.fp8]
+    checks = [*rare_paths(), *(partial(check_case, case, DEVICE) for case in cases)]
     triton.knobs.runtime.launch_enter_hook = lambda it: launched.add(it.get()["name"])
     plan._SUMMING_COST = plan._REREADING_COST = 0  # so that short chunks stream
     announce_unseen_writes()
-    for case in cases:
-        print(case.loss, "of seed", case.seed, flush=True)  # names the case of any report below
-        check_case(case, DEVICE)
+    for index in range(int(part), len(checks), int(parts)):
+        print(f"case {index} of {len(checks)}", flush=True)  # names the case of any report below
+        checks[index]()
+    Path(folder, f"{part}.kernels").write_text(" ".join(launched))
+
+
+def require_every_kernel(folder):
+    launched = {
+        name for part in Path(folder).glob("*.kernels") for name in part.read_text().split()
+    }
     assert launched == kernel_names(), f"never launched: {kernel_names() - launched}"
-    print(f"{len(cases)} cases launched all {len(launched)} kernels")
+    print(f"The parts launched all {len(launched)} kernels.")
 
 
 def plant_a_fault(tool):
@@ -119,4 +159,10 @@ def plant_a_fault(tool):
 
 
 if __name__ == "__main__":
-    plant_a_fault(sys.argv[1]) if sys.argv[1:] else run_every_kernel()
+    match sys.argv[1:]:
+        case ["memcheck" | "initcheck" as tool]:
+            plant_a_fault(tool)
+        case [folder]:
+            require_every_kernel(folder)
+        case arguments:
+            run_part(*arguments)

@@ -53,6 +53,7 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from modelopt.torch import quantization
 from modelopt.torch.distill.plugins.megatron import LogitsKLLoss
 
+from megatron_xent._engine.masked import WithMasked
 from megatron_xent.frameworks import _modelopt
 from megatron_xent.frameworks.bridge import FusedLMHead
 
@@ -92,14 +93,19 @@ def check_stays_stock(make_config, cause, *both, **how):
     return run
 
 
-def assert_prompts_skipped(fused, stock):
+def check_masked_tokens(make_config, saves_work=True, **how):
     """Every sample starts with at least three masked tokens."""
-    assert stock.losses and all(losses[:, :3].all() for losses in stock.losses)
-    assert all(losses.any() and not losses[:, :3].any() for losses in fused.losses)
+    spy = mock.patch.object(WithMasked, "forward", autospec=True, side_effect=WithMasked.forward)
+    with spy as masked:
+        fused, stock = check_parity(make_config, **how)
+    assert masked.called == saves_work
+    assert fused.losses and all(losses[:, :3].all() for losses in fused.losses)
+    torch.testing.assert_close(fused.losses, stock.losses, atol=1e-4, rtol=0)
+    return fused
 
 
-def test_pretraining_is_fused_with_masked_tokens_skipped():
-    assert_prompts_skipped(*check_parity(lambda: configure(provider())))
+def test_pretraining_is_fused_and_masked_tokens_save_work():
+    check_masked_tokens(lambda: configure(provider()))
 
 
 def gemma4(**changes):
@@ -149,8 +155,8 @@ def test_other_models_and_layouts(model):
 
 
 @slow
-def test_skipping_leaves_the_mtp_loss_as_it_is():
-    assert_prompts_skipped(*check_parity(lambda: configure(provider(mtp_num_layers=1))))
+def test_the_mask_leaves_the_mtp_loss_as_it_is():
+    check_masked_tokens(lambda: configure(provider(mtp_num_layers=1)))
 
 
 @slow
@@ -207,8 +213,7 @@ def finetuning(folder, make_peft):
 @slow
 @pytest.mark.parametrize("make_peft", [lambda: None, lambda: LoRA(dim=4)], ids=["sft", "lora"])
 def test_finetuning(shared_path, make_peft):
-    fused, stock = check_parity(finetuning(shared_path, make_peft), entry=finetune)
-    assert_prompts_skipped(fused, stock)
+    fused = check_masked_tokens(finetuning(shared_path, make_peft), entry=finetune)
     trains_head = any("output_layer" in name for _, name in fused.gradients[0])
     assert trains_head == (make_peft() is None)
 
@@ -318,14 +323,12 @@ def test_distillation_forms_neither_models_logits(model):
 
 @slow
 @pytest.mark.parametrize("skips", [True, False])
-def test_distillation_takes_the_budget_and_skips_masked_tokens(skips):
+def test_distillation_takes_the_budget_and_the_mask(skips):
     options = {"memory_budget": 2**16, "skip_masked_tokens": skips}
-    with mock.patch.object(_modelopt, "distillation_loss", wraps=_modelopt.distillation_loss) as kl:
-        fused, stock = check_parity(lambda: configure(distilling(**MIXED)), options=options)
+    with mock.patch.object(_modelopt, "token_kls", wraps=_modelopt.token_kls) as kl:
+        check_masked_tokens(lambda: configure(distilling(**MIXED)), skips, options=options)
     assert {call.args[0].memory_budget for call in kl.call_args_list} == {2**16}
-    assert {call.kwargs["loss_mask"] is not None for call in kl.call_args_list} == {skips}
-    if skips:
-        assert_prompts_skipped(fused, stock)
+    assert any(call.args[3] is not None for call in kl.call_args_list) == skips
 
 
 @slow
@@ -399,14 +402,13 @@ def test_z_loss_goes_with_the_label_loss_of_a_distillation():
 
 
 @slow
-def test_a_gradient_for_a_skipped_token_is_refused():
+def test_a_masked_token_s_divergence_may_be_trained_on():
     def step(state, batches, model):
         output, loss = gpt_step.forward_step_modelopt(state, batches, model)
         everywhere = {**loss.keywords, "loss_mask": torch.ones(2, LENGTH).cuda()}
         return output, functools.partial(loss_func_kd, **everywhere)
 
-    with pytest.raises(ValueError, match="masked token's gradient must be 0"):
-        train(configure(distilling()), FusedLMHead(), step=step)
+    check_parity(lambda: configure(distilling()), step=step)
 
 
 @slow
