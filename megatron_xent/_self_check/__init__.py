@@ -11,6 +11,7 @@ from megatron_xent._self_check.cases import GRADIENT_LIMIT, VALUE_LIMIT, compari
 from megatron_xent._self_check.devices import claim_device
 from megatron_xent._self_check.speed import report_speed
 from megatron_xent.kernels import uses_triton
+from megatron_xent.kernels.machine import machine_obstacle
 
 _PACKAGES = ("megatron-xent", "torch", "triton", "megatron-core", "transformer-engine")
 
@@ -40,6 +41,9 @@ def _report(device: torch.device, group: dist.ProcessGroup | None) -> int:
 
     for name, value in _set_up(device, group).items():
         say(f"{name:<20}{value}")
+    if obstacle := _obstacle_on_any_rank(device, group):
+        say(f"\nFAILED: {obstacle}. A patched model stays stock here.")
+        return 1
     say(f"\n{'Error against unsharded fp64':<38}{'values':>10}{'gradients':>12}")
     say(f"{'':<38}{'(largest)':>10}{'(relative)':>12}")
     mismatches = 0
@@ -56,17 +60,29 @@ def _report(device: torch.device, group: dist.ProcessGroup | None) -> int:
     return int(mismatches > 0)
 
 
+def _obstacle_on_any_rank(device: torch.device, group: dist.ProcessGroup | None) -> str | None:
+    own = machine_obstacle(torch.empty(0, device=device))
+    if group is None:
+        return own
+    found: list[str | None] = [None] * group.size()
+    dist.all_gather_object(found, own, group)
+    return next((f"on rank {rank}, {it}" for rank, it in enumerate(found) if it), None)
+
+
 def _set_up(device: torch.device, group: dist.ProcessGroup | None) -> dict[str, str]:
-    gpu = "none"
-    if device.type == "cuda":
+    gpu, probe = "none", torch.empty(0, device=device)
+    no_fp8 = machine_obstacle(probe) or why_not_fp8(device)
+    if device.type == "cuda" and torch.version.hip is not None:
+        gpu = f"{torch.cuda.get_device_name(device)}, ROCm {torch.version.hip}"
+    elif device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         gpu = f"{torch.cuda.get_device_name(device)} (sm_{major}{minor}), CUDA {torch.version.cuda}"
     return {
         "Python": platform.python_version(),
         **{name: _version(name) for name in _PACKAGES},
         "GPU": gpu,
-        "back end": "Triton" if uses_triton(torch.empty(0, device=device)) else "plain torch",
-        "FP8 backward": f"can't run: {cause}" if (cause := why_not_fp8(device)) else "is checked",
+        "back end": "Triton" if uses_triton(probe) else "plain torch",
+        "FP8 backward": f"can't run: {no_fp8}" if no_fp8 else "is checked",
         "ranks": "1" if group is None else f"{group.size()}, over {dist.get_backend(group)}",
     }
 

@@ -2,15 +2,15 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
-from megatron_xent.kernels import reference
+from megatron_xent.kernels import machine, reference
 from megatron_xent.kernels.interface import Kernels
 
 
 def uses_triton(tensor: Tensor) -> bool:
-    return tensor.is_cuda and tensor.dtype != torch.float64
+    """A GPU that can't run the kernels takes plain torch, as a stock head's own losses need."""
+    return machine.is_for_triton(tensor) and machine.machine_obstacle(tensor) is None
 
 
 def kernels_for(tensor: Tensor) -> Kernels:

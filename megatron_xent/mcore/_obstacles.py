@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 
 from megatron_xent._call.tensor_kinds import unsupported_transform, why_unreadable
+from megatron_xent.kernels.machine import machine_obstacle
 from megatron_xent.mcore._culprit import method_name
 from megatron_xent.mcore._override import Override
 from megatron_xent.mcore._seam import LOSS_METHOD
@@ -58,12 +59,12 @@ def projection_obstacle(layer: Any) -> str | None:
 
 
 def operand_obstacle(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> str | None:
-    """What only torch's own operations can multiply, such as a quantised weight."""
+    """What only torch's own operations can multiply, such as a quantised weight or an AMD GPU's."""
     operands = {"its weight": weight, "its input": hidden, "its bias": bias}
     for name, operand in operands.items():
         if operand is not None and why_unreadable(name, operand):
             return f"the kernels can't read {name} ({type(operand).__name__} on {operand.device})"
-    return unsupported_transform()
+    return machine_obstacle(hidden) or unsupported_transform()
 
 
 def layer_obstacle(model: Any) -> str | None:
