@@ -4,7 +4,7 @@
 #   scripts/test_tritons.sh [version ...]
 set -euo pipefail
 
-SUPPORTED=(3.5.1 3.6.0 3.7.1 3.8.0 3.9.0)
+SUPPORTED=(3.4.0 3.5.1 3.6.0 3.7.1 3.8.0 3.9.0)
 
 python=$("$(dirname "${BASH_SOURCE[0]}")/setup.sh")
 cd "$(dirname "${BASH_SOURCE[0]}")/.."

@@ -6,14 +6,11 @@ import subprocess
 import sys
 
 import pytest
-import triton
 
-from tests.support.interpreter import GPUS
+from tests.support.interpreter import GPUS, LACKS_GLUON_FEATURES, TRITON
 
 MMA_INSTRUCTIONS = {80: "mma.sync", 86: "mma.sync", 90: "wgmma", 100: "tcgen05", 120: "mma.sync"}
 GEMMS = "_summarize_on_hopper", "_summarize_product", "_product_gradient"
-TRITON = triton.__version__.rsplit(".", 1)[0]
-LACKS_GLUON_FEATURES = TRITON == "3.5"
 SPILL_LIMIT = 100
 # Losses that miss the limit, by Triton and GPU. The list is exact, so mending one shows here too.
 KNOWN_SPILLS = {("3.9", 100): {"linear teacher"}}

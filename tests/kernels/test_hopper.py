@@ -4,11 +4,11 @@ import warnings
 
 import pytest
 import torch
-import triton
 
 import megatron_xent as mx
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.forward import choice, summary
+from tests.support.interpreter import LACKS_GLUON_FEATURES
 from tests.support.reference import make_problem
 
 pytestmark = pytest.mark.gpu
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def on_hopper(monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0) or triton.__version__.startswith("3.5."):
+    if torch.cuda.get_device_capability() != (9, 0) or LACKS_GLUON_FEATURES:
         pytest.skip("needs Hopper and Triton 3.6 or later")
     monkeypatch.setattr(choice, "_build_failure", None)
 

@@ -28,6 +28,8 @@ GPUS = {
     120: tile_table.Gpu(major=12, sms=3, shared_bytes=99 << 10),
 }
 AMPERE, HOPPER = GPUS[80], GPUS[90]
+TRITON = ".".join(triton.__version__.split(".")[:2])
+LACKS_GLUON_FEATURES = TRITON in ("3.4", "3.5")
 _FP8 = {"fp8e5": torch.float8_e5m2, "fp8e4nv": torch.float8_e4m3fn}
 
 
@@ -68,7 +70,7 @@ def repair(patch):
     def fused_multiply_add(self, a, b, c):
         return handle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype)
 
-    def with_loop_bounds(tensor, *scope):  # Triton 3.5 has no scope
+    def with_loop_bounds(tensor, *scope):  # before 3.6, Triton has no scope
         patch_tensor(tensor, *scope)
         assign = scope[0].set_attr if scope else setattr
         assign(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -127,9 +129,19 @@ def _repair_older_releases(patch):
             left, right = (it.clone(memory_format=torch.contiguous_format) for it in (left, right))
         return addmm(total, left, right, **options)
 
-    # Its interpreter takes a descriptor's strides for bytes.
-    if triton.__version__.startswith("3.5."):
+    def load_with_zeros(self, descriptor, offsets, *options):
+        pointers, mask = descriptor.materialize_pointers(offsets)
+        dtype = pointers.get_element_ty()
+        zeros = np.zeros(pointers.data.shape, interpreter._get_np_dtype(dtype))
+        other = interpreter.TensorHandle(zeros, dtype)
+        return self.create_masked_load(pointers, mask, other, *options, False)
+
+    # Their interpreters take a descriptor's strides for bytes.
+    if TRITON in ("3.4", "3.5"):
         patch.setattr(interpreter.TensorDescHandle, "validate", validate_in_bytes)
+    # It gives no value for what is out of bounds, which the check of accesses would make NaN.
+    if TRITON == "3.4":
+        patch.setattr(interpreter.InterpreterBuilder, "create_descriptor_load", load_with_zeros)
     # Their CPU product of bf16 gets a strided vector wrong. The plain-torch back end is in fp32.
     if torch.__version__.startswith(("2.9.", "2.10.")):
         patch.setattr(torch, "addmm", addmm_of_copies)

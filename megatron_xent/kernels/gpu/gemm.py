@@ -92,6 +92,17 @@ def product_tile(
 
 
 @triton.jit
+def _columns_of(tile: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """tile[:, START : START + WIDTH], by halving. Triton 3.4 can't compile a recursion."""
+    for _ in tl.static_range(tile.shape[1] // WIDTH):  # at least as many turns as halvings
+        if tile.shape[1] > WIDTH:
+            halves = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2)
+            left, right = halves.permute(0, 2, 1).split()
+            tile = right if left.shape[1] & START else left
+    return tile
+
+
+@triton.jit
 def store_tile(
     out: tl.tensor, bounds: tl.tuple, row: tl.tensor, column: tl.tensor, N: tl.tensor,
     tile: tl.tensor,
@@ -99,19 +110,16 @@ def store_tile(
     """Drops what is out of bounds. `out` and `bounds` are as `destination` gives them."""
     # A plain store copies registers into another layout, and a whole fp32 tile would spill.
     PLAIN: tl.constexpr = 256 if tile.dtype.primitive_bitwidth == 16 else 64
-    if tile.shape[1] > (out.block_shape[1] if bounds is None else PLAIN):
-        half: tl.constexpr = tile.shape[1] // 2
-        left, right = tile.reshape(tile.shape[0], 2, half).permute(0, 2, 1).split()
-        store_tile(out, bounds, row, column, N, left)
-        store_tile(out, bounds, row, column + half, N, right)
-    elif bounds is None:
-        out.store([row, column], tile)
-    else:
-        rows = row + tl.arange(0, tile.shape[0])[:, None]
-        columns = column + tl.arange(0, tile.shape[1])[None, :]
-        tl.store(
-            out + rows.to(tl.int64) * bounds[0] + columns, tile, (rows < N) & (columns < bounds[1])
-        )
+    WIDTH: tl.constexpr = out.block_shape[1] if bounds is None else PLAIN
+    for start in tl.static_range(0, tile.shape[1], WIDTH):
+        piece = _columns_of(tile, start, WIDTH)
+        if bounds is None:
+            out.store([row, column + start], piece)
+        else:
+            rows = row + tl.arange(0, piece.shape[0])[:, None]
+            columns = column + start + tl.arange(0, piece.shape[1])[None, :]
+            at = out + rows.to(tl.int64) * bounds[0] + columns
+            tl.store(at, piece, (rows < N) & (columns < bounds[1]))
 
 
 def launch_gemm(

@@ -1,7 +1,10 @@
 """Compiles a kernel once, whatever the number of tokens, and launches it with little Python."""
 
+import functools
+import hashlib
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +25,9 @@ class Kernel:
         self.function, self._options = function, {"enable_fp_fusion": True, **options}
         self._variants: dict[tuple, tuple] = {}
         self._is_interpreted = not isinstance(function, triton.JITFunction)
+        if not self._is_interpreted and triton.__version__.startswith("3.4."):
+            # Its disk cache ignores global constants, and would keep old ones after our upgrade.
+            function._unsafe_update_src(f"{function.src}# {_digest_of_sources()}\n")
 
     def __call__(self, grid: int | tuple[int, int], *args: Any, **options: int) -> None:
         x, y = grid if isinstance(grid, tuple) else (grid, 1)
@@ -62,6 +68,12 @@ def kernel(
         return Kernel(jit(function, do_not_specialize=loose), options)
 
     return decorate
+
+
+@functools.cache
+def _digest_of_sources() -> str:
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def cannot_build(name: str, error: BaseException) -> str:
