@@ -5,7 +5,7 @@ from typing import NamedTuple
 from megatron_xent.kernels.sizes import ceil_div
 
 # From profiles of an H100 and an H200, erring towards bf16. Time is counted in the flops that a
-# bf16 GEMM does meanwhile.
+# bf16 GEMM does meanwhile on those.
 _FP8_GEMM = 0.54  # of a bf16 one
 _FLOPS_PER_BYTE = 240
 _FLOPS_PER_SLAB = 4e11  # its launches, and their Python
@@ -21,6 +21,7 @@ class Fp8Offer(NamedTuple):
     needs_weight: bool
     obstacle: str | None = None
     is_forced: bool = False
+    slowdown: int = 1  # of the GEMMs against an H100's. Memory and the host are taken to be as fast
 
     @property
     def column_bytes(self) -> int:
@@ -35,4 +36,4 @@ class Fp8Offer(NamedTuple):
         moved += slabs * gemms * _HIDDEN_BYTES * rows * self.hidden_size
         operands = self.needs_hidden * slabs * ceil_div(slab_columns, operand_columns)
         spent = moved * _FLOPS_PER_BYTE + slabs * _FLOPS_PER_SLAB + operands * _FLOPS_PER_OPERAND
-        return gemms * (1 - _FP8_GEMM) - spent / gemm
+        return gemms * (1 - _FP8_GEMM) - spent / (gemm * self.slowdown)

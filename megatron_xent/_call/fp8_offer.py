@@ -6,6 +6,7 @@ import torch
 
 from megatron_xent._call.fp8_cost import Fp8Offer
 from megatron_xent._call.head import Head
+from megatron_xent.kernels.machine import tensor_core_slowdown
 
 
 class ForcedFp8:
@@ -43,4 +44,5 @@ def fp8_offer(head: Head) -> Fp8Offer | None:
         obstacle = "the head is not on a GPU"
     else:
         obstacle = head.kernels.why_not_fp8(weight)
-    return Fp8Offer(weight.shape[1], *head.needed[:2], obstacle, is_forced)
+    slowdown = tensor_core_slowdown(weight.device)
+    return Fp8Offer(weight.shape[1], *head.needed[:2], obstacle, is_forced, slowdown)

@@ -1,5 +1,7 @@
 """The planner takes FP8 only where it is faster, and within the same budget."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,11 +9,13 @@ from hypothesis import strategies as st
 
 from megatron_xent import LinearLogits
 from megatron_xent._call.fp8_cost import Fp8Offer
+from megatron_xent._call.fp8_offer import fp8_offer
 from megatron_xent._call.plan import Demand, Scratch, faster_stream, make_plan, slab_shape
 from megatron_xent._losses import fp8_outlook
-from megatron_xent.kernels import reference
+from megatron_xent.kernels import machine, reference
 from megatron_xent.kernels.fp8 import BLOCK
 from megatron_xent.kernels.sizes import MIB
+from tests.support.machines import gpu
 
 
 def plan(rows, hidden_size, columns, budget=4096 * MIB, needed=(True, True), **more):
@@ -55,6 +59,46 @@ def test_a_plan_fits_its_budget(rows, hidden_size, columns, budget_bits, needed,
 def test_it_is_taken_where_it_is_faster(shape, is_fp8):
     slower = "no FP8 backward, since bf16 is faster at this size"
     assert plan(*shape).backward == ("FP8 backward" if is_fp8 else slower)
+
+
+@pytest.fixture
+def plan_on(monkeypatch):
+    """Plans as for a head on that GPU."""
+
+    def plan_on(properties, rows, hidden_size, columns):
+        machine.tensor_core_slowdown.cache_clear()
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+        on_gpu = {"is_cuda": True, "device": torch.device("cuda", 0)}
+        weight = SimpleNamespace(shape=(columns, hidden_size), dtype=torch.bfloat16, **on_gpu)
+        needed = True, True, False
+        head = SimpleNamespace(weight=weight, needed=needed, permits_fp8=True, kernels=reference)
+        return plan(rows, hidden_size, columns, slowdown=fp8_offer(head).slowdown)
+
+    yield plan_on
+    machine.tensor_core_slowdown.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_fp8"),
+    [
+        ((8192, 4096, 16128), True),
+        ((512, 4096, 128256), True),
+        ((16384, 256, 128256), True),
+        ((128, 4096, 128256), False),
+        ((1024, 1024, 16128), False),
+    ],
+)
+def test_an_h20_takes_it_sooner_since_its_gemms_are_slower(plan_on, shape, is_fp8):
+    assert plan_on(gpu("NVIDIA H20", 9, sms=78), *shape).is_fp8 == is_fp8
+
+
+@pytest.mark.parametrize(
+    ("name", "sms"),
+    [("H100 80GB HBM3", 132), ("H100 PCIe", 114), ("H200", 132), ("H100 MIG 3g.40gb", 60)],
+)
+def test_the_other_hoppers_plan_alike(plan_on, name, sms):
+    for shape in ((8192, 4096, 16128), (8192, 4096, 128256)):
+        assert plan_on(gpu(f"NVIDIA {name}", 9, sms=sms), *shape) == plan(*shape)
 
 
 @pytest.mark.parametrize("shape", [(32768, 4096, 128256), (16384, 1024, 151936)])
