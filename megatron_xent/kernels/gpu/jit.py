@@ -14,6 +14,8 @@ import triton.language as tl
 # The compiler contracts to FMAs differently in each variant of a kernel, which changes the bits.
 SAME_BITS: dict[str, Any] = {"enable_fp_fusion": False}
 
+IS_TRITON_3_4 = triton.__version__.startswith("3.4.")
+
 _KNOBS = triton.knobs.runtime
 
 
@@ -25,7 +27,7 @@ class Kernel:
         self.function, self._options = function, {"enable_fp_fusion": True, **options}
         self._variants: dict[tuple, tuple] = {}
         self._is_interpreted = not isinstance(function, triton.JITFunction)
-        if not self._is_interpreted and triton.__version__.startswith("3.4."):
+        if not self._is_interpreted and IS_TRITON_3_4:
             # Its disk cache ignores global constants, and would keep old ones after our upgrade.
             function._unsafe_update_src(f"{function.src}# {_digest_of_sources()}\n")
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_xent.kernels.gpu.jit import IS_TRITON_3_4
+
 
 class Gpu(NamedTuple):
     major: int
@@ -52,7 +54,8 @@ DIVERGENCE_TILE = RowTile(2048, 4)
 # The fastest on an H100 for H from 512 to 4096. scripts/tune.py times the candidates.
 HOPPER_TILE = GemmTile(128, 256, 64, 8, 4, warpgroups=Warpgroups(stages=4, lag=3, group=16))
 # The tiles of Triton's own matmuls. They have not been timed. A loop over them would spill.
-BLACKWELL_TILE = GemmTile(128, 256, 64, 8, 4, programs_per_sm=None)
+# With 256 columns on Blackwell, Triton 3.4 spills, and some variants outgrow shared memory.
+BLACKWELL_TILE = GemmTile(128, 128 if IS_TRITON_3_4 else 256, 64, 8, 4, programs_per_sm=None)
 AMPERE_TILE = GemmTile(128, 256, 64, 8, 3, programs_per_sm=None)
 # For consumer Blackwell and whatever else has little shared memory.
 SMALL_TILE = GemmTile(128, 128, 32, 8, 3, programs_per_sm=None)
