@@ -15,6 +15,7 @@ from megatron_xent._call.logits import LOGITS, LinearLogits, token_shape
 from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._call.shard import Shard
 from megatron_xent._call.stamp import raise_if_overwritten
+from megatron_xent.kernels.machine import tensor_core_slowdown
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.tables import IGNORED, Census
 
@@ -96,6 +97,8 @@ def send_census(
     if shard.ranks == 1 or is_capturing(census):
         return ReadBack(census, None, partial(_read, [], {}) if is_stamped else None)
     options = ", ".join([f"{name}={value}" for name, value in shared.options.items()])
+    # FP8's plan depends on the GPU, and the number of streamed chunks on the plan.
+    slowdown = tensor_core_slowdown(census.device) if shared.sizes.get("fp8_backward") else 0
     sizes = {
         "every rank of group must hold as many vocabulary rows (of weight, or columns of values), "
         "got {}: pad them and pass vocab_size": shard.width,
@@ -103,6 +106,7 @@ def send_census(
         f"labels {_SAME}, but they have {{}} tokens": ids.numel(),
         f"memory_budget {_SAME}, got {budget} here": min(budget, 2**62),
         **{f"{name} {_SAME}, got {{}}": int(size) for name, size in shared.sizes.items()},
+        f"with fp8_backward, the GPU {_SAME}, but their GEMMs' times are as {{}}": slowdown,
         f"the options {_SAME}, got {options} here": zlib.crc32(options.encode()),
     }
     own = torch.tensor([*sizes.values()], device="cpu", pin_memory=census.is_cuda)

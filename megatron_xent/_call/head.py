@@ -22,6 +22,7 @@ from megatron_xent._call.tokens import Tokens, take_late_census
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.blocks import Block, Product, Rows, Values, as_rows
 from megatron_xent.kernels.interface import Kernels
+from megatron_xent.kernels.machine import require_kernels
 from megatron_xent.kernels.tables import Census, accumulator_dtype
 
 
@@ -109,6 +110,7 @@ def _head(
     )  # fmt: skip
     if not isinstance(logits, LinearLogits):
         return Head(*shared)
+    require_kernels(source)
     is_sliced = logits.sequence_parallel and shard.ranks > 1
     return Head(*shared, is_sliced, logits.reduce_hidden_grad, permits_fp8=logits.fp8_backward)
 

@@ -36,6 +36,14 @@ def test_options_for_fp8_that_differ_are_refused(device, group):
         )
 
 
+def test_an_h20_beside_an_h100_is_refused_only_with_fp8(device, group, monkeypatch):
+    problem, slowdown = make_problem((8,), 8, 20, torch.bfloat16, device), 5 if group.rank() else 1
+    monkeypatch.setattr("megatron_xent._call.agreement.tensor_core_slowdown", lambda _: slowdown)
+    mx.linear_cross_entropy(*problem.inputs, problem.labels, group=group)
+    with pytest.raises(ValueError, match=r"the GPU must be the same .* \[1, 5"):
+        mx.linear_cross_entropy(*problem.inputs, problem.labels, group=group, fp8_backward=True)
+
+
 def test_dense_logits_whose_masks_differ_are_refused(device, group):
     labels = torch.zeros(8, dtype=torch.int64, device=device)
     labels[: group.rank()] = -100

@@ -27,6 +27,12 @@ def test_a_supported_machine_takes_the_kernels(monkeypatch, major, triton):
     assert kernels.uses_triton(torch.empty(0, device=DEVICE))
 
 
+def test_a_fused_product_is_an_error(cause):
+    problem = reference.make_problem((5,), 16, 300, torch.bfloat16, DEVICE)
+    with pytest.raises(RuntimeError, match=f"{cause}.*pass DenseLogits"):
+        mx.linear_cross_entropy(*problem.inputs, problem.labels)
+
+
 def test_fp64_needs_no_kernels(cause):
     assert cause in machine.machine_obstacle(torch.empty(0, device=DEVICE))
     problem = reference.make_problem((5,), 16, 300, torch.float64, DEVICE)

@@ -67,7 +67,8 @@ def rare_cases():
 def kernel_names():
     """Of those that this GPU and Triton can launch."""
     names = [it.name for it in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}.")]
-    if torch.cuda.get_device_capability() != (9, 0) or triton.__version__.startswith("3.5."):
+    lacks_gluon = triton.__version__.startswith(("3.4.", "3.5."))
+    if torch.cuda.get_device_capability() != (9, 0) or lacks_gluon:
         names = [name for name in names if "hopper" not in name and "gluon" not in name]
         names = [name for name in names if ".fp8" not in name and not name.endswith(".ring")]
     modules = map(importlib.import_module, names)
