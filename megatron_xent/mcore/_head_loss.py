@@ -80,7 +80,7 @@ class HeadLoss:
         if foreign_code_sees_labels(self.model):
             return None  # a collective, or a write to `.data`, leaves no trace in their version
         cleaned = drop_masked_outliers(labels, loss_mask, self.vocab_size)
-        skip_mask = self._skip_mask(matching_mask(loss_mask, labels))
+        skip_mask = self.options.forecast(matching_mask(loss_mask, labels))
         shard = Shard.of(group, self.vocabulary // get_pg_size(group), self.options.vocab_size)
         tokens = count_ahead(weight, shard, self.options, cleaned, skip_mask, self.model.config)
         versions = versions_of(labels, loss_mask, cleaned)
@@ -169,7 +169,7 @@ class HeadLoss:
             tokens = early.tokens
         else:
             labels = drop_masked_outliers(labels, mask, self.vocab_size)
-            tokens = count_labels(logits, labels, config, self._skip_mask(mask))
+            tokens = count_labels(logits, labels, config, self.options.forecast(mask))
         # Now, since Megatron checks the loss before backward, and blames a NaN on the hardware.
         tokens.checks.raise_if_flagged()
         return tokens
@@ -224,11 +224,8 @@ class HeadLoss:
     def masked_tokens(self, call: HeadCall) -> Tensor | None:
         """[s, b], True where another loss can expect no gradient for a token of the main head."""
         mask = None if call.labels is None else matching_mask(call.loss_mask, call.labels)
-        mask = self._skip_mask(mask)
+        mask = self.options.forecast(mask)
         return None if mask is None or self._is_graphed(mask) else (mask == 0).t()
-
-    def _skip_mask(self, mask: Tensor | None) -> Tensor | None:
-        return mask if self.options.skip_masked_tokens and torch.is_grad_enabled() else None
 
     def _guess(self, tokens: Tokens, mask: Tensor | None) -> Guess | None:
         """That the loss is the masked sum; without a mask, that of all labels but negative ones."""

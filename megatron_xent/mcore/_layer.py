@@ -9,9 +9,11 @@ from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
 from megatron_xent import DenseLogits, LinearLogits
+from megatron_xent._call.arguments import INTEGERS, check_tensor
+from megatron_xent._call.tokens import MASK_DTYPES
 from megatron_xent._losses.admission import admitted
 from megatron_xent.mcore._flush import take_over_deferral
-from megatron_xent.mcore._labels import count_labels
+from megatron_xent.mcore._labels import count_labels, drop_masked_outliers
 from megatron_xent.mcore._obstacles import (
     is_megatrons,
     name_of,
@@ -68,11 +70,16 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         runtime_gather_output: bool | None = None,
         *args: Any,
         labels: Tensor | None = None,
+        loss_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Stock's (logits, bias), or with `labels` each token's loss. A negative label gives 0."""
+        """Stock's (logits, bias), or with `labels` each token's loss. A negative label gives 0.
+
+        `loss_mask` weights nothing. Where it is 0, no gradient is expected, and a label beyond the
+        vocabulary gives 0 too.
+        """
         if labels is not None:
-            return self._losses(input_, weight, labels)
+            return self._losses(input_, weight, labels, loss_mask)
         logits, bias = super().forward(input_, weight, runtime_gather_output, *args, **kwargs)
         return logits if self._is_lent else self._cap_and_mask(logits), bias
 
@@ -110,7 +117,9 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         )
 
     @torch.compiler.disable(reason="a write to main_grad can't be traced")
-    def _losses(self, hidden: Tensor, weight: Tensor | None, labels: Tensor) -> Tensor:
+    def _losses(
+        self, hidden: Tensor, weight: Tensor | None, labels: Tensor, mask: Tensor | None
+    ) -> Tensor:
         logits: LinearLogits | DenseLogits
         if obstacle := self._obstacle(hidden, weight):
             self._reporter.stays_stock(obstacle, self._options.strict)
@@ -119,7 +128,11 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         else:
             logits = self._linear_logits(hidden, weight)
         logits = admitted("logits", logits)
-        tokens = count_labels(logits, labels, self.config)
+        if mask is not None:
+            check_tensor("labels", labels, INTEGERS)
+            check_tensor("loss_mask", mask, MASK_DTYPES, shape=labels.shape, device=labels.device)
+            labels = drop_masked_outliers(labels, mask, logits.vocab_size or self.output_size)
+        tokens = count_labels(logits, labels, self.config, self._options.forecast(mask))
         # Now, since Megatron checks the loss before backward, and blames a NaN on the hardware.
         tokens.checks.raise_if_flagged()
         losses = token_losses(logits, tokens, **self._options.loss_terms(self.training))

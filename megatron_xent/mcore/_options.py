@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from megatron_xent._call.arguments import check_fits_fp32, check_integer, check_number, check_switch
 from megatron_xent._call.logits import DEFAULT_BUDGET
 
@@ -49,6 +52,10 @@ class HeadOptions:
         """Those that a token's loss depends on, besides `vocab_size`."""
         names = "softcap", "label_smoothing", "z_loss"
         return {name: float(getattr(self, name) or 0) for name in names}
+
+    def forecast(self, loss_mask: Tensor | None) -> Tensor | None:
+        """The mask, if it says where no gradient will arrive, and that would save work."""
+        return loss_mask if self.skip_masked_tokens and torch.is_grad_enabled() else None
 
     def loss_terms(self, training: bool) -> dict[str, Any]:
         """The regularisers in use. Evaluation has none, so that it reports a true perplexity."""

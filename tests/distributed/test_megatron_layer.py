@@ -116,6 +116,19 @@ def test_matches_the_unsharded_layer(dtype, loss_tolerance, tolerance, sp, optio
     assert_close_in_norm(layer.bias.grad, shard(exact[2].grad), tolerance)
 
 
+def test_a_mask_changes_only_the_loss_of_an_id_beyond_the_head():
+    hidden, weight, bias, labels = random_inputs()
+    layer, mask = make_layer(weight, bias), labels % 2
+    expected, mask[0, 3] = layer(hidden, labels=labels), 0
+    expected[0, 3] = 0
+    losses = layer(hidden, labels=labels.where(expected != 0, VOCABULARY), loss_mask=mask)
+    ours, theirs = (torch.autograd.grad(it.sum(), layer.weight)[0] for it in (losses, expected))
+    assert torch.equal(losses, expected)
+    assert_close_in_norm(ours, theirs, 1e-5)
+    with pytest.raises(ValueError, match="loss_mask has shape"):
+        layer(hidden, labels=labels, loss_mask=mask.T)
+
+
 @pytest.mark.parametrize(
     "arguments", [{}, {"gather_output": True}, {"skip_bias_add": True}], ids=str
 )
