@@ -19,7 +19,10 @@ from megatron_xent.kernels.machine import tensor_core_slowdown
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.tables import IGNORED, Census
 
-SAMPLE = 1024  # fp32 entries of each tensor
+_SAMPLE = 1024  # fp32 entries of each tensor
+_STRIDE = (
+    2_654_435_761  # a prime, so that steps of it meet every token of any batch before one again
+)
 _SAME = "must be the same on every rank of group"
 _LABELS = f"labels and loss_mask {_SAME}, but they"
 _OF_THE_CENSUS = (
@@ -45,6 +48,10 @@ def numbers(values: Tensor | None) -> Sampled:
     return Sampled(None if values is None else values[..., None], 1, 2.0**-10)
 
 
+def integers(values: Tensor | None) -> Sampled:
+    return numbers(values)._replace(tolerance=0)
+
+
 def lists(values: Tensor | None) -> Sampled:
     return Sampled(values, 8, 0)
 
@@ -67,7 +74,7 @@ def shared_of(logits: object, prefix: str = "") -> Shared:
     if isinstance(logits, LOGITS):
         softcap = logits.softcap and float(logits.softcap)
         if isinstance(logits.temperature, Tensor):
-            each = logits.temperature.expand(token_shape(logits))
+            each = logits.temperature.to(logits.device).expand(token_shape(logits))
         else:
             temperature = float(logits.temperature)
     is_sliced = isinstance(logits, LinearLogits) and bool(logits.sequence_parallel)
@@ -110,24 +117,35 @@ def send_census(
         f"the options {_SAME}, got {options} here": zlib.crc32(options.encode()),
     }
     own = torch.tensor([*sizes.values()], device="cpu", pin_memory=census.is_cuda)
-    samples = census.new_zeros(len(shared.tensors), SAMPLE, dtype=torch.float32)
-    for index, sampled in enumerate(shared.tensors.values()):
-        if sampled.values is not None and sampled.values.numel():
-            _take_sample(sampled.values, ids.view(shape), samples[index].view(-1, sampled.width))
+    samples = _take_samples([*shared.tensors.values()], ids, shape)
     parts = census, own.to(census.device, non_blocking=True), samples.view(-1).view(torch.int64)
     kinds = {name: it._replace(values=None) for name, it in shared.tensors.items()}
     return ReadBack(torch.cat(parts), shard, partial(_read, [*sizes], kinds))
 
 
-def _take_sample(values: Tensor, ids: Tensor, out: Tensor) -> None:
-    """Evenly spaced entries of evenly spaced tokens, with zeros for the ignored ones."""
-    entries = values.detach()[..., :: ceil_div(values.shape[-1], out.shape[1])]
-    entries = entries.reshape(-1, entries.shape[-1])
-    step = ceil_div(len(entries), len(out)) | 1  # odd, to meet every sequence of a batch
-    entries = entries[::step]
-    out = out[: len(entries), : entries.shape[1]].copy_(entries)
-    if values.shape[:-1] == ids.shape:
-        out.masked_fill_(ids.view(-1, 1)[::step] == IGNORED, 0)
+def _take_samples(tensors: list[Sampled], ids: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A row for each tensor: evenly spaced entries of scattered tokens that are not ignored."""
+    samples = ids.new_zeros(len(tensors), _SAMPLE, dtype=torch.float32)
+    tokens = None
+    for index, (values, width, _) in enumerate(tensors):
+        if values is None or not values.numel() or values.device != ids.device:
+            continue
+        entries = values.detach()[..., :: ceil_div(values.shape[-1], width)]
+        entries = entries.reshape(-1, entries.shape[-1]).float()
+        out = samples[index].view(-1, width)[:, : entries.shape[1]]
+        if values.shape[:-1] != shape:
+            out.copy_(entries[_scattered(len(out), len(entries), ids.device)])
+            continue
+        if tokens is None:
+            counts = (ids != IGNORED).cumsum(0)
+            wanted = _scattered(_SAMPLE, counts[-1].clamp(min=1), ids.device)
+            tokens = torch.searchsorted(counts[:-1], wanted, right=True)
+        out.copy_(entries[tokens[: len(out)]].where(counts[-1] > 0, 0))
+    return samples
+
+
+def _scattered(places: int, among: int | Tensor, device: torch.device) -> Tensor:
+    return torch.arange(0, places * _STRIDE, _STRIDE, device=device) % among
 
 
 def _read(complaints: list[str], kinds: dict[str, Sampled], table: Tensor) -> list[list[int]]:
@@ -142,7 +160,7 @@ def _read(complaints: list[str], kinds: dict[str, Sampled], table: Tensor) -> li
             raise ValueError(complaint.format(found))
     if torch.equal(table[1:, listed:], table[:-1, listed:]):
         return by_rank
-    samples = table[:, listed:].contiguous().view(torch.float32).split(SAMPLE, 1)
+    samples = table[:, listed:].contiguous().view(torch.float32).split(_SAMPLE, 1)
     for (name, kind), sample in zip(kinds.items(), samples, strict=True):
         tokens = sample.unflatten(1, (-1, kind.width)).double()
         if ((tokens - tokens[0]).norm(dim=2) > kind.tolerance * tokens[0].norm(dim=1)).any():

@@ -76,6 +76,7 @@ class LinearLogits(_LikeATensor):
     memory_budget: int = DEFAULT_BUDGET
     fp8_backward: bool = False
     _stamp: Tensor | None = field(default=None, repr=False)  # from model_logits; see stamp.py
+    _stamped: dict[str, Any] | None = field(default=None, repr=False)  # those not replaced since
 
     def __post_init__(self) -> None:
         hidden, weight = self.hidden, self.weight
@@ -105,11 +106,19 @@ class LinearLogits(_LikeATensor):
         check_number("memory_budget", self.memory_budget, 0, strict=True)
         check_switch("fp8_backward", self.fp8_backward)
         _check_shared_options(self)
+        self._detach_and_note_replacements()
+
+    def _detach_and_note_replacements(self) -> None:
+        operands = {"hidden": self.hidden, "weight": self.weight, "bias": self.bias}
         # As for real logits: an old policy that is scored outside `no_grad` must not train.
         if not torch.is_grad_enabled():
-            for name, operand in (("hidden", hidden), ("weight", weight), ("bias", self.bias)):
+            for name, operand in operands.items():
                 if operand is not None and operand.requires_grad:
                     object.__setattr__(self, name, operand.detach())
+        if self._stamped:
+            # A graph passes True for each, since it has compared them while it was traced.
+            own = [name for name, it in self._stamped.items() if it is True or it is operands[name]]
+            object.__setattr__(self, "_stamped", {name: getattr(self, name) for name in own})
 
 
 @dataclass(frozen=True, eq=False)

@@ -49,6 +49,7 @@ class MainGrad:
         self._check_buffer()
         queue: Queue | None = getattr(parameter, QUEUE, None)
         self._queue = queue if queue is not None and queue.is_sure_to_drain() else None
+        self._was_to_wait = self._queue is not None and not self._yields_to_a_hook()
 
     @property
     def buffer(self) -> Tensor:
@@ -68,12 +69,20 @@ class MainGrad:
         shape, device = self._parameter.shape, self._parameter.device
         check_tensor("weight.main_grad", self.buffer, FLOATS, shape=shape, device=device)
 
-    def is_accumulated_now(self) -> bool:
+    def _yields_to_a_hook(self) -> bool:
+        return getattr(self._parameter, YIELDS_TO_HOOKS, False) and has_hooks(self._parameter)
+
+    def is_accumulated_now(self, gathers_hidden: bool) -> bool:
         """False in `autograd.grad` and `backward(inputs=...)`, which must leave main_grad alone.
 
         Asked in backward, since a hook can be added until then.
         """
-        if getattr(self._parameter, YIELDS_TO_HOOKS, False) and has_hooks(self._parameter):
+        if self._yields_to_a_hook():
+            if self._was_to_wait and gathers_hidden:  # other ranks would gather only in the flush
+                raise RuntimeError(
+                    "megatron_xent: the head's weight was hooked after forward, but its gradient "
+                    "is deferred under sequence parallelism: add the hook before the step"
+                )
             return False
         node = torch.autograd.graph.get_gradient_edge(self._parameter).node
         try:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron_xent._call.logits import LinearLogits
 from megatron_xent._call.read_back import ReadBack, is_capturing
+from megatron_xent._call.tensor_kinds import is_freed
 
 _FIELDS = ("hidden", "weight", "bias")
 _OPERANDS = [*product(("logits", "student", "teacher"), _FIELDS)]  # a code is 1 + a place here
@@ -35,7 +36,6 @@ _noted = weakref.WeakKeyDictionary()
 def new_stamp(*operands: Tensor | None) -> Tensor:
     """Of hidden, weight and bias."""
     stamp = torch.zeros(1, device="cpu")
-    vars(stamp)["is_eager"] = True  # a graph hands on its storage, but not its attributes
     _noted[stamp.untyped_storage()] = {
         field: _Noted(tensor, _version(tensor), sample_of(tensor))
         for field, tensor in zip(_FIELDS, operands, strict=True)
@@ -45,8 +45,13 @@ def new_stamp(*operands: Tensor | None) -> Tensor:
 
 
 def stamped(logits: LinearLogits, stamp: Tensor | None = None) -> LinearLogits:
-    stamp = new_stamp(logits.hidden, logits.weight, logits.bias) if stamp is None else stamp
-    return dataclasses.replace(logits, _stamp=stamp)
+    operands = _operands(logits)
+    stamp = new_stamp(*operands.values()) if stamp is None else stamp
+    return dataclasses.replace(logits, _stamp=stamp, _stamped=operands)
+
+
+def _operands(logits: LinearLogits) -> dict[str, Tensor | None]:
+    return {field: getattr(logits, field) for field in _FIELDS}
 
 
 def stamped_among(named: dict[str, object]) -> dict[str, LinearLogits]:
@@ -57,32 +62,35 @@ def stamped_among(named: dict[str, object]) -> dict[str, LinearLogits]:
 def mark_overwritten(name: str, logits: LinearLogits, code: Tensor) -> None:
     """Set `code`, on the device, if an operand of the argument `name` has changed."""
     assert logits._stamp is not None
-    _mark(name, logits._stamp, (logits.hidden, logits.weight, logits.bias), code)
+    for field, noted in _noted.get(logits._stamp.untyped_storage(), {}).items():
+        used = getattr(logits, field)
+        if used is not None and _shares_storage(used, noted.tensor):
+            _mark(name, field, noted, noted.tensor, code)
+        elif field in (logits._stamped or ()):  # a graph's own write gives it a new address
+            _mark(name, field, noted, used, code)
 
 
-def check_now(stamp: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def check_now(stamp: Tensor) -> None:
     """For a use that has no census to travel with. It waits for the GPU."""
-    code = torch.zeros(1, dtype=torch.int64, device=weight.device)
-    _mark("logits", stamp, (hidden, weight, bias), code)
+    operands = _noted[stamp.untyped_storage()]
+    code = operands["weight"].sample.new_zeros(1, dtype=torch.int64)
+    for field, noted in operands.items():
+        _mark("logits", field, noted, noted.tensor, code)
     raise_if_overwritten(ReadBack(code).own(0))
 
 
-def _mark(name: str, stamp: Tensor, operands: tuple[Tensor | None, ...], code: Tensor) -> None:
-    for field, (tensor, version, sample) in _noted.get(stamp.untyped_storage(), {}).items():
-        used, own = operands[_FIELDS.index(field)], 1 + _OPERANDS.index((name, field))
-        if used is None:
-            continue
-        if used.data_ptr() != tensor.data_ptr():
-            # Usually `replace` has put another tensor there. But a graph's own write moves it too.
-            is_alike = (used.shape, used.dtype) == (tensor.shape, tensor.dtype)
-            if is_alike and field != "hidden" and not hasattr(stamp, "is_eager"):
-                code.masked_fill_(differs(used, sample), own)
-        elif _version(tensor) == version:
-            code.masked_fill_(differs(used, sample), own)
-        elif is_capturing(code):  # then nobody reads the code
-            raise_if_overwritten(own)
-        else:
-            code.fill_(own)
+def _shares_storage(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
+
+def _mark(name: str, field: str, noted: _Noted, now: Tensor, code: Tensor) -> None:
+    own = 1 + _OPERANDS.index((name, field))
+    if _version(noted.tensor) == noted.version and not is_freed(now):
+        code.masked_fill_(differs(now, noted.sample), own)
+    elif is_capturing(code):  # then nobody reads the code
+        raise_if_overwritten(own)
+    else:
+        code.fill_(own)
 
 
 def raise_if_overwritten(code: int) -> None:

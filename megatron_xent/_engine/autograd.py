@@ -52,7 +52,9 @@ class _Terms(torch.autograd.Function):
         upstreams = _by_term([x if x is None else readable(_UPSTREAM, x) for x in flat])
         (head, terms, states), saved = restore(ctx)
         check_still_there(head, terms, saved, ctx.samples, not ctx.spent)
-        if head.main_grad is not None and not head.main_grad.is_accumulated_now():
+        if head.main_grad is not None and not head.main_grad.is_accumulated_now(
+            head.sequence_parallel
+        ):
             head = head._replace(main_grad=None)
         main_grad = head.main_grad and head.main_grad.writable_buffer()
         reached = [i for i, own in enumerate(upstreams) if any([x is not None for x in own])]

@@ -28,6 +28,8 @@ def encode(name: str, value: object, tensors: list[Tensor], numbers: list[Any]) 
         return ["leaf" if value.requires_grad else "tensor"]
     if isinstance(value, RECORDS):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if fields.get("_stamped") is not None:
+            fields["_stamped"] = {name: True for name in fields["_stamped"]}
         return ["record", type(value).__name__, *encode(name, fields, tensors, numbers)]
     if isinstance(value, dict):
         words = ["keywords", str(len(value))]

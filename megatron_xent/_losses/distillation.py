@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_xent._call.agreement import Shared, lists, shared_of
+from megatron_xent._call.agreement import Shared, activations, lists, shared_of
 from megatron_xent._call.arguments import FLOATS, check_choice, check_number, check_tensor
 from megatron_xent._call.head import Head, make_head
 from megatron_xent._call.logits import (
@@ -147,8 +147,9 @@ def _shared(
 ) -> Shared:
     options = {"kind": objective.kind.name.lower(), "beta": objective.beta}
     options |= {"label_weight": objective.label_weight, "reduction": reduction}
-    ids = {"teacher.ids": lists(teacher.ids if isinstance(teacher, TopK) else None)}
-    return Shared(_sizes(teacher, student), options, ids).also(shared_of(teacher, "teacher."))
+    ids, log_probs = (teacher.ids, teacher.log_probs) if isinstance(teacher, TopK) else (None, None)
+    top_k = {"teacher.ids": lists(ids), "teacher.log_probs": activations(log_probs)}
+    return Shared(_sizes(teacher, student), options, top_k).also(shared_of(teacher, "teacher."))
 
 
 def _sizes(teacher: Logits | Probabilities | TopK, student: Shard) -> dict[str, int]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_xent._call.agreement import Shared, lists, numbers
+from megatron_xent._call.agreement import Shared, integers, lists
 from megatron_xent._call.arguments import INTEGERS, check_integer, check_number, check_tensor
 from megatron_xent._call.fp8_cost import Fp8Offer
 from megatron_xent._call.fp8_offer import fp8_offer
@@ -148,14 +148,17 @@ def _shared(
     top_k: int | None,
 ) -> Shared:
     """Sizes are -1 for what a rank doesn't ask. A bool mask is each rank's own."""
-    listed = support.ids if isinstance(support, Support) else None
+    listed, offsets = (
+        (support.ids, support.offsets) if isinstance(support, Support) else (None, None)
+    )
     sizes = {
         "the last dimension of log_probs_at": -1 if ids is None else ids.shape[-1],
         "top_k": -1 if top_k is None else top_k,
         "the length of support.ids": -1 if listed is None else listed.numel(),
     }
     options = {"entropy": bool(entropy), "argmax": bool(argmax), "support": type(support).__name__}
-    tensors = {"log_probs_at": lists(ids), "support.ids": numbers(listed)}
+    tensors = {"log_probs_at": lists(ids), "support.ids": integers(listed)}
+    tensors["support.offsets"] = integers(offsets)
     if isinstance(support, Support):
         options["support"] = f"lists, include_label={support.include_label}"
     return Shared(sizes, options, tensors)

@@ -22,7 +22,8 @@ class Capture:
         """Note the [b, s, V] logits, and return what the model's wrappers can pass on."""
         if isinstance(logits, DeferredLogits):
             if logits.is_pending and logits.batch_first:
-                self.logits = stamped(describe(logits, self.temperature))
+                with logits.shared.projection.product.as_when_called():
+                    self.logits = stamped(describe(logits, self.temperature))
                 logits = torch.empty(0, dtype=torch.float32, device=logits.device)
             else:
                 logits = logits.materialize("model_logits")

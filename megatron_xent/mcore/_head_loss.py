@@ -179,16 +179,15 @@ class HeadLoss:
         product, transform = logits.shared.projection.product, logits.shared.transform
         if isinstance(temperature, Tensor) and transform.scale != 1:
             temperature = temperature.double()  # a 16-bit one would round the quotient
-        with product.as_when_called():
-            return product.describe(
-                self.model.config,
-                self._is_untied(product.weight),
-                temperature=temperature if transform.scale == 1 else temperature / transform.scale,
-                softcap=transform.softcap,
-                vocab_size=transform.vocab_size,
-                memory_budget=self.options.memory_budget,
-                fp8_backward=self.options.fp8_backward,
-            )
+        return product.describe(
+            self.model.config,
+            self._is_untied(product.weight),
+            temperature=temperature if transform.scale == 1 else temperature / transform.scale,
+            softcap=transform.softcap,
+            vocab_size=transform.vocab_size,
+            memory_budget=self.options.memory_budget,
+            fp8_backward=self.options.fp8_backward,
+        )
 
     def _is_untied(self, weight: Tensor) -> bool:
         def is_in(name: str) -> bool:

@@ -57,6 +57,8 @@ def loss_mask_of(labels: Any, given: Any) -> Any:
 
 
 def matching_mask(mask: Tensor | None, labels: Tensor) -> Tensor | None:
+    if mask is not None and mask.dim() != labels.dim() and mask.numel() == labels.numel():
+        mask = mask.reshape(labels.shape)  # loss functions take it flat
     fits = mask is not None and (mask.shape, mask.device) == (labels.shape, labels.device)
     return mask if fits else None
 

@@ -29,11 +29,10 @@ def keep_lazy(logits: Tensor, loss: HeadLoss, reporter: Reporter) -> None:
     if obstacle := fsdp_obstacle(loss.model, product.weight):
         return report(obstacle)
 
-    operands = product.hidden, product.weight, product.bias
-    stamp = new_stamp(*operands)
+    stamp = new_stamp(product.hidden, product.weight, product.bias)
 
     def on_read(cause: str) -> None:
-        check_now(stamp, *operands)
+        check_now(stamp)
         report(cause)
 
     def describe(lazy: DeferredLogits, temperature: float | Tensor) -> LinearLogits:

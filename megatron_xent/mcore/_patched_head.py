@@ -52,7 +52,8 @@ class PatchedHead:
         self._call: HeadCall | None = None
         self._early: EarlyCount | None = None  # of the call under way
         self._obstacle: str | None = None  # of the call under way
-        self._has_loss_outside = False  # its logits are handed back to the model's loss method
+        # The last backward that came through a loss of ours on logits which the model had returned.
+        self._backward_with_terms = -1
         self._layer: Any = None
         self._hook: Any = None
         self._adopted: list[tuple[Any, dict[str, Any]]] = []
@@ -307,6 +308,7 @@ class PatchedHead:
             if self.options.strict or not self._reporter.has_warned:
                 self.report("the model computes its loss outside Megatron's own head")
             call = HeadCall(self.report, SecondCapGuard(()), labels=labels)
+            call.loss_mask = loss_mask_of(labels, None)
         elif self.capture is not None and labels is call.labels:
             return self._take(call, self.capture, logits.transpose(0, 1))
         stock = getattr(LanguageModule, LOSS_METHOD)
@@ -321,7 +323,8 @@ class PatchedHead:
                 )
         if self._call is None:
             self._require_terms(call)
-            self._has_loss_outside = True
+            if _first(loss).requires_grad:
+                _first(loss).register_hook(self._note_backward_with_terms)
         return loss
 
     def _fusing_inherited_loss(self, call: HeadCall, stock: Callable) -> Any:
@@ -346,6 +349,9 @@ class PatchedHead:
             )
             raise RuntimeError(f"{' and '.join(terms)} cannot be applied: {cause}")
 
+    def _note_backward_with_terms(self, gradient: Tensor) -> None:
+        self._backward_with_terms = torch._C._current_graph_task_id()
+
     def _refuse_training_without_terms(self, output: Any) -> None:
         """For a call that gives logits. Real ones may only be looked at, so backward decides."""
         if not ((terms := self.loss.terms) and torch.is_grad_enabled()):
@@ -356,7 +362,7 @@ class PatchedHead:
         )
 
         def refuse(gradient: Tensor) -> None:
-            if not self._has_loss_outside:
+            if self._backward_with_terms != torch._C._current_graph_task_id():
                 raise RuntimeError(message)
 
         if self.capture is not None or self.returns_lazy_logits:

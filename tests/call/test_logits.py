@@ -1,9 +1,12 @@
 """Both kinds of logits answer as the tensor that they stand for would."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import megatron_xent as mx
+from megatron_xent._call.main_grad import QUEUE, YIELDS_TO_HOOKS, MainGrad
 
 
 def describe(kind, hidden, weight):
@@ -55,3 +58,14 @@ def test_a_write_to_an_inference_tensor_before_backward_is_an_error():
     with pytest.raises(RuntimeError, match="hidden has been overwritten since forward"):
         loss.backward()
     assert weight.grad is None
+
+
+def test_a_late_hook_is_refused_where_other_ranks_would_gather_in_the_flush():
+    weight = torch.zeros(3, 4, requires_grad=True)
+    vars(weight).update({"main_grad": torch.zeros(3, 4), QUEUE: mock.Mock(), YIELDS_TO_HOOKS: True})
+    before = MainGrad(weight)
+    weight.register_hook(print)
+    with pytest.raises(RuntimeError, match="hooked after forward"):
+        before.is_accumulated_now(gathers_hidden=True)
+    assert not before.is_accumulated_now(gathers_hidden=False)
+    assert not MainGrad(weight).is_accumulated_now(gathers_hidden=True)

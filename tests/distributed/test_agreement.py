@@ -183,3 +183,13 @@ def test_ranks_may_differ_by_rounding_and_in_ignored_tokens(device, group):
     assert mx.cross_entropy(case.logits(), case.labels).item() == pytest.approx(
         expected.item(), 1e-2
     )
+
+
+@pytest.mark.parametrize("counted", ["the last sequence", "a few tokens"])
+def test_the_sample_finds_the_tokens_that_count(device, group, counted):
+    case = Sharded(device, group, shape=(1056, 3), width=8)
+    if counted == "a few tokens":
+        case.labels[:700] = case.labels[710:] = -100
+    case.leaves[0].data[:, 2] += group.rank()
+    with pytest.raises(ValueError, match="hidden must be the same"):
+        mx.cross_entropy(case.logits(), case.labels)

@@ -28,7 +28,7 @@ CALLS = {
     "keep, frozen head": "keep",
     "stream, frozen head": "stream_per_token",
 }
-LINES = (REPOSITORY / "docs" / "communication.md").read_text("utf-8").splitlines()
+LINES = (REPOSITORY / "docs" / "communication.md").read_text("utf-8").split("\n## ")[0].splitlines()
 _, _, *ROWS = (line.strip("| ").split("|") for line in LINES if line.startswith("|"))
 TABLE = {name.strip(): [cell.strip() for cell in cells] for name, *cells in ROWS}
 

@@ -149,7 +149,9 @@ def test_it_goes_on_streaming_when_masked_tokens_get_a_gradient(setup, padding):
 BEYOND = VOCABULARY + 5
 
 
-@pytest.mark.parametrize("path", ["fused", "forward", "no skip", "stock with statistics", "uint16"])
+@pytest.mark.parametrize(
+    "path", ["fused", "forward", "no skip", "stock with statistics", "uint16", "flat mask"]
+)
 def test_a_masked_id_beyond_the_head_reads_0(monkeypatch, path):
     (model,), batch = build_chunks(SHARDED), half_masked_batch()
     expected = model(**batch).detach()
@@ -157,6 +159,8 @@ def test_a_masked_id_beyond_the_head_reads_0(monkeypatch, path):
     patch_model(model, skip_masked_tokens=path != "no skip")
     if path == "uint16":
         batch["labels"] = batch["labels"].to(torch.uint16)
+    if path == "flat mask":
+        batch["loss_mask"] = batch["loss_mask"].view(-1)
     if path == "stock with statistics":
         monkeypatch.setattr("megatron_xent.mcore._head_loss.STEP_STATS", mock.Mock())
         head_of(model).loss.logs_stats = True

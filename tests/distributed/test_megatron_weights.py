@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from tests.support.megatron_models import (
     RANKS,
@@ -20,6 +21,7 @@ from tests.support.megatron_training import (
     assert_close_in_norm,
     assert_same_training,
     call_model,
+    watch,
 )
 
 # isort: split
@@ -118,6 +120,33 @@ def test_and_one_within_the_loss_s_compiled_graph(backend):
         torch.compile(write_and_score, backend=backend, fullgraph=True)(logits, labels.T)
 
 
+REPLACEMENTS = {
+    "shifted": lambda it: (dataclasses.replace(it, hidden=it.hidden[:-1]), slice(1, None)),
+    "normalised": lambda it: (dataclasses.replace(it, weight=F.normalize(it.weight)), slice(None)),
+}
+
+
+@pytest.mark.parametrize("replacement", REPLACEMENTS)
+@pytest.mark.parametrize("compiled", ["nothing", "the loss", "both"])
+def test_an_operand_may_be_replaced_on_purpose(replacement, compiled):
+    def loss(logits, rows):
+        return mx.cross_entropy(logits, labels.T[rows])
+
+    def both(logits):
+        return loss(*REPLACEMENTS[replacement](logits))
+
+    (inputs, labels), options = inputs_and_labels(), {"backend": "aot_eager", "fullgraph": True}
+    logits = model_logits(build_model(), **inputs)
+    expected = both(mx.LinearLogits(logits.hidden, logits.weight, group=logits.group))
+    torch.compiler.reset()
+    with torch.compiler.set_stance("default"):
+        if compiled == "the loss":
+            actual = torch.compile(loss, **options)(*REPLACEMENTS[replacement](logits))
+        else:
+            actual = (torch.compile(both, **options) if compiled == "both" else both)(logits)
+    assert actual == expected
+
+
 @torch.inference_mode()
 def test_and_one_to_an_inference_tensor():
     model, (inputs, labels) = build_model(), inputs_and_labels()
@@ -135,6 +164,9 @@ def test_a_term_of_the_patch_is_never_dropped(term):
     model, (inputs, labels) = patch_model(build_model(), **{term: 0.1}), inputs_and_labels()
     with pytest.raises(RuntimeError, match=f"{term} cannot be applied"):
         model_logits(model, **inputs)
+    with watch(model):  # handed back to the model's own loss, they get it
+        model.compute_language_model_loss(labels, model(**inputs).transpose(0, 1)).sum().backward()
+    model.zero_grad()
     logits = model(**inputs)
     with pytest.raises(RuntimeError, match=f"{term} cannot be applied"):
         vocab_parallel_cross_entropy(logits, labels).sum().backward()

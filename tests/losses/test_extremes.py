@@ -256,3 +256,35 @@ def test_other_rows_cost_no_fourth_gemm(triton_device, monkeypatch, kind):
     bonus = stats.log_prob + 0.01 * stats.entropy
     (bonus if kind == "a small bonus" else stats.entropy).sum().backward()
     assert computed() == 16 * 300
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spread", [0.002, 0.02, 0.19, 0.25])
+@pytest.mark.parametrize("budget", [ROOMY, 32 << 20])
+def test_a_fresh_head_of_a_real_size(spread, budget):
+    problem = flat_problem("cuda", spread, tokens=256, vocab=128256)
+    assert max(entropy_gradient_errors(problem, memory_budget=budget)) < 2e-2
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_that_was_captured_on_peaked_rows_is_right_on_flat_ones():
+    from megatron_xent.kernels.gpu.gradient import _product_gradient
+
+    problem, graph, stream = flat_problem("cuda", 3.0), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def step():
+        entropy = mx.token_stats(mx.LinearLogits(*problem.inputs), entropy=True).entropy
+        return torch.autograd.grad(entropy.sum(), problem.inputs)
+
+    # As in a fresh process, whose warm-up never recomputes.
+    _product_gradient._variants.clear(), _product_gradient.function.device_caches.clear()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        gradients = step()
+    problem.weight.data /= 1024
+    graph.replay()
+    exact = problem.exact()
+    expected = torch.autograd.grad(reference.entropy(exact.logits()).sum(), exact.inputs)
+    assert max(map(relative_error, gradients, expected)) < 5e-3
