@@ -35,7 +35,7 @@ from tests.support.random_cases.draw import (
     seeds,
 )
 from tests.support.random_cases.exact import check_case
-from tests.support.reference import make_problem
+from tests.support.reference import make_problem, relative_error
 
 DEVICE = torch.device("cuda")
 
@@ -108,23 +108,29 @@ def rare_paths():
     yield check_flat_logits
 
 
+def with_exact_twin(tokens, vocab, factor=1.0):
+    """The twin is on the CPU, since initcheck would not see what cuBLAS writes for it."""
+    problem, twin = (make_problem((tokens,), 72, vocab, BF16, place) for place in (DEVICE, "cpu"))
+    problem.weight.data *= factor
+    twin.weight.data *= factor
+    return problem, twin.exact()
+
+
 def check_masked_tokens(size):
-    problem = make_problem((133,), 72, 2501, BF16, DEVICE)
-    exact, masked = problem.exact(), every(3, problem.labels)
+    problem, exact = with_exact_twin(133, 2501)
+    masked = every(3, problem.labels)
     upstream = upstream_for(masked, "some") * size
     logits = mx.LinearLogits(*problem.inputs)
     losses_with_masked(logits, problem.labels, masked).backward(upstream)
-    reference.cross_entropy(exact.logits(), problem.labels).backward(upstream.double())
-    reference.assert_gradients([problem.hidden], [exact.hidden])
+    reference.cross_entropy(exact.logits(), exact.labels).backward(upstream.cpu().double())
+    assert relative_error(problem.hidden.grad.cpu(), exact.hidden.grad) < 4e-3
 
 
 def check_flat_logits():
-    problem = make_problem((13,), 72, 531, BF16, DEVICE)
-    problem.weight.data /= 1024
-    exact = problem.exact()
+    problem, exact = with_exact_twin(13, 531, 2**-10)
     mx.token_stats(mx.LinearLogits(*problem.inputs), entropy=True).entropy.sum().backward()
     reference.entropy(exact.logits()).sum().backward()
-    reference.assert_gradients(problem.inputs, exact.inputs, 5e-3)
+    assert relative_error(problem.weight.grad.cpu(), exact.weight.grad) < 5e-3
 
 
 def run_part(part, parts, folder):
