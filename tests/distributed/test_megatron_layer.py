@@ -119,8 +119,8 @@ def test_matches_the_unsharded_layer(dtype, loss_tolerance, tolerance, sp, optio
 def test_a_mask_changes_only_the_loss_of_an_id_beyond_the_head():
     hidden, weight, bias, labels = random_inputs()
     layer, mask = make_layer(weight, bias), labels % 2
-    expected, mask[0, 3] = layer(hidden, labels=labels), 0
-    expected[0, 3] = 0
+    expected, mask[0, 1] = layer(hidden, labels=labels), 0
+    expected[0, 1] = 0
     losses = layer(hidden, labels=labels.where(expected != 0, VOCABULARY), loss_mask=mask)
     ours, theirs = (torch.autograd.grad(it.sum(), layer.weight)[0] for it in (losses, expected))
     assert torch.equal(losses, expected)
