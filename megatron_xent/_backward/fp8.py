@@ -8,12 +8,12 @@ from torch import Tensor
 from megatron_xent._backward.gradient import LogitGradient
 from megatron_xent._call.fp8_offer import ForcedFp8
 from megatron_xent._call.head import Head
+from megatron_xent.kernels.blocks import scattered_rows
 from megatron_xent.kernels.fp8 import HEAVY_SHARE, LEAST_TOP, SplitSlab
 from megatron_xent.kernels.interface import Kernels
 from megatron_xent.kernels.sizes import spans
 
 _SAMPLED, _FEWEST_ROWS = 512, 32
-_PRIME = 1_000_003  # a stride that meets every sequence of a batch
 _NO_THRESHOLD = 2.0**126  # so high that a row has no heavy entry, and its tail rounds to 0
 
 
@@ -77,8 +77,7 @@ def _centre(weight: Tensor, labels: Tensor) -> Tensor:
     So that no outlier can dominate, each counts once, and evenly spaced rows make up for too few.
     """
     count, device = len(weight), weight.device
-    tokens = torch.arange(0, _SAMPLED * _PRIME, _PRIME, device=device) % len(labels)
-    wanted = labels[tokens].sort().values
+    wanted = labels[scattered_rows(_SAMPLED, len(labels), device)].sort().values
     rows = wanted.clamp(0, count - 1)
     is_used = rows == wanted
     is_used[1:] &= wanted[1:] != wanted[:-1]

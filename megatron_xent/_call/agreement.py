@@ -15,14 +15,12 @@ from megatron_xent._call.logits import LOGITS, LinearLogits, token_shape
 from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._call.shard import Shard
 from megatron_xent._call.stamp import raise_if_overwritten
+from megatron_xent.kernels.blocks import scattered_rows
 from megatron_xent.kernels.machine import tensor_core_slowdown
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.tables import IGNORED, Census
 
 _SAMPLE = 1024  # fp32 entries of each tensor
-_STRIDE = (
-    2_654_435_761  # a prime, so that steps of it meet every token of any batch before one again
-)
 _SAME = "must be the same on every rank of group"
 _LABELS = f"labels and loss_mask {_SAME}, but they"
 _OF_THE_CENSUS = (
@@ -134,18 +132,14 @@ def _take_samples(tensors: list[Sampled], ids: Tensor, shape: tuple[int, ...]) -
         entries = entries.reshape(-1, entries.shape[-1]).float()
         out = samples[index].view(-1, width)[:, : entries.shape[1]]
         if values.shape[:-1] != shape:
-            out.copy_(entries[_scattered(len(out), len(entries), ids.device)])
+            out.copy_(entries[scattered_rows(len(out), len(entries), ids.device)])
             continue
         if tokens is None:
             counts = (ids != IGNORED).cumsum(0)
-            wanted = _scattered(_SAMPLE, counts[-1].clamp(min=1), ids.device)
+            wanted = scattered_rows(_SAMPLE, counts[-1].clamp(min=1), ids.device)
             tokens = torch.searchsorted(counts[:-1], wanted, right=True)
         out.copy_(entries[tokens[: len(out)]].where(counts[-1] > 0, 0))
     return samples
-
-
-def _scattered(places: int, among: int | Tensor, device: torch.device) -> Tensor:
-    return torch.arange(0, places * _STRIDE, _STRIDE, device=device) % among
 
 
 def _read(complaints: list[str], kinds: dict[str, Sampled], table: Tensor) -> list[list[int]]:

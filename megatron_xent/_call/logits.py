@@ -109,7 +109,7 @@ class LinearLogits(_LikeATensor):
         self._detach_and_note_replacements()
 
     def _detach_and_note_replacements(self) -> None:
-        operands = {"hidden": self.hidden, "weight": self.weight, "bias": self.bias}
+        operands = operands_of(self)
         # As for real logits: an old policy that is scored outside `no_grad` must not train.
         if not torch.is_grad_enabled():
             for name, operand in operands.items():
@@ -154,6 +154,10 @@ def check_logits(name: str, logits: object) -> None:
 
 def per_token_input(logits: Logits) -> Tensor:
     return logits.hidden if isinstance(logits, LinearLogits) else logits.values
+
+
+def operands_of(logits: LinearLogits) -> dict[str, Tensor | None]:
+    return {"hidden": logits.hidden, "weight": logits.weight, "bias": logits.bias}
 
 
 def shard_width(logits: Logits) -> int:

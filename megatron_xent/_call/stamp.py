@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.logits import LinearLogits
+from megatron_xent._call.logits import LinearLogits, operands_of
 from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._call.tensor_kinds import is_freed
 
@@ -45,13 +45,9 @@ def new_stamp(*operands: Tensor | None) -> Tensor:
 
 
 def stamped(logits: LinearLogits, stamp: Tensor | None = None) -> LinearLogits:
-    operands = _operands(logits)
+    operands = operands_of(logits)
     stamp = new_stamp(*operands.values()) if stamp is None else stamp
     return dataclasses.replace(logits, _stamp=stamp, _stamped=operands)
-
-
-def _operands(logits: LinearLogits) -> dict[str, Tensor | None]:
-    return {field: getattr(logits, field) for field in _FIELDS}
 
 
 def stamped_among(named: dict[str, object]) -> dict[str, LinearLogits]:

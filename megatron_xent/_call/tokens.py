@@ -19,6 +19,7 @@ from megatron_xent._call.logits import (
     LinearLogits,
     Logits,
     budget_of,
+    operands_of,
     per_token_input,
     permits_fp8,
     shard_of,
@@ -171,7 +172,7 @@ def take_census(
 def take_late_census(logits: LinearLogits, tokens: Tokens) -> ReadBack | None:
     """Of the logits, for tokens that were counted ahead of the model. Only backward reads it."""
     shard, weight = tokens.shard, weight_to_sample(logits, tokens.shard)
-    operands = logits.hidden, logits.weight, logits.bias
+    operands = operands_of(logits).values()
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
     if weight is None and not (trains and shard.ranks > 1 and not logits.sequence_parallel):
         return None

@@ -8,6 +8,12 @@ import torch
 from torch import Tensor
 
 Rows = slice | Tensor
+_PRIME = 1_000_003  # a stride that meets every sequence of a batch
+
+
+def scattered_rows(count: int, among: int | Tensor, device: torch.device) -> Tensor:
+    """A sample of so many rows. None repeats until all have been taken."""
+    return torch.arange(0, count * _PRIME, _PRIME, device=device) % among
 
 
 def within(outer: Rows | None, inner: Rows) -> Rows:

@@ -30,6 +30,7 @@ from tests.support.megatron_training import (
     assert_same_training,
     assert_stock_because,
     call_model,
+    light_prompts,
 )
 from tests.support.schedules import watching_streams
 
@@ -142,9 +143,6 @@ def test_dw_waits_in_fp8(setup):
 
 @pytest.mark.parametrize("setup", [case("pp", PP), case("sp", SP, marks=needs_four)])
 def test_dw_waits_but_for_masked_tokens_that_get_a_gradient(setup):
-    def light_prompts(model, batch):
-        return model(**batch), lambda losses: losses * (batch["loss_mask"] + 0.1)
-
     assert_fused(*check(setup, AT_ONCE + "w" * MICROBATCHES, call=light_prompts))
 
 

@@ -27,6 +27,7 @@ from tests.support.megatron_training import (
     assert_close_in_norm,
     assert_same_training,
     check_parity,
+    light_prompts,
     watch,
 )
 from tests.support.schedules import count_logits_computed, streaming, watching_streams
@@ -108,10 +109,6 @@ def test_masked_tokens_keep_nothing_unless_gradients_are_expected(monkeypatch, s
     step(model, batch, mask, entry)
     assert kept == [mask.sum() if skips else mask.numel()]
     assert computed() == mask.numel() * len(model.output_layer.weight)
-
-
-def light_prompts(model, batch):
-    return model(**batch), lambda losses: losses * (batch["loss_mask"] + 0.1)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,11 @@ def call_model(model, batch):
     return model(**batch), lambda losses: losses * mask
 
 
+def light_prompts(model, batch):
+    """Like `call_model`, but masked tokens are trained on too."""
+    return model(**batch), lambda losses: losses * (batch["loss_mask"] + 0.1)
+
+
 class Trainer:
     """`options` are patch_model's, and None trains stock. `call` replaces `call_model`."""
 
