@@ -26,9 +26,9 @@ if (($#)); then
   "$python" -m pytest -q -n 2 --dist worksteal
   under_torchrun 1
   # More ranks than cores are slow, so these leave out the Megatron tests that two ranks settle.
-  under_torchrun 3 -k "not test_megatron_ or test_megatron_layer"
-  four="test_trains_as_stock or test_megatron_checkpoints or test_megatron_deferred_dw"
-  under_torchrun 4 -k "not test_megatron_ or $four"
+  under_torchrun 3 -k "not mcore or test_modelopt.py or test_layer.py"
+  four="test_trains_as_stock or test_checkpoints.py or test_deferred_dw.py"
+  under_torchrun 4 -k "not mcore or test_modelopt.py or $four"
 else
   "$python" -m pytest -q -n 2 --dist worksteal -m "not slow"
   # What takes a pipeline and a second kind of parallelism.

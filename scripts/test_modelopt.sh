@@ -19,4 +19,4 @@ if [[ ! -d $folder/nvidia_modelopt-$VERSION.dist-info ]]; then
 fi
 PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} \
   "$python" -m torch.distributed.run --standalone --nproc-per-node 2 \
-  -m pytest -q --disable-warnings tests/distributed/test_modelopt.py
+  -m pytest -q --disable-warnings tests/distributed/mcore/test_modelopt.py

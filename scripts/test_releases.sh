@@ -18,7 +18,8 @@ if [[ ${1:-} == --patch ]]; then
 else
   at_once=1
   suite="-m torch.distributed.run --standalone --nproc-per-node 2
-    -m pytest -q --disable-warnings tests/distributed/test_megatron_*.py"
+    -m pytest -q --disable-warnings tests/distributed/mcore
+    --ignore tests/distributed/mcore/test_modelopt.py"
 fi
 (($#)) || set -- "${SUPPORTED[@]}"
 

@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.support.compat_cases", "tests.support.known_answers")
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 

@@ -80,3 +80,16 @@ def test_a_frameworks_switch_needs_only_the_public_api_and_mcore():
 def test_there_is_no_cycle():
     graph = {name: set(imported_by(ast.walk(tree))) for name, tree in TREES.items()}
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_test_module_imports_another():
+    """What they share belongs in tests/support, which imports none of them either."""
+    paths = {module_name(path): path for path in (REPOSITORY / "tests").rglob("*.py")}
+    test_modules = {name for name, path in paths.items() if path.name.startswith("test_")}
+    for name, path in paths.items():
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        imported = set(imported_by(nodes))
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom):
+                imported.update(f"{node.module}.{alias.name}" for alias in node.names)
+        assert not imported & test_modules, name

@@ -1,19 +1,16 @@
 """The drop-ins keep their originals' signs, shapes and reductions."""
 
-import enum
-
 import pytest
 import torch
 
 from megatron_xent.compat import fast_llm, miles, verl
 from tests.support import reference
+from tests.support.compat_cases import FAST_LLM_CALLS, check_fast_llm, miles_inputs
 from tests.support.reference import (
     assert_gradients,
     assert_values,
     exact_leaf,
     make_problem,
-    relative_error,
-    uneven,
 )
 
 
@@ -30,14 +27,6 @@ def test_verl(device, reduction):
     (log_prob + entropy).sum().backward()
     (expected + reference.entropy(z)).sum().backward()
     assert_gradients(problem.inputs, exact.inputs)
-
-
-def miles_inputs(device, dtype):
-    values = (3 * uneven(torch.empty(6, 40, device=device))).to(dtype).requires_grad_()
-    tokens = torch.arange(6, device=device) * 7
-    mask = (uneven(values, 4) > 0.5).scatter(1, tokens[:, None], True)
-    mask[:, 37:] = True
-    return values, tokens, mask
 
 
 @pytest.mark.parametrize("true_on_policy", [False, True])
@@ -76,47 +65,6 @@ def test_miles_entropy_options_and_no_rows(device):
     assert log_prob.requires_grad and not entropy.requires_grad
     empty = miles.calculate_log_probs_and_entropy(values[:0], tokens[:0], None, True)
     assert [x.shape for x in empty] == [(0,), (0,)]
-
-
-class TargetFormat(enum.StrEnum):
-    labels = "labels"
-    logits = "logits"
-    probabilities = "probabilities"
-
-
-FAST_LLM_CALLS = [
-    ("cross_entropy", TargetFormat.labels),
-    ("cross_entropy", "logits"),
-    ("cross_entropy", TargetFormat.probabilities),
-    ("reverse_kl", TargetFormat.logits),
-]
-
-
-def check_fast_llm(device, kind, form, columns, shard=slice(None), group=None):
-    values, theirs = (3 * uneven(torch.empty(3, columns, device=device), seed) for seed in (1, 2))
-    exact, mask = exact_leaf(values), torch.tensor([True, False, True], device=device)
-    if form == "labels":
-        target, loss_mask = torch.tensor([columns - 1, -1, 0], device=device), None
-        losses = reference.cross_entropy(exact * 0.7, target.clamp(min=0))
-    else:
-        z, loss_mask = theirs.double() * 0.7 / 2, mask
-        target = (theirs if form == "logits" else z.softmax(1).float())[:, shard]
-        losses = reference.divergence(kind, exact * 0.7, z)
-    expected = (losses * mask).mean()
-    (expected * 5).backward()
-
-    function = getattr(fast_llm, f"{kind}_forward_backward")
-    options = {
-        "logits_scale_factor": 0.7,
-        "teacher_softmax_temperature": 2.0,
-        "target_format": form,
-    }
-    with torch.no_grad():
-        loss, gradient = function(values[:, shard], target, loss_mask, 5.0, group, **options)
-    assert loss.shape == () and relative_error(loss, expected) < 2e-5
-    assert relative_error(gradient, exact.grad[:, shard]) < 2e-5
-    same_loss, no_gradient = function(values[:, shard], target, loss_mask, None, group, **options)
-    assert same_loss == loss and no_gradient is None
 
 
 @pytest.mark.parametrize("columns", [5000, 65536, 65537])

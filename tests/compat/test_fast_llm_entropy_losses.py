@@ -1,70 +1,23 @@
 """Fast-LLM 0.4's functions, called as its loss layers call them."""
 
-import enum
-
 import pytest
 import torch
 
 from megatron_xent.compat import fast_llm
-from tests.compat.test_compat import TargetFormat
-from tests.support import reference
-from tests.support.reference import GRADIENT_ERROR, exact_leaf, relative_error, uneven
+from tests.support.compat_cases import (
+    ALL_CALLS,
+    SCALE,
+    TEMPERATURE,
+    TRITON_CALLS,
+    Case,
+    Kind,
+    TargetFormat,
+    check_triton_loss,
+    triton_loss,
+)
+from tests.support.reference import GRADIENT_ERROR, relative_error
 
-triton_loss = fast_llm.triton_entropy_loss_forward_backward
 torch_loss = fast_llm.torch_entropy_loss_forward_backward
-Kind = enum.StrEnum("Kind", ["cross_entropy", "forward_kl", "reverse_kl"])
-ALL_CALLS = [(kind, form) for kind in Kind for form in TargetFormat]
-TRITON_CALLS = [call for call in ALL_CALLS if call != ("reverse_kl", "labels")]
-SCALE, TEMPERATURE = 0.7, 2.0
-
-
-class Case:
-    """[2, 3] rows, one of them masked, and each row's loss in fp64."""
-
-    def __init__(self, device, kind, form, dtype=torch.float32, columns=60):
-        like = torch.empty(2, 3, columns, device=device)
-        self.logits, teacher = ((3 * uneven(like, seed)).to(dtype) for seed in (1, 2))
-        self.exact = exact_leaf(self.logits)
-        self.weights = torch.tensor([[1, 0, 0.5], [2, 1, 1]], device=device)
-        ours, theirs = self.exact * SCALE, teacher.double() * SCALE / TEMPERATURE
-        if form == "labels":
-            labels = torch.tensor([[columns - 1, 5, 0], [columns // 2, 7, 1]], device=device)
-            self.target = labels.masked_fill(self.weights == 0, -100)
-            self.losses = reference.cross_entropy(ours, labels)
-            if kind == "reverse_kl":
-                one_hot = torch.nn.functional.one_hot(labels, columns).double()
-                log_ratio = ours.log_softmax(-1) - (one_hot + 1e-10).log()
-                self.losses = (ours.softmax(-1) * log_ratio).sum(-1)
-        else:
-            self.target = teacher if form == "logits" else theirs.softmax(-1).float()
-            self.losses = reference.divergence(kind, ours, theirs)
-        self.z_losses = ours.logsumexp(-1).square()
-
-    def counted_sum(self, losses):
-        return losses[self.weights != 0].sum()
-
-    def gradient(self, loss):
-        return torch.autograd.grad(loss, self.exact)[0]
-
-
-def check_triton_loss(device, kind, form, group=None):
-    """With a z-loss, a divisor, and a gradient that an earlier loss has left."""
-    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-    case, own = Case(device, kind, form, columns=30 * ranks), slice(30 * rank, 30 * rank + 30)
-    target = case.target if form == "labels" else case.target[..., own]
-    earlier = uneven(case.logits, 3)[..., own] / 100
-    buffer = earlier.clone()
-    with torch.no_grad():
-        loss, z_loss, gradient = triton_loss(
-            case.logits[..., own], target, case.weights, buffer, 5.0, group, SCALE, TEMPERATURE,
-            form, kind, (0.3,), 128, 4, 11,
-        )  # fmt: skip
-    expected, expected_z = (case.counted_sum(x) / 11 for x in (case.losses, case.z_losses))
-    assert loss.shape == () and relative_error(loss, expected) < 2e-5
-    assert z_loss.shape == () and relative_error(z_loss, expected_z) < 2e-5
-    assert gradient is buffer
-    expected_gradient = earlier + case.gradient(5 * expected + 0.3 * expected_z)[..., own]
-    assert relative_error(gradient, expected_gradient) < 2e-5
 
 
 @pytest.mark.parametrize(("kind", "form"), TRITON_CALLS)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from megatron_xent.compat import miles, verl
-from tests.compat.test_compat import miles_inputs
 from tests.support import reference
+from tests.support.compat_cases import miles_inputs
 from tests.support.reference import (
     assert_gradients,
     assert_values,

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.support.megatron_training")
+pytest.register_assert_rewrite("tests.support.custom_heads", "tests.support.megatron_training")

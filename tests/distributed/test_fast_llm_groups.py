@@ -3,8 +3,7 @@
 import pytest
 import torch.distributed as dist
 
-from tests.compat.test_compat import check_fast_llm
-from tests.compat.test_fast_llm_entropy_losses import TRITON_CALLS, check_triton_loss
+from tests.support.compat_cases import TRITON_CALLS, check_fast_llm, check_triton_loss
 
 
 @pytest.fixture

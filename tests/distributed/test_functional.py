@@ -9,8 +9,8 @@ import torch.distributed as dist
 import megatron_xent as mx
 from megatron_xent._backward import products
 from megatron_xent.compat import miles, verl
-from tests.compat.test_compat import FAST_LLM_CALLS, check_fast_llm
 from tests.support import full_size, reference
+from tests.support.compat_cases import FAST_LLM_CALLS, check_fast_llm
 from tests.support.full_size import own_part
 from tests.support.invariance import assert_invariant
 from tests.support.reference import (

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
-from tests.losses.test_known_answers import (
+from tests.support.full_size import from_every_rank, own_part
+from tests.support.known_answers import (
     BASE,
     BASE_DX,
     BASE_LOSS,
@@ -17,7 +18,6 @@ from tests.losses.test_known_answers import (
     assert_gradient,
     assert_value,
 )
-from tests.support.full_size import from_every_rank, own_part
 
 
 class ShardedRows(Rows):

@@ -7,7 +7,7 @@ from tests.support.jobs import python
 pytest.importorskip("megatron")
 pytest.importorskip("transformer_engine")
 
-TEST = "tests/distributed/test_megatron_cuda_graph.py::test_a_budget_that_streams"
+TEST = "tests/distributed/mcore/test_cuda_graph.py::test_a_budget_that_streams"
 
 
 @pytest.mark.gpu

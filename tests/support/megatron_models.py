@@ -39,6 +39,10 @@ needs_te = needs(WITH_TE, "a GPU and Transformer Engine")
 needs_ranks = needs(RANKS > 1, "two ranks or more")
 
 
+def case(name, setup, *marks):
+    return pytest.param(setup, id=name, marks=marks)
+
+
 def needs_release(*release):
     return needs(release <= RELEASE, f"megatron-core {release[0]}.{release[1]}")
 
@@ -75,6 +79,22 @@ class Setup:
 SHARDED = Setup(tp=RANKS)
 SEQUENCE_PARALLEL = Setup(tp=RANKS, sp=True)
 PIPELINED = Setup(pp=RANKS)
+
+MTP = {"mtp_num_layers": 2}
+MUP = {"use_mup": True, "mup_base_hidden_size": 16}
+MOE = {
+    "num_moe_experts": 2 * RANKS,
+    "add_bias_linear": False,
+    "moe_aux_loss_coeff": 0.01,
+    "moe_token_dispatcher_type": "alltoall",
+}
+FINE_GRAINED = {**MOE, "overlap_moe_expert_parallel_comm": True}
+OVERLAPPED = {
+    "use_distributed_optimizer": True,
+    "overlap_grad_reduce": True,
+    "overlap_param_gather": True,
+    "bucket_size": 10_000,
+}
 
 _layouts = {}
 

@@ -94,6 +94,10 @@ def is_fused(model):
     return run.logits_made == 0
 
 
+def announcements(capsys):
+    return [line for line in capsys.readouterr().out.splitlines() if "megatron_xent" in line]
+
+
 def call_model(model, batch):
     """The counted tokens' losses, and 0 for the rest."""
     mask = batch["loss_mask"]

@@ -28,10 +28,10 @@ from tests.distributed.frameworks.bridge_runs import (
     sample,
     train,
 )
-from tests.distributed.test_modelopt import modelopt  # noqa: F401
 from tests.support.doc_samples import FRAMEWORKS, fenced_blocks, run_sample
 from tests.support.megatron_models import RANKS, needs
 from tests.support.megatron_training import assert_stock_because
+from tests.support.modelopt_plugin import modelopt  # noqa: F401
 
 # isort: split
 from megatron.bridge.data.builders.gpt_sft import GPTSFTDatasetConfig

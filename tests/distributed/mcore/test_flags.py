@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed.test_megatron_stock_path import hook_layer, wrap_layer
+from tests.support.custom_heads import hook_layer, wrap_layer
 from tests.support.megatron_models import (
     LENGTH,
     PIPELINED,
@@ -21,7 +21,7 @@ from tests.support.megatron_models import (
     needs_ranks,
     without,
 )
-from tests.support.megatron_training import Trainer, is_fused, watch
+from tests.support.megatron_training import Trainer, announcements, is_fused, watch
 
 # isort: split
 from megatron.core import parallel_state
@@ -35,10 +35,6 @@ from megatron.core.transformer.transformer_layer import (
 from megatron_xent.mcore import patch_from_arguments, patch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")
-
-
-def announcements(capsys):
-    return [line for line in capsys.readouterr().out.splitlines() if "megatron_xent" in line]
 
 
 def test_without_the_flag_nothing_changes(parse, capsys):

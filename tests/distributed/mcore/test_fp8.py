@@ -4,9 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed.test_megatron_flags import announcements
-from tests.distributed.test_megatron_lazy_logits import lazy_model, logits_of
 from tests.support.fp8 import in_fp8
+from tests.support.megatron_calls import lazy_model, logits_of
 from tests.support.megatron_models import (
     ON_GPU,
     SEQUENCE_PARALLEL,
@@ -19,7 +18,12 @@ from tests.support.megatron_models import (
     use_layout,
     without,
 )
-from tests.support.megatron_training import Trainer, assert_fused, assert_same_training
+from tests.support.megatron_training import (
+    Trainer,
+    announcements,
+    assert_fused,
+    assert_same_training,
+)
 
 # isort: split
 import megatron_xent as mx

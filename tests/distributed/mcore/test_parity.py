@@ -3,7 +3,13 @@
 import pytest
 import torch
 
+from tests.support.custom_heads import add_bias
 from tests.support.megatron_models import (
+    FINE_GRAINED,
+    MOE,
+    MTP,
+    MUP,
+    OVERLAPPED,
     PIPELINED,
     RANKS,
     SEQUENCE_PARALLEL,
@@ -11,6 +17,7 @@ from tests.support.megatron_models import (
     VOCABULARY,
     WITH_TE,
     Setup,
+    case,
     make_batch,
     needs,
     needs_mup,
@@ -27,7 +34,6 @@ from tests.support.megatron_training import (
 )
 
 # isort: split
-from megatron.core.tensor_parallel import ColumnParallelLinear
 
 from megatron_xent.mcore import unpatch_model
 
@@ -35,21 +41,6 @@ pytestmark = pytest.mark.usefixtures("megatron")
 
 BF16 = torch.bfloat16
 ATTENTION_DTYPE = BF16 if WITH_TE else torch.float32  # TE's CP and packing are 16-bit only
-MTP = {"mtp_num_layers": 2}
-MUP = {"use_mup": True, "mup_base_hidden_size": 16}
-MOE = {
-    "num_moe_experts": 2 * RANKS,
-    "add_bias_linear": False,
-    "moe_aux_loss_coeff": 0.01,
-    "moe_token_dispatcher_type": "alltoall",
-}
-FINE_GRAINED = {**MOE, "overlap_moe_expert_parallel_comm": True}
-OVERLAPPED = {
-    "use_distributed_optimizer": True,
-    "overlap_grad_reduce": True,
-    "overlap_param_gather": True,
-    "bucket_size": 10_000,
-}
 
 
 def freeze_head(chunk):
@@ -61,28 +52,8 @@ def freeze_all_but_head(chunk):
     chunk.output_layer.weight.requires_grad_(True)
 
 
-def add_bias(chunk, skip_bias_add=False):
-    config = chunk.config
-    layer = ColumnParallelLinear(
-        config.hidden_size,
-        chunk.vocab_size,
-        config=config,
-        init_method=config.init_method,
-        bias=True,
-        skip_bias_add=skip_bias_add,
-    )
-    layer.weight = chunk.output_layer.weight
-    layer.bias.data.normal_()
-    layer.bias.requires_grad_(not skip_bias_add)
-    chunk.output_layer = layer
-
-
 def tie_by_hand(chunk):
     chunk.output_layer.weight = chunk.embedding.word_embeddings.weight
-
-
-def case(name, setup, *marks):
-    return pytest.param(setup, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(

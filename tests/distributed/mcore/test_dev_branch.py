@@ -3,12 +3,10 @@
 import pytest
 import torch
 
-from tests.distributed.test_megatron_flags import announcements
-from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
-from tests.distributed.test_megatron_parity import MTP
-from tests.distributed.test_megatron_subclasses import in_layer
+from tests.support.custom_heads import in_layer
 from tests.support.megatron_models import (
     IS_DEV_BRANCH,
+    MTP,
     SEQUENCE_PARALLEL,
     build_model,
     make_batch,
@@ -17,11 +15,13 @@ from tests.support.megatron_models import (
 )
 from tests.support.megatron_training import (
     Trainer,
+    announcements,
     assert_fused,
     assert_same_training,
     check_parity,
     watch,
 )
+from tests.support.policy_losses import policy_loss_fused, policy_loss_stock
 
 # isort: split
 from megatron.core.models.gpt import GPTModel

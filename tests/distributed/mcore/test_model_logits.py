@@ -4,9 +4,12 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from tests.distributed.test_megatron_parity import MTP, MUP, OVERLAPPED, add_bias, case
-from tests.distributed.test_megatron_stock_path import wrap_layer
+from tests.support.custom_heads import add_bias, wrap_layer
+from tests.support.megatron_calls import inputs_of
 from tests.support.megatron_models import (
+    MTP,
+    MUP,
+    OVERLAPPED,
     PIPELINED,
     SEQUENCE_PARALLEL,
     SHARDED,
@@ -14,11 +17,11 @@ from tests.support.megatron_models import (
     WITH_TE,
     Setup,
     build_model,
+    case,
     make_batch,
     needs_mup,
     needs_ranks,
     needs_release,
-    without,
 )
 from tests.support.megatron_training import (
     Trainer,
@@ -27,44 +30,19 @@ from tests.support.megatron_training import (
     assert_stock_because,
     watch,
 )
+from tests.support.policy_losses import (
+    policy_loss_fused,
+    policy_loss_stock,
+    stock_log_probs,
+)
 
 # isort: split
 from megatron.core.models.gpt import GPTModel
-from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 
 from megatron_xent.mcore import model_logits, patch_model
 from megatron_xent.mcore._patch import head_of
 
 pytestmark = pytest.mark.usefixtures("megatron")
-
-TEMPERATURE = 1.5
-
-
-def inputs_of(batch):
-    return without(batch, "labels", "loss_mask")
-
-
-def stock_log_probs(logits, temperature=TEMPERATURE):
-    """[b, s, V] over the whole vocabulary, from this rank's [b, s, V / tp] logits."""
-    return (gather_from_tensor_model_parallel_region(logits).double() / temperature).log_softmax(-1)
-
-
-def policy_loss_stock(model, batch):
-    def losses(logits):
-        log_probs = stock_log_probs(logits)
-        entropy = -(log_probs.exp() * log_probs).sum(-1)
-        chosen = log_probs.gather(-1, batch["labels"][..., None])[..., 0]
-        return ((-chosen - 0.1 * entropy) * batch["loss_mask"]).float()
-
-    return model(**inputs_of(batch)), losses
-
-
-def policy_loss_fused(model, batch):
-    def losses(logits):
-        stats = mx.token_stats(logits, batch["labels"].T, entropy=True)
-        return (-stats.log_prob - 0.1 * stats.entropy).T * batch["loss_mask"]
-
-    return model_logits(model, **inputs_of(batch), temperature=TEMPERATURE), losses
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 
+from tests.support.megatron_calls import lazy_model, logits_of
 from tests.support.megatron_models import (
     SEQUENCE_PARALLEL,
     SHARDED,
@@ -26,16 +27,6 @@ from megatron_xent.mcore._switch import leave_stock, switch_on
 pytestmark = pytest.mark.usefixtures("megatron")
 
 LAYOUTS = pytest.mark.parametrize("setup", [SHARDED, SEQUENCE_PARALLEL], ids=["tp", "sp"])
-
-
-def logits_of(model):
-    return model(**without(make_batch(), "labels", "loss_mask"))
-
-
-def lazy_model(setup=SHARDED, **options):
-    model = build_model(setup)
-    switch_on(model, lazy_logits=True, **options)
-    return model
 
 
 def temperatures():

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
-from tests.distributed.test_megatron_parity import FINE_GRAINED
 from tests.support.megatron_models import (
+    FINE_GRAINED,
     RANKS,
     SHARDED,
     WITH_TE,
@@ -23,6 +22,7 @@ from tests.support.megatron_training import (
     assert_stock_because,
     check_parity,
 )
+from tests.support.policy_losses import policy_loss_fused, policy_loss_stock
 
 # isort: split
 from megatron.core.distributed import TorchFullyShardedDataParallel

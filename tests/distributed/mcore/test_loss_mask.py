@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.megatron_calls import step
 from tests.support.megatron_models import (
     LENGTH,
     SEQUENCE_PARALLEL,
@@ -44,13 +45,6 @@ from megatron_xent.mcore._patch import head_of
 
 pytestmark = pytest.mark.usefixtures("megatron")
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = TOLERANCES[torch.float32]
-
-
-def step(model, batch, weights, entry="__call__"):
-    model.zero_grad(set_to_none=True)
-    losses = getattr(model, entry)(**batch)
-    ((losses * weights).sum() / 37).backward()
-    return losses.detach(), [p.grad.clone() for p in model.parameters() if p.grad is not None]
 
 
 def assert_same_gradients(actual, expected):

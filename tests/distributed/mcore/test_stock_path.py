@@ -1,13 +1,22 @@
 """What cannot be fused gives stock's results and one warning, and loses no option."""
 
 import contextlib
-import types
 from unittest import mock
 
 import pytest
 import torch
 
-from tests.distributed.test_megatron_layer import ALL_OPTIONS, unsharded_losses
+from tests.support.custom_heads import (
+    Halve,
+    call_with_processor,
+    hook_layer,
+    process_output,
+    replace_loss,
+    set_on_config,
+    subclass_layer,
+    wrap_layer,
+)
+from tests.support.megatron_layers import ALL_OPTIONS, unsharded_losses
 from tests.support.megatron_models import (
     PIPELINED,
     RANKS,
@@ -33,7 +42,6 @@ from tests.support.megatron_training import (
 from megatron.core.tensor_parallel import (
     ColumnParallelLinear,
     gather_from_tensor_model_parallel_region,
-    vocab_parallel_cross_entropy,
 )
 
 from megatron_xent.mcore import patch_model
@@ -41,48 +49,9 @@ from megatron_xent.mcore import patch_model
 pytestmark = pytest.mark.usefixtures("megatron")
 
 
-class Adapter(torch.nn.Module):
-    """Wraps the layer and changes its output, as LoRA does."""
-
-    def __init__(self, layer):
-        super().__init__()
-        self.to_wrap = layer
-        self.gain = torch.nn.Parameter(torch.tensor(1.5).cuda())
-        self.gather_output = layer.gather_output
-
-    @property
-    def weight(self):
-        return self.to_wrap.weight
-
-    def forward(self, *args, **kwargs):
-        logits, bias = self.to_wrap(*args, **kwargs)
-        return logits * self.gain, bias
-
-
-class Rectifying(ColumnParallelLinear):
-    def forward(self, *args, **kwargs):
-        logits, bias = super().forward(*args, **kwargs)
-        return logits.clamp(min=0), bias
-
-
-def wrap_layer(chunk):
-    chunk.output_layer = Adapter(chunk.output_layer)
-
-
-def subclass_layer(chunk):
-    chunk.output_layer.__class__ = Rectifying
-
-
 def replace_forward(chunk):
     forward = chunk.output_layer.forward
     chunk.output_layer.forward = lambda *args, **kwargs: (2 * forward(*args, **kwargs)[0], None)
-
-
-def hook_layer(chunk):
-    def shift_logits(layer, inputs, output):
-        return output[0].roll(1, -1), None
-
-    chunk.output_layer.register_forward_hook(shift_logits)
 
 
 def hook_backward(chunk):
@@ -90,13 +59,6 @@ def hook_backward(chunk):
         return 2 * gradients[0], None
 
     chunk.output_layer.register_full_backward_pre_hook(double_gradient)
-
-
-def replace_loss(chunk):
-    def squared_loss(model, labels, logits):
-        return type(model).compute_language_model_loss(model, labels, logits).square() / 8
-
-    chunk.compute_language_model_loss = types.MethodType(squared_loss, chunk)
 
 
 @pytest.mark.parametrize("late", [False, True], ids=["before-patching", "after-patching"])
@@ -128,11 +90,6 @@ def test_a_backward_hook_gets_the_logits_gradient():
     run = Trainer(setup, {}).train()
     assert_stock_because(run, "double_gradient")
     assert_same_training(run, Trainer(setup, None).train())
-
-
-def set_on_config(name, value):
-    """For options that Megatron would refuse on this hardware, or this release lacks."""
-    return SHARDED.but(prepare=lambda chunk: setattr(chunk.config, name, value))
 
 
 @pytest.mark.parametrize(
@@ -206,16 +163,6 @@ def test_a_tensor_observer_sees_real_logits():
     assert [type(logits) for logits in seen] == [torch.Tensor] * 2
 
 
-def process_output(hidden_states, output_layer, output_weight, labels, **context):
-    logits, _ = output_layer(hidden_states, weight=output_weight)
-    assert type(logits) is torch.Tensor
-    return 2 * vocab_parallel_cross_entropy(logits, labels.T.contiguous()).T
-
-
-def call_with_processor(model, batch):
-    return call_model(model, {**batch, "output_processor": process_output})
-
-
 @needs_release(0, 18)
 def test_an_output_processor_gets_stock_logits_while_mtp_is_fused():
     setup = SHARDED.but(config={"mtp_num_layers": 2})
@@ -223,16 +170,6 @@ def test_an_output_processor_gets_stock_logits_while_mtp_is_fused():
     assert_stock_because(run, "output_processor")
     assert (run.logits_made, stock.logits_made) == (2, 6)
     assert_same_training(run, stock)
-
-
-class Halve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, logits):
-        return logits / 2
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient / 2
 
 
 @needs_mup

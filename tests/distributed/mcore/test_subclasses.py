@@ -9,11 +9,19 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import megatron_xent as mx
-from tests.distributed.test_megatron_layer import unsharded_losses
-from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
-from tests.distributed.test_megatron_parity import MTP
-from tests.distributed.test_megatron_stock_path import Halve, hook_layer
+from tests.support.custom_heads import (
+    Halve,
+    cap,
+    extend,
+    hook_layer,
+    in_forward,
+    in_layer,
+    in_loss_method,
+    take_address,
+)
+from tests.support.megatron_layers import unsharded_losses
 from tests.support.megatron_models import (
+    MTP,
     RANKS,
     SEQUENCE_PARALLEL,
     SHARDED,
@@ -33,6 +41,7 @@ from tests.support.megatron_training import (
     check_parity,
     watch,
 )
+from tests.support.policy_losses import policy_loss_fused, policy_loss_stock
 
 # isort: split
 from megatron.core.tensor_parallel import (
@@ -43,20 +52,6 @@ from megatron.core.tensor_parallel import (
 from megatron_xent.mcore import model_logits, patch_model, unpatch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")
-
-
-def extend(instance, mixin):
-    """As Megatron-Bridge does for Gemma: the new class has the name of the old."""
-    instance.__class__ = type(type(instance).__name__, (mixin, type(instance)), {})
-
-
-def in_layer(change):
-    class Mixin(torch.nn.Module):
-        def forward(self, *args, **kwargs):
-            logits, bias = super().forward(*args, **kwargs)
-            return change(logits), bias
-
-    return lambda chunk: extend(chunk.output_layer, Mixin)
 
 
 def in_model_method(change):
@@ -77,31 +72,7 @@ def in_model_method(change):
     return lambda chunk: extend(chunk, Mixin)
 
 
-def in_forward(change):
-    class Mixin(torch.nn.Module):
-        def forward(self, labels=None, **arguments):
-            logits = change(super().forward(**arguments))
-            if labels is None:
-                return logits
-            return self.compute_language_model_loss(labels, logits.transpose(0, 1).contiguous())
-
-    return lambda chunk: extend(chunk, Mixin)
-
-
-def in_loss_method(change):
-    class Mixin(torch.nn.Module):
-        def compute_language_model_loss(self, labels, logits):
-            losses = super().compute_language_model_loss(labels, change(logits))
-            return losses - losses.mean() / 2  # which reads the masked tokens too
-
-    return lambda chunk: extend(chunk, Mixin)
-
-
 PLACES = [in_layer, in_model_method, in_forward, in_loss_method]
-
-
-def cap(logits):
-    return 3 * torch.tanh(logits / 3)
 
 
 def cap_in_place(logits):
@@ -187,12 +158,6 @@ def write_after_deriving(logits):
 def hook_gradient(logits):
     logits.register_hook(lambda gradient: gradient / 2)
     return logits * 1
-
-
-def take_address(logits):
-    """What a C++ extension does, past both of torch's Python hooks."""
-    torch.utils.dlpack.to_dlpack(logits)
-    return logits
 
 
 STOCK = {

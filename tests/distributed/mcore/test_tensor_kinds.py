@@ -7,8 +7,8 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import megatron_xent as mx
-from tests.distributed.test_megatron_model_logits import inputs_of
-from tests.distributed.test_megatron_parity import add_bias
+from tests.support.custom_heads import add_bias
+from tests.support.megatron_calls import inputs_of
 from tests.support.megatron_models import SHARDED, VOCABULARY, build_model, make_batch
 from tests.support.megatron_training import (
     Trainer,

@@ -2,27 +2,23 @@
 
 import copy
 import importlib.util
-import sys
-import types
-from unittest import mock
 
 import pytest
 import torch
 
-from tests.distributed.test_megatron_loss_mask import step
+from tests.support.megatron_calls import step
 from tests.support.megatron_models import (
     SEQUENCE_PARALLEL,
-    WITH_TE,
     build_model,
     make_batch,
     needs,
     without,
 )
 from tests.support.megatron_training import TOLERANCES, assert_close_in_norm, watch
+from tests.support.modelopt_plugin import modelopt  # noqa: F401
 
 # isort: split
 from megatron.core import parallel_state
-from megatron.core.extensions import transformer_engine as megatrons_te
 
 from megatron_xent.mcore import patch_model, unpatch_model
 
@@ -32,21 +28,6 @@ pytestmark = [
 ]
 
 QUANTIZERS = {"off": [], "operands": ["input", "weight"], "all": ["input", "weight", "output"]}
-
-
-@pytest.fixture(scope="module")
-def modelopt():
-    """Its support for Megatron also registers Transformer Engine's layers, so needs their names."""
-    if WITH_TE:
-        return
-    plugins = "modelopt.torch.quantization.plugins"
-    kinds = ("_QuantTEGroupedLinear", "_QuantTELayerNormLinear", "_QuantTELinear")
-    wrappers = {name: type(name, (), {}) for name in kinds}
-    sys.modules[f"{plugins}.transformer_engine"] = types.SimpleNamespace(**wrappers)
-    names = (name for name in vars(megatrons_te) if name.startswith("TE"))
-    unused = {name: type(name, (torch.nn.Module,), {"forward": lambda _: None}) for name in names}
-    with mock.patch.multiple(megatrons_te, **unused):
-        importlib.import_module(f"{plugins}.megatron")
 
 
 def quantize(model, enabled):

@@ -6,10 +6,9 @@ from unittest import mock
 
 import pytest
 
-from tests.distributed.test_megatron_model_logits import policy_loss_fused, policy_loss_stock
-from tests.distributed.test_megatron_parity import MTP
-from tests.distributed.test_megatron_subclasses import extend, in_loss_method
+from tests.support.custom_heads import in_loss_method, loss_in_forward, smoothed
 from tests.support.megatron_models import (
+    MTP,
     RELEASE,
     SHARDED,
     build_model,
@@ -23,6 +22,7 @@ from tests.support.megatron_training import (
     assert_stock_because,
     watch,
 )
+from tests.support.policy_losses import policy_loss_fused, policy_loss_stock
 
 # isort: split
 from megatron.core import tensor_parallel
@@ -32,10 +32,6 @@ from megatron.core.tensor_parallel import layers, vocab_parallel_cross_entropy
 from megatron_xent.mcore import patch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")
-
-
-def smoothed(logits, labels, tp_group=None, **_):
-    return vocab_parallel_cross_entropy(logits, labels, 0.2)
 
 
 def fill_slot(chunk, function=smoothed):
@@ -109,14 +105,6 @@ def test_a_replacement_inside_megatron(replace):
         stock, run = (Trainer(SHARDED, options).train() for options in (None, {}))
     assert_stock_because(run, cause)
     assert_same_training(run, stock)
-
-
-def loss_in_forward(chunk):
-    class Mixin:
-        def forward(self, labels, **arguments):
-            return smoothed(super().forward(**arguments), labels)
-
-    extend(chunk, Mixin)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from tests.distributed.test_megatron_layer import make_layer, random_inputs
-from tests.distributed.test_megatron_stock_path import (
+from tests.support.custom_heads import (
     call_with_processor,
     hook_layer,
     replace_loss,
@@ -12,6 +11,7 @@ from tests.distributed.test_megatron_stock_path import (
     subclass_layer,
     wrap_layer,
 )
+from tests.support.megatron_layers import make_layer, random_inputs
 from tests.support.megatron_models import (
     PIPELINED,
     SEQUENCE_PARALLEL,

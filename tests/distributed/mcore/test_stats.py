@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed.test_megatron_parity import MTP
-from tests.distributed.test_megatron_stock_path import wrap_layer
+from tests.support.custom_heads import wrap_layer
 from tests.support.megatron_models import (
+    MTP,
     SEQUENCE_PARALLEL,
     SHARDED,
     Setup,

@@ -6,18 +6,18 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.distributed.test_megatron_own_loss import loss_in_forward
-from tests.distributed.test_megatron_parity import MTP
-from tests.distributed.test_megatron_stock_path import hook_layer
-from tests.distributed.test_megatron_subclasses import (
+from tests.support.custom_heads import (
     cap,
     extend,
+    hook_layer,
     in_forward,
     in_layer,
     in_loss_method,
+    loss_in_forward,
     take_address,
 )
 from tests.support.megatron_models import (
+    MTP,
     SHARDED,
     VOCABULARY,
     build_model,

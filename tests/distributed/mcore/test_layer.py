@@ -5,66 +5,35 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from tests.support.megatron_layers import (
+    ALL_OPTIONS,
+    BATCH,
+    LENGTH,
+    make_layer,
+    random_inputs,
+    shard,
+    unsharded_losses,
+)
 from tests.support.megatron_models import (
     RANKS,
-    SHARDED,
     VOCABULARY,
     Setup,
     needs,
     needs_ranks,
     token_weights,
-    use_layout,
 )
 from tests.support.megatron_training import assert_close_in_norm
 
 # isort: split
-from megatron.core import ModelParallelConfig
 from megatron.core.tensor_parallel import ColumnParallelLinear
-from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
 from megatron_xent.mcore import FusedOutputLayer
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
-HIDDEN, LENGTH, BATCH = 48, 3 * RANKS, 4
 BASE_ROW = [0.0, 1.0, 2.0, 3.0]  # with label 3
 BASE_LOSS, BASE_HIDDEN_GRAD = 0.440190, -0.507347
 splits_base_row = needs(4 % RANKS == 0, "1, 2 or 4 ranks")
-
-
-def shard(tensor):
-    return tensor.chunk(RANKS)[dist.get_rank()]
-
-
-def make_layer(weight, bias=None, kind=FusedOutputLayer, config=None, layout=SHARDED, **arguments):
-    use_layout(layout)
-    model_parallel_cuda_manual_seed(0)
-    config = ModelParallelConfig(
-        tensor_model_parallel_size=RANKS, params_dtype=weight.dtype, **(config or {})
-    )
-    rows, columns = weight.shape
-    layer = kind(
-        columns,
-        rows,
-        config=config,
-        init_method=torch.nn.init.zeros_,
-        bias=bias is not None,
-        **arguments,
-    )
-    if layer.weight is not None:
-        layer.weight.data.copy_(shard(weight))
-    if bias is not None:
-        layer.bias.data.copy_(shard(bias))
-    return layer
-
-
-def random_inputs(dtype=torch.float32):
-    generator = torch.Generator().manual_seed(0)
-    hidden = torch.randn(LENGTH, BATCH, HIDDEN, generator=generator)
-    weight = torch.randn(VOCABULARY, HIDDEN, generator=generator) * 3 / HIDDEN**0.5
-    bias = torch.randn(VOCABULARY, generator=generator)
-    labels = torch.linspace(0, VOCABULARY - 1, BATCH * LENGTH).long().view(BATCH, LENGTH)
-    return *(tensor.to(dtype).cuda() for tensor in (hidden, weight, bias)), labels.cuda()
 
 
 def base_inputs(logits=BASE_ROW):
@@ -72,22 +41,6 @@ def base_inputs(logits=BASE_ROW):
     hidden, weight = torch.zeros(1, 2, 128).cuda(), torch.zeros(len(logits), 128).cuda()
     hidden[..., 0], weight[:, 0] = 1, torch.tensor(logits)
     return hidden.bfloat16().requires_grad_(), weight.bfloat16(), torch.tensor([[3], [3]]).cuda()
-
-
-def unsharded_losses(
-    logits, labels, softcap=None, vocab_size=None, label_smoothing=0.0, z_loss=0.0
-):
-    """[b, s] losses of [s, b, V] logits."""
-    logits = logits.double().transpose(0, 1)[..., :vocab_size]
-    if softcap:
-        logits = softcap * torch.tanh(logits / softcap)
-    losses = F.cross_entropy(
-        logits.transpose(1, 2), labels, reduction="none", label_smoothing=label_smoothing
-    )
-    return losses + z_loss * logits.logsumexp(-1).square()
-
-
-ALL_OPTIONS = {"softcap": 5.0, "vocab_size": VOCABULARY - 9, "label_smoothing": 0.1, "z_loss": 0.01}
 
 
 @pytest.mark.parametrize("options", [{}, ALL_OPTIONS], ids=["plain", "all-options"])
