@@ -94,6 +94,7 @@ def send_census(
     budget: int,
     shared: Shared,
     is_stamped: bool,
+    note: int = 0,
 ) -> ReadBack:
     """In one collective. Reading it raises on every rank if they differ.
 
@@ -114,9 +115,10 @@ def send_census(
         f"with fp8_backward, the GPU {_SAME}, but their GEMMs' times are as {{}}": slowdown,
         f"the options {_SAME}, got {options} here": zlib.crc32(options.encode()),
     }
-    own = torch.tensor([*sizes.values()], device="cpu", pin_memory=census.is_cuda)
+    own = torch.tensor([*sizes.values(), note], device="cpu", pin_memory=census.is_cuda)
     samples = _take_samples([*shared.tensors.values()], ids, shape)
-    parts = census, own.to(census.device, non_blocking=True), samples.view(-1).view(torch.int64)
+    own = own.to(census.device, non_blocking=True)
+    parts = census, own[:-1], samples.view(-1).view(torch.int64), own[-1:]
     kinds = {name: it._replace(values=None) for name, it in shared.tensors.items()}
     return ReadBack(torch.cat(parts), shard, partial(_read, [*sizes], kinds))
 
@@ -143,7 +145,7 @@ def _take_samples(tensors: list[Sampled], ids: Tensor, shape: tuple[int, ...]) -
 
 
 def _read(complaints: list[str], kinds: dict[str, Sampled], table: Tensor) -> list[list[int]]:
-    """`table` has a row for each rank: its census, a number for each complaint, and its samples."""
+    """A row for each rank: its census, a number for each complaint, its samples, and its note."""
     listed = len(Census) + len(complaints)
     by_rank = table[:, :listed].tolist()
     for row in by_rank:
@@ -152,9 +154,9 @@ def _read(complaints: list[str], kinds: dict[str, Sampled], table: Tensor) -> li
         found = [row[index] for row in by_rank]
         if len(set(found)) > 1:
             raise ValueError(complaint.format(found))
-    if torch.equal(table[1:, listed:], table[:-1, listed:]):
+    if torch.equal(table[1:, listed:-1], table[:-1, listed:-1]):
         return by_rank
-    samples = table[:, listed:].contiguous().view(torch.float32).split(_SAMPLE, 1)
+    samples = table[:, listed:-1].contiguous().view(torch.float32).split(_SAMPLE, 1)
     for (name, kind), sample in zip(kinds.items(), samples, strict=True):
         tokens = sample.unflatten(1, (-1, kind.width)).double()
         if ((tokens - tokens[0]).norm(dim=2) > kind.tolerance * tokens[0].norm(dim=1)).any():

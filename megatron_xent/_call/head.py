@@ -10,9 +10,9 @@ from megatron_xent._call.logits import (
     DenseLogits,
     LinearLogits,
     Logits,
+    autocast_of,
     budget_of,
     shard_of,
-    token_shape,
 )
 from megatron_xent._call.main_grad import MainGrad
 from megatron_xent._call.precision import Precision, precision_of
@@ -80,39 +80,32 @@ class Head(NamedTuple):
 
 def make_head(logits: Logits, tokens: Tokens) -> Head:
     """`tokens` may have been counted for other logits, such as a student's."""
-    inputs = _inputs(logits)
-    head = _head(logits, *inputs, _scale(logits, inputs[0], tokens))
+    source, weight, bias = _inputs(logits)
+    kernels, shard, enabled = kernels_for(source), shard_of(logits), torch.is_grad_enabled()
+    needed = [enabled and x is not None and x.requires_grad for x in (source, weight, bias)]
+    head = Head(
+        source=source,
+        weight=weight,
+        bias=bias,
+        scale=_scale(logits, source, tokens),
+        softcap=None if logits.softcap is None else float(logits.softcap),
+        shard=shard,
+        kernels=kernels,
+        precision=precision_of(kernels, source.dtype, weight is not None),
+        needed=(needed[0], needed[1], needed[2]),
+        budget=budget_of(logits),
+    )
     if not isinstance(logits, LinearLogits):
         return head
-    adds = logits.accumulate_into_main_grad and head.needed[1]
-    main_grad = MainGrad(logits.weight) if adds else None
-    census = take_late_census(logits, tokens) if tokens.is_early else tokens.read_back
-    return head._replace(main_grad=main_grad, census=census)
-
-
-def head_for_planning(logits: LinearLogits) -> Head:
-    """Has the shapes of a call that is yet to be made. It needs no labels and no other rank."""
-    scale = torch.empty(math.prod(token_shape(logits)), device="meta")
-    return _head(logits, *_inputs(logits), scale)
-
-
-def _head(
-    logits: Logits, source: Tensor, weight: Tensor | None, bias: Tensor | None, scale: Tensor
-) -> Head:
-    """Without `main_grad` and the census."""
-    is_linear, enabled = isinstance(logits, LinearLogits), torch.is_grad_enabled()
-    kernels, shard = kernels_for(source), shard_of(logits)
-    needed = [enabled and x is not None and x.requires_grad for x in (source, weight, bias)]
-    shared = (
-        source, weight, bias, scale, None if logits.softcap is None else float(logits.softcap),
-        shard, kernels, precision_of(kernels, source.dtype, is_linear),
-        (needed[0], needed[1], needed[2]), budget_of(logits),
-    )  # fmt: skip
-    if not isinstance(logits, LinearLogits):
-        return Head(*shared)
     require_kernels(source)
-    is_sliced = logits.sequence_parallel and shard.ranks > 1
-    return Head(*shared, is_sliced, logits.reduce_hidden_grad, permits_fp8=logits.fp8_backward)
+    adds = logits.accumulate_into_main_grad and needed[1]
+    return head._replace(
+        sequence_parallel=logits.sequence_parallel and shard.ranks > 1,
+        reduce_hidden_grad=logits.reduce_hidden_grad,
+        main_grad=MainGrad(logits.weight) if adds else None,
+        census=take_late_census(logits, tokens) if tokens.is_early else tokens.read_back,
+        permits_fp8=logits.fp8_backward,
+    )
 
 
 def _inputs(logits: Logits) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -120,9 +113,7 @@ def _inputs(logits: Logits) -> tuple[Tensor, Tensor | None, Tensor | None]:
     if isinstance(logits, DenseLogits):
         return logits.values, None, None
     hidden, weight = logits.hidden, logits.weight
-    device = hidden.device.type
-    if torch.is_autocast_enabled(device) and torch.float64 not in (hidden.dtype, weight.dtype):
-        dtype = torch.get_autocast_dtype(device)
+    if (dtype := autocast_of(logits)) is not None:
         hidden, weight = hidden.to(dtype), weight.to(dtype)
     if hidden.dtype != weight.dtype:
         raise TypeError(

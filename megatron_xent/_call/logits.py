@@ -1,7 +1,7 @@
-"""The two descriptions of logits that users build. Every loss takes either."""
+"""The two descriptions of logits that users build, and the checks of their options."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,14 @@ from megatron_xent._call.arguments import (
 from megatron_xent._call.shard import Shard
 
 DEFAULT_BUDGET = 4 << 30
+
+
+class Origin(NamedTuple):
+    """What `LinearLogits` keep of the `LazyLogits` that they were described from."""
+
+    shape: tuple[int, ...]  # of the tokens. Under sequence parallelism, `hidden` can't show it
+    autocast: torch.dtype | None
+    masked: Tensor | None  # True where the model's loss mask says that no gradient will arrive
 
 
 class _LikeATensor:
@@ -77,6 +85,7 @@ class LinearLogits(_LikeATensor):
     fp8_backward: bool = False
     _stamp: Tensor | None = field(default=None, repr=False)  # from model_logits; see stamp.py
     _stamped: dict[str, Any] | None = field(default=None, repr=False)  # those not replaced since
+    _origin: Origin | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         hidden, weight = self.hidden, self.weight
@@ -103,8 +112,7 @@ class LinearLogits(_LikeATensor):
                 "reduce_hidden_grad=False can't be used with sequence_parallel=True: "
                 "a slice of the sequence has no room for this rank's part of every token's gradient"
             )
-        check_number("memory_budget", self.memory_budget, 0, strict=True)
-        check_switch("fp8_backward", self.fp8_backward)
+        check_schedule_options(self.memory_budget, self.fp8_backward)
         _check_shared_options(self)
         self._detach_and_note_replacements()
 
@@ -147,9 +155,11 @@ Logits = LinearLogits | DenseLogits
 LOGITS = (LinearLogits, DenseLogits)  # before 2.11, torch.compile can't test against a union
 
 
-def check_logits(name: str, logits: object) -> None:
+def check_logits(name: str, logits: object) -> Logits:
+    """Lazy logits have been described by now."""
     if not isinstance(logits, LOGITS):
         raise TypeError(f"{name} must be LinearLogits or DenseLogits, got {type(logits).__name__}")
+    return logits
 
 
 def per_token_input(logits: Logits) -> Tensor:
@@ -172,21 +182,50 @@ def budget_of(logits: object) -> int:
     return int(logits.memory_budget) if isinstance(logits, LinearLogits) else DEFAULT_BUDGET
 
 
+def autocast_of(logits: LinearLogits) -> torch.dtype | None:
+    """The dtype that autocast gives the product, if it does."""
+    if logits._origin is not None:
+        return logits._origin.autocast
+    device, dtypes = logits.hidden.device.type, (logits.hidden.dtype, logits.weight.dtype)
+    is_cast = device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes
+    return torch.get_autocast_dtype(device) if is_cast else None
+
+
 def permits_fp8(logits: Logits) -> bool:
     return isinstance(logits, LinearLogits) and logits.fp8_backward
 
 
 def token_shape(logits: Logits) -> tuple[int, ...]:
     """The shape of the labels and of every per-token result."""
-    shape = tuple(per_token_input(logits).shape[:-1])
-    if isinstance(logits, LinearLogits) and logits.sequence_parallel and logits.group is not None:
+    if not isinstance(logits, LinearLogits):
+        return tuple(logits.values.shape[:-1])
+    if logits._origin is not None:
+        return logits._origin.shape
+    shape = tuple(logits.hidden.shape[:-1])
+    if logits.sequence_parallel and logits.group is not None:
         return (shape[0] * logits.group.size(), *shape[1:])
     return shape
+
+
+def check_schedule_options(memory_budget: int, fp8_backward: bool) -> None:
+    check_number("memory_budget", memory_budget, 0, strict=True)
+    check_switch("fp8_backward", fp8_backward)
+
+
+def check_formula(softcap: float | None, vocab_size: int | None, in_fp32: bool) -> None:
+    if softcap is not None:
+        check_number("softcap", softcap, 0, strict=True)
+        if in_fp32:
+            check_fits_fp32("softcap", softcap, divides=True)
+    if vocab_size is not None:
+        check_integer("vocab_size", vocab_size)
+        check_number("vocab_size", vocab_size, 1)
 
 
 def _check_shared_options(logits: Logits) -> None:
     if logits.group is not None and not isinstance(logits.group, ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup of this rank or None, got {logits.group!r}")
+    in_fp32 = per_token_input(logits).dtype != torch.float64
     if isinstance(temperature := logits.temperature, Tensor):
         check_tensor("temperature", temperature, REALS)
         check_no_gradient("temperature", temperature)
@@ -195,13 +234,9 @@ def _check_shared_options(logits: Logits) -> None:
             check_broadcasts("temperature", temperature, token_shape(logits))
     else:
         check_number("temperature", temperature, 0, strict=True)
-    if logits.softcap is not None:
-        check_number("softcap", logits.softcap, 0, strict=True)
-    if per_token_input(logits).dtype != torch.float64:
-        for name, value in (("temperature", temperature), ("softcap", logits.softcap)):
-            if value is not None and not isinstance(value, Tensor):
-                check_fits_fp32(name, value, divides=True)
+        if in_fp32:
+            check_fits_fp32("temperature", temperature, divides=True)
+    check_formula(logits.softcap, logits.vocab_size, in_fp32)
     if logits.vocab_size is not None:
-        check_integer("vocab_size", logits.vocab_size)
         ranks = 1 if logits.group is None else logits.group.size()
         check_number("vocab_size", logits.vocab_size, 1, ranks * shard_width(logits))

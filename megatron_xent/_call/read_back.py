@@ -47,6 +47,12 @@ class ReadBack:
         if self._reader is not None:
             self.by_rank()
 
+    def last_of_each_rank(self) -> list[int]:
+        """Ahead of any other read, and without the reader's checks. Empty during a capture."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return [] if self._on_host is None else self._on_host[..., -1].view(-1).tolist()
+
     def own(self, index: int) -> int:
         return self.by_rank()[self._rank][index]
 

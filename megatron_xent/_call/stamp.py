@@ -6,6 +6,7 @@ A stamp is a tensor whose storage is the key to what was noted. So it survives
 
 import dataclasses
 import weakref
+from collections.abc import Callable, Collection
 from itertools import product
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ _FIELDS = ("hidden", "weight", "bias")
 _OPERANDS = [*product(("logits", "student", "teacher"), _FIELDS)]  # a code is 1 + a place here
 _FEWEST_SAMPLED = 1 << 14
 
+Listener = Callable[[str], None]
+
 
 class _Noted(NamedTuple):
     tensor: Tensor
@@ -30,24 +33,26 @@ class _Noted(NamedTuple):
 
 _noted: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[str, _Noted]]
 _noted = weakref.WeakKeyDictionary()
+_listeners: weakref.WeakKeyDictionary[torch.UntypedStorage, Listener] = weakref.WeakKeyDictionary()
 
 
 @torch.compiler.disable(reason="a graph can't read version counters")
-def new_stamp(*operands: Tensor | None) -> Tensor:
-    """Of hidden, weight and bias."""
-    stamp = torch.zeros(1, device="cpu")
+def stamped(logits: LinearLogits, on_plan: Listener | None = None) -> LinearLogits:
+    """`on_plan` is told the schedule of each loss on these logits."""
+    stamp, operands = torch.zeros(1, device="cpu"), operands_of(logits)
     _noted[stamp.untyped_storage()] = {
         field: _Noted(tensor, _version(tensor), sample_of(tensor))
-        for field, tensor in zip(_FIELDS, operands, strict=True)
+        for field, tensor in operands.items()
         if tensor is not None
     }
-    return stamp
-
-
-def stamped(logits: LinearLogits, stamp: Tensor | None = None) -> LinearLogits:
-    operands = operands_of(logits)
-    stamp = new_stamp(*operands.values()) if stamp is None else stamp
+    if on_plan is not None:
+        _listeners[stamp.untyped_storage()] = on_plan
     return dataclasses.replace(logits, _stamp=stamp, _stamped=operands)
+
+
+def listener_of(logits: object) -> Listener | None:
+    stamp = getattr(logits, "_stamp", None)
+    return None if stamp is None else _listeners.get(stamp.untyped_storage())
 
 
 def stamped_among(named: dict[str, object]) -> dict[str, LinearLogits]:
@@ -60,18 +65,20 @@ def mark_overwritten(name: str, logits: LinearLogits, code: Tensor) -> None:
     assert logits._stamp is not None
     for field, noted in _noted.get(logits._stamp.untyped_storage(), {}).items():
         used = getattr(logits, field)
-        if used is not None and _shares_storage(used, noted.tensor):
+        is_picked = field == "hidden" and logits._origin is not None  # maybe after the write
+        if is_picked or (used is not None and _shares_storage(used, noted.tensor)):
             _mark(name, field, noted, noted.tensor, code)
         elif field in (logits._stamped or ()):  # a graph's own write gives it a new address
             _mark(name, field, noted, used, code)
 
 
-def check_now(stamp: Tensor) -> None:
+def check_now(stamp: Tensor, fields: Collection[str] = _FIELDS) -> None:
     """For a use that has no census to travel with. It waits for the GPU."""
     operands = _noted[stamp.untyped_storage()]
     code = operands["weight"].sample.new_zeros(1, dtype=torch.int64)
     for field, noted in operands.items():
-        _mark("logits", field, noted, noted.tensor, code)
+        if field in fields:
+            _mark("logits", field, noted, noted.tensor, code)
     raise_if_overwritten(ReadBack(code).own(0))
 
 
@@ -93,8 +100,8 @@ def raise_if_overwritten(code: int) -> None:
     if code:
         name, field = _OPERANDS[code - 1]
         raise RuntimeError(
-            f"megatron_xent: the {field} of `{name}` has been overwritten since the model "
-            f"described it: compute the loss first, or keep a copy with "
+            f"megatron_xent: the {field} of `{name}` has been overwritten since the logits "
+            "were made: compute the loss first. To keep LinearLogits for later, use "
             f"dataclasses.replace(logits, {field}=logits.{field}.clone())"
         )
 

@@ -1,5 +1,7 @@
 """Which tensors a kernel can read. It sees an address and strides, and nothing of a subclass."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
@@ -11,16 +13,15 @@ from torch.nested._internal.nested_tensor import NestedTensor
 
 
 class LazyTensor(Tensor):
-    """A subclass of ours that has no values until somebody asks for them."""
+    """The base of `LazyLogits`, which are an argument of a loss only as its logits."""
 
-    def materialize(self, reader: str) -> Tensor:
+    def refuse(self, operation: str) -> NoReturn:
         raise NotImplementedError
 
 
 IS_BATCHED = "is batched or wrapped, as by is_grads_batched or torch.func: use a loop"
 _PLAIN = (Tensor, torch.nn.Parameter)
 _OF_TRACERS = (FakeTensor, FunctionalTensor)
-_ON_THEIR_WAY = (AsyncCollectiveTensor, LazyTensor)
 
 
 def check_kind(name: str, tensor: Tensor) -> None:
@@ -31,8 +32,11 @@ def check_kind(name: str, tensor: Tensor) -> None:
 
 def readable(name: str, tensor: Tensor) -> Tensor:
     """`tensor` if its memory holds its values. Otherwise a differentiable copy, or an error."""
-    if type(tensor) not in _PLAIN and isinstance(tensor, _ON_THEIR_WAY):
-        tensor = tensor.materialize("a loss") if isinstance(tensor, LazyTensor) else tensor.clone()
+    if type(tensor) not in _PLAIN:
+        if isinstance(tensor, LazyTensor):
+            tensor.refuse(f"the argument {name}")
+        if isinstance(tensor, AsyncCollectiveTensor):
+            tensor = tensor.clone()
     if complaint := why_unreadable(name, tensor):
         raise TypeError(f"megatron_xent: {complaint}")
     if tensor._is_zerotensor():
@@ -44,7 +48,7 @@ def readable(name: str, tensor: Tensor) -> Tensor:
 
 def why_unreadable(name: str, tensor: Tensor) -> str | None:
     """What `readable` would refuse `tensor` for, short of freed storage."""
-    if type(tensor) not in _PLAIN and isinstance(tensor, _ON_THEIR_WAY):
+    if type(tensor) not in _PLAIN and isinstance(tensor, AsyncCollectiveTensor):
         return None
     if complaint := _wrong_kind(name, tensor):
         return complaint
@@ -89,7 +93,7 @@ def _wrong_kind(name: str, tensor: Tensor) -> str | None:
     if kind not in _PLAIN:
         if isinstance(tensor, DTensor):
             return f"{name} is a DTensor: {_advice_for_dtensor(name, tensor)}"
-        if isinstance(tensor, _ON_THEIR_WAY):
+        if isinstance(tensor, AsyncCollectiveTensor):
             return None
         if issubclass(kind, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
             return f"{name} belongs to a lazy module that has not been initialised"

@@ -28,7 +28,7 @@ from megatron_xent._call.logits import (
 from megatron_xent._call.precision import SHORT_SUM
 from megatron_xent._call.read_back import ReadBack
 from megatron_xent._call.shard import Shard
-from megatron_xent._call.stamp import mark_overwritten, stamped_among
+from megatron_xent._call.stamp import listener_of, mark_overwritten, stamped_among
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Census, accumulator_dtype
 
@@ -49,6 +49,7 @@ class Tokens(NamedTuple):
     checks: Checks
     is_early: bool = False  # counted ahead of the model, so the census knows nothing of the logits
     may_wait: bool = True  # if not, forward never reads the census, and so skips no token
+    on_plan: Callable[[str], None] | None = None  # is told the schedule that runs, in words
 
     @property
     def counted(self) -> Tensor:
@@ -128,6 +129,8 @@ def count_tokens(
         weight=weight_to_sample(logits, shard),
         stamped=stamped_among(named or {"logits": logits}),
     )
+    if (on_plan := listener_of(logits)) is not None:
+        tokens = tokens._replace(on_plan=on_plan)
     if not has_labels:
         tokens = tokens._replace(labels=tokens.labels.clamp(max=NO_LABEL))
     if tokens.weights is None or not has_weights:
@@ -147,8 +150,12 @@ def take_census(
     masked: Tensor | None = None,
     weight: Tensor | None = None,
     stamped: dict[str, LinearLogits] | None = None,
+    note: int = 0,
 ) -> Tokens:
-    """Needs no logits, so it can run ahead of the model. `like` has their device and dtype."""
+    """Needs no logits, so it can run ahead of the model. `like` has their device and dtype.
+
+    Every rank's `note` can be read from the result's `read_back`, even if the ranks disagree.
+    """
     dtype, shape, weights = accumulator_dtype(like.dtype), tuple(labels.shape), None
     if loss_mask is not None:
         weights = loss_mask.to(dtype, copy=loss_mask.is_inference()).contiguous().view(-1)
@@ -162,7 +169,7 @@ def take_census(
     for name, logits in (stamped or {}).items():
         mark_overwritten(name, logits, read.census[Census.OVERWRITTEN])
     ids, checks = read.ids, Checks(shard)
-    read_back = send_census(read.census, ids, shape, shard, budget, shared, bool(stamped))
+    read_back = send_census(read.census, ids, shape, shard, budget, shared, bool(stamped), note)
     demand = f"must be in [0, {shard.vocab_size}) or equal ignore_index ({ignore_index})"
     rule = Rule("labels", demand, labels, lambda: ids.view(shape) == BAD)
     checks.add_sent(rule, read_back, Census.ANY_BAD)
@@ -174,13 +181,17 @@ def take_late_census(logits: LinearLogits, tokens: Tokens) -> ReadBack | None:
     shard, weight = tokens.shard, weight_to_sample(logits, tokens.shard)
     operands = operands_of(logits).values()
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
-    if weight is None and not (trains and shard.ranks > 1 and not logits.sequence_parallel):
+    is_stamped = trains and logits._stamp is not None
+    compares_hidden = trains and shard.ranks > 1 and not logits.sequence_parallel
+    if weight is None and not (is_stamped or compares_hidden):
         return None
     kernels, no_labels = kernels_for(logits.weight), tokens.labels[:0]
     with torch.cuda.device_of(logits.weight):
         census = kernels.read_labels(no_labels, None, None, 0, 1, tokens.ones.dtype, weight).census
+    if is_stamped:
+        mark_overwritten("logits", logits, census[Census.OVERWRITTEN])
     shared = shared_of(logits) if shard.ranks > 1 else Shared()
-    read_back = send_census(census, tokens.labels, tokens.shape, shard, 0, shared, False)
+    read_back = send_census(census, tokens.labels, tokens.shape, shard, 0, shared, is_stamped)
     tokens.checks.add_census(read_back)
     return read_back
 

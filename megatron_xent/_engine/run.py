@@ -15,6 +15,7 @@ from megatron_xent._engine.stream import Forecast, Stream, sums_over_ranks
 from megatron_xent._engine.summed import Summed
 from megatron_xent._terms import GemmTerm, Term
 from megatron_xent._terms.softmax import SoftmaxTerm
+from megatron_xent.kernels.sizes import MIB
 from megatron_xent.kernels.tables import IGNORED, Results
 
 
@@ -41,6 +42,8 @@ def run(
     del started  # or it would hold a slab of all tokens
 
     scheduled = [_schedule(head, tokens, term, selection, forecast) for term in terms]
+    if tokens.on_plan is not None and not terms:
+        tokens.on_plan("no pass over the vocabulary")
     if reduction != "none":
         factor = tokens.mean_factor if reduction == "mean" else None
         scheduled = [Summed(scheduled[0], tokens.weights, factor)]
@@ -65,7 +68,7 @@ def _schedule(
     outcome: Plan | StreamPlan = term.plan
     # A softmax gathers its statistics. The others also sum listed logits or a divergence.
     collectives = 1 if type(term) is SoftmaxTerm else 2
-    if forecast is not None and (plan := plan_stream(head, term.plan, forecast, collectives)):
+    if forecast is not None and (plan := _plan_stream(head, term.plan, forecast, collectives)):
         if not any(head.needed[1:]):
             forecast = Forecast(forecast.loss_of)  # dX alone needs no weights
         labels = tokens.labels if rows is None else tokens.labels[rows]
@@ -73,6 +76,8 @@ def _schedule(
         outcome = plan
     if head.permits_fp8 and any(head.needed):
         _log_once(outcome.backward)
+    if tokens.on_plan is not None:
+        tokens.on_plan(_in_words(head, outcome))
     if rows is None:
         return chosen
     if masked is None:
@@ -82,14 +87,17 @@ def _schedule(
     return WithMasked(Picked(chosen, rows), others, masked, held)
 
 
+def _in_words(head: Head, plan: Plan | StreamPlan) -> str:
+    text = f"{plan} of a {head.budget / MIB:g} MiB budget"
+    return f"{text}; {plan.backward}" if head.permits_fp8 and any(head.needed) else text
+
+
 @functools.cache
 def _log_once(message: str) -> None:
     logging.getLogger("megatron_xent").info(message)
 
 
-def plan_stream(
-    head: Head, plan: Plan, forecast: Forecast, collectives: int = 1
-) -> StreamPlan | None:
+def _plan_stream(head: Head, plan: Plan, forecast: Forecast, collectives: int) -> StreamPlan | None:
     _, needs_weight, needs_bias = head.needed
     sums_tokens = needs_weight or needs_bias
     if not (plan.recomputes and head.precision.can_stream) or head.weight is None:

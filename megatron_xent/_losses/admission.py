@@ -12,15 +12,20 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from megatron_xent._call.logits import LOGITS, LinearLogits, per_token_input
 from megatron_xent._call.tensor_kinds import readable
+from megatron_xent._lazy.tensor import LazyLogits, describe
 from megatron_xent._losses.call_encoding import RECORDS
 
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def admitted(name: str, value: Any) -> Any:
-    """An argument, with every tensor in it one that kernels can read. It is rarely a new one."""
+    """An argument, with every tensor in it one that kernels can read, and lazy logits described."""
     if isinstance(value, Tensor):
-        return readable(name, value)
+        if not (isinstance(value, LazyLogits) and name in ("logits", "student", "teacher")):
+            return readable(name, value)
+        if (owner := value._source.owner) is not None:
+            owner.before_loss()
+        value = describe(value)
     if not isinstance(value, RECORDS):
         return value
     prefix, given = "" if name == "logits" else f"{name}.", value

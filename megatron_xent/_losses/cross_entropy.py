@@ -13,19 +13,18 @@ from megatron_xent._call.fp8_offer import fp8_offer
 from megatron_xent._call.head import Head, make_head
 from megatron_xent._call.logits import LinearLogits, Logits, check_logits, per_token_input
 from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
-from megatron_xent._engine.run import plan_stream, run
-from megatron_xent._engine.skip import select_rows
+from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast, Guess
+from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.operator import DIFFERENTIABLE, Output, compilable
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.blocks import Rows
-from megatron_xent.kernels.sizes import MIB
 from megatron_xent.kernels.tables import Results, Wanted
 
 
 @compilable(lambda arguments: [Output(DIFFERENTIABLE)], lambda loss: loss)
 def cross_entropy(
-    logits: Logits,
+    logits: Logits | LazyLogits,
     labels: Tensor,
     *,
     loss_mask: Tensor | None = None,
@@ -44,18 +43,22 @@ def cross_entropy(
         label_smoothing: As in PyTorch, over the real vocabulary.
         z_loss: Adds z_loss * logsumexp ** 2 to each token's loss.
     """
-    check_logits("logits", logits)
+    logits = check_logits("logits", logits)
     check_choice("reduction", reduction, REDUCTIONS)
-    check_number("label_smoothing", label_smoothing, 0, 1)
-    check_number("z_loss", z_loss, 0)
-    if z_loss and per_token_input(logits).dtype != torch.float64:
-        check_fits_fp32("z_loss", z_loss)
+    check_terms(label_smoothing, z_loss, per_token_input(logits).dtype != torch.float64)
     if labels is None:
         raise TypeError("labels must be a tensor, got NoneType")
     shared = partial(_shared, reduction, label_smoothing, z_loss)
     tokens = count_tokens(logits, labels, ignore_index, loss_mask, shared=shared)
     loss = CrossEntropy(make_head(logits, tokens), tokens, label_smoothing, z_loss)
     return loss.run(reduction)[0]
+
+
+def check_terms(label_smoothing: float, z_loss: float, in_fp32: bool) -> None:
+    check_number("label_smoothing", label_smoothing, 0, 1)
+    check_number("z_loss", z_loss, 0)
+    if z_loss and in_fp32:
+        check_fits_fp32("z_loss", z_loss)
 
 
 def _shared(reduction: str, label_smoothing: float, z_loss: float) -> Shared:
@@ -105,19 +108,6 @@ class CrossEntropy(NamedTuple):
         (results,) = run(self.head, self.tokens, [term], forecast, reduction)
         assert results.loss is not None
         return results.loss, results
-
-    def describe(self, reduction: str, guess: Guess | None = None) -> str:
-        """The schedule and its memory if no token is skipped, and this call's use of FP8."""
-        plan, forecast = self._term().plan, self._forecast(reduction, guess)
-        chosen = plan_stream(self.head, plan, forecast) or plan
-        text = f"{chosen} of a {self.head.budget / MIB:g} MiB budget"
-        if plan.demand.fp8 is None:
-            return text
-        if (selection := select_rows(self.head, self.tokens)) is None:
-            return f"{text}; {chosen.backward}"
-        plan = selection.plan_from(plan)
-        chosen = plan_stream(self.head, plan, forecast) or plan
-        return f"{text}; for the {len(selection.rows)} tokens that count, {chosen.backward}"
 
     def _term(self) -> SoftmaxTerm:
         argmax, total = self.argmax or self.shard_max, self.label_smoothing > 0

@@ -26,6 +26,7 @@ from megatron_xent._call.teacher import align
 from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
+from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.operator import DETACHED, DIFFERENTIABLE, Output, compilable
 from megatron_xent._losses.top_k_teacher import top_k_losses
 from megatron_xent._targets import Probabilities, TopK
@@ -52,8 +53,8 @@ def _outputs(arguments: dict[str, Any]) -> list[Output | None]:
 
 @compilable(_outputs, DistillationLoss)
 def distillation_loss(
-    student: Logits,
-    teacher: Logits | Probabilities | TopK,
+    student: Logits | LazyLogits,
+    teacher: Logits | LazyLogits | Probabilities | TopK,
     *,
     kind: str = "forward_kl",
     beta: float = 0.5,
@@ -74,7 +75,8 @@ def distillation_loss(
         labels: A token whose label is `ignore_index` is left out of both parts.
         loss_mask, reduction: As in `cross_entropy`.
     """
-    check_logits("student", student)
+    student = check_logits("student", student)
+    assert not isinstance(teacher, LazyLogits)
     check_choice("kind", kind, _KINDS)
     check_choice("reduction", reduction, REDUCTIONS)
     check_number("beta", beta, 0, 1, strict=kind == "jsd")
@@ -82,28 +84,14 @@ def distillation_loss(
     if label_weight and labels is None:
         raise ValueError(f"label_weight={label_weight} needs labels, got labels=None")
     objective = Objective(_KINDS[kind], float(beta), float(label_weight))
-    return distil(student, teacher, objective, reduction, labels, ignore_index, loss_mask)
-
-
-def distil(
-    student: Logits,
-    teacher: Logits | Probabilities | TopK,
-    objective: Objective,
-    reduction: str,
-    labels: Tensor | None = None,
-    ignore_index: int = -100,
-    loss_mask: Tensor | None = None,
-    masked: Tensor | None = None,
-) -> DistillationLoss:
-    """`distillation_loss` on admitted logits. `masked` is as in `count_tokens`."""
-    shard = shard_of(student)
+    shard, origin = shard_of(student), getattr(student, "_origin", None)
     _check_teacher(teacher, shard)
     tokens = count_tokens(
         student,
         labels,
         ignore_index,
         loss_mask,
-        masked=masked,
+        masked=origin and origin.masked,
         budget=budget_of(student if isinstance(student, LinearLogits) else teacher),
         shared=partial(_shared, teacher, shard, objective, reduction),
         named={"student": student, "teacher": teacher},

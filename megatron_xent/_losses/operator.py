@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.types import Number
 
 from megatron_xent._call.logits import check_logits, per_token_input, token_shape
-from megatron_xent._call.tensor_kinds import IS_BATCHED, check_transforms
+from megatron_xent._call.tensor_kinds import IS_BATCHED, LazyTensor, check_transforms
 from megatron_xent._engine.saved import private_graph, without_selective_checkpointing
 from megatron_xent._losses.admission import admitted, check_all_fake, graph_obstacle, is_symbolic
 from megatron_xent._losses.call_encoding import decode, encode
@@ -67,6 +67,8 @@ def compilable(
             if twice := [key for key in given if key in kwargs]:
                 raise TypeError(f"{name} got multiple values for argument '{twice[0]}'")
             arguments = {**dict.fromkeys(positional), **defaults, **given, **kwargs}
+            if torch.compiler.is_dynamo_compiling() and _has_lazy_logits(arguments):
+                return torch.compiler.disable(_FUNCTIONS[name])(*args, **kwargs)
             check_logits(positional[0], arguments[positional[0]])
             return result(*_call_traced(name, outputs(arguments), arguments))
 
@@ -76,6 +78,10 @@ def compilable(
         return cast(F, loss)
 
     return decorate
+
+
+def _has_lazy_logits(arguments: dict[str, Any]) -> bool:
+    return any([isinstance(value, LazyTensor) for value in arguments.values()])
 
 
 def _call_traced(

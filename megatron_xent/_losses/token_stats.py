@@ -16,6 +16,7 @@ from megatron_xent._call.logits import Logits, check_logits, token_shape
 from megatron_xent._call.tokens import MASK_DTYPES, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
+from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.operator import DIFFERENTIABLE, IDS, Output, compilable
 from megatron_xent._losses.support import restricted_to_lists, restricted_to_mask
 from megatron_xent._targets import Support, TopK
@@ -65,7 +66,7 @@ def _from_tensors(*fields: Any) -> TokenStats:
 
 @compilable(_outputs, _from_tensors)
 def token_stats(
-    logits: Logits,
+    logits: Logits | LazyLogits,
     labels: Tensor | None = None,
     *,
     ignore_index: int = -100,
@@ -92,7 +93,7 @@ def token_stats(
         top_k: Asks for so many of the likeliest ids, likeliest first, and their log-probabilities.
             Ties go to the lowest id. Places beyond `vocab_size` hold -1 and -inf.
     """
-    check_logits("logits", logits)
+    logits = check_logits("logits", logits)
     _check_lists(logits, log_probs_at, top_k)
     if support is not None and labels is None:
         raise ValueError("support renormalises log_prob, so it needs labels, got labels=None")

@@ -7,10 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_xent import LinearLogits, linear_cross_entropy
-from megatron_xent._call.head import make_head
-from megatron_xent._call.tokens import count_tokens
-from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent import LinearLogits, cross_entropy, linear_cross_entropy
+from megatron_xent._call.stamp import stamped
 from megatron_xent._self_check.cases import why_not_fp8
 from megatron_xent._self_check.measure import OUT_OF_MEMORY, Measured, measure_steps
 from megatron_xent._self_check.timing import Step
@@ -55,11 +53,11 @@ def report_speed(device: torch.device, **sizes: int) -> int:
     _say(*_table(list(builders), measured), sep="\n")
     # Only now, since a kernel that fails to build is replaced when it is first used.
     _say(f"\nForward runs {kernels_for(weight).describe_forward(weight)}.")
-    if _FP8 in builders:
+    if _FP8 in measured.timings:
         logits = LinearLogits(hidden, weight, fp8_backward=True)
-        tokens = count_tokens(logits, labels, -100)
-        outcome = CrossEntropy(make_head(logits, tokens), tokens).describe("mean")
-        _say(f"With fp8_backward=True: {outcome}.")
+        cross_entropy(
+            stamped(logits, lambda plan: _say(f"With fp8_backward=True: {plan}.")), labels
+        )
     failures = (measured.failures.get(name, OUT_OF_MEMORY) for name in (_OURS, _FP8))
     is_broken = any(failure != OUT_OF_MEMORY for failure in failures)
     if is_broken:

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_xent import LinearLogits
+from megatron_xent import LinearLogits, cross_entropy
 from megatron_xent._call.fp8_cost import Fp8Offer
 from megatron_xent._call.fp8_offer import fp8_offer
 from megatron_xent._call.plan import Demand, Scratch, faster_stream, make_plan, slab_shape
-from megatron_xent._losses import fp8_outlook
+from megatron_xent._call.stamp import stamped
 from megatron_xent.kernels import machine, reference
 from megatron_xent.kernels.fp8 import BLOCK
 from megatron_xent.kernels.sizes import MIB
@@ -106,26 +106,13 @@ def test_a_long_call_streams_in_fp8(shape):
     assert faster_stream(plan(*shape), 4 * shape[1] * shape[2]).chunk.is_fp8
 
 
-def test_the_outlook_tells_a_streamed_loss_from_another(monkeypatch):
-    def on_a_gpu(head):
-        return Fp8Offer(head.weight.shape[1], True, False)
-
-    monkeypatch.setattr(fp8_outlook, "fp8_offer", on_a_gpu)
-    monkeypatch.setattr(reference, "slab_dtype", lambda dtype: dtype)
-    hidden, weight = (
-        torch.ones((), dtype=torch.bfloat16).expand(it, 2048) for it in (262144, 128256)
-    )
-    logits = LinearLogits(hidden.requires_grad_(), weight, fp8_backward=True)
-    expected = "fused; if the loss streams, FP8 backward; otherwise no FP8 backward, since bf16"
-    assert fp8_outlook.with_fp8_outlook("fused", logits).startswith(expected)
-
-
-def test_the_outlook_says_nothing_of_a_call_without_a_backward():
-    weight = torch.ones(300, 8, dtype=torch.bfloat16, requires_grad=True)
-    logits = LinearLogits(weight[:4].detach(), weight, fp8_backward=True)
-    assert fp8_outlook.with_fp8_outlook("fused", logits).endswith("the head is not on a GPU")
-    with torch.no_grad():
-        assert fp8_outlook.with_fp8_outlook("fused", logits) == "fused"
+def test_the_plan_says_nothing_of_fp8_in_a_call_without_a_backward():
+    weight, said = torch.ones(300, 8, dtype=torch.bfloat16, requires_grad=True), []
+    logits = stamped(LinearLogits(weight[:4].detach(), weight, fp8_backward=True), said.append)
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            cross_entropy(logits, torch.zeros(4).long())
+    assert said[0].endswith("the head is not on a GPU") and said[1].endswith("MiB budget")
 
 
 def test_a_call_that_skips_most_tokens_decides_again():

@@ -9,10 +9,10 @@ import torch
 import megatron_xent as mx
 from megatron_xent._backward import linear
 from megatron_xent._call.plan import Demand, Scratch, make_plan
-from megatron_xent._losses.distillation import distil
+from megatron_xent._lazy.source import Source
+from megatron_xent._lazy.tensor import lazy_logits
 from megatron_xent._terms import softmax
 from megatron_xent.kernels import kernels_for
-from megatron_xent.kernels.divergences import Kind, Objective
 from tests.support import reference
 from tests.support.fp8 import in_fp8
 from tests.support.masked import every, losses_with_masked, upstream_for
@@ -107,8 +107,9 @@ def test_a_divergence(device, arrives):
         make_problem((20,), h, 300, torch.bfloat16, device, seed=h) for h in (16, 8)
     )
     exact, masked = problem.exact(), every(2, problem.labels)
-    objective, upstream = Objective(Kind.REVERSE_KL, 0.5, 0.0), upstream_for(masked, arrives)
-    losses = distil(logits_of(problem), logits_of(teacher), objective, "none", masked=masked).loss
+    student = lazy_logits(Source(logits_of(problem), masked=masked))
+    upstream, options = upstream_for(masked, arrives), {"kind": "reverse_kl", "reduction": "none"}
+    losses = mx.distillation_loss(student, logits_of(teacher), **options).loss
     expected = reference.divergence("reverse_kl", exact.logits(), teacher.exact().logits())
     losses.backward(upstream), expected.backward(upstream.double())
     reference.assert_values(losses, expected, torch.bfloat16)
