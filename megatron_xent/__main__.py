@@ -44,7 +44,7 @@ class _FlagInjector:
 
                     return add_arguments(parser).parse_known_args(words, namespace)
             elif "megatron.training.checkpointing" in sys.modules:
-                from megatron_xent.mcore._flags import watch_checkpoints
+                from megatron_xent.mcore._training.flags import watch_checkpoints
 
                 watch_checkpoints()  # to warn of a softcap that this run would lose
             return parse(parser, words, namespace)

@@ -61,6 +61,9 @@ def wrap_once(owner: Any, name: str, wrapper: Callable) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(stock, *args, **kwargs)
 
+    # Dynamo counts recompilations by code object, so each wrapper needs its own.
+    function: Any = wrapped
+    function.__code__ = function.__code__.replace(co_name=name)
     # With the function itself, since `functools.wraps` copies attributes to the next wrapper.
     vars(wrapped)["_megatron_xent"] = wrapped, wrapper
     setattr(owner, name, wrapped)
@@ -73,12 +76,13 @@ def unwrapped(function: Any) -> Any:
     return function
 
 
-def is_from(package: str, function: Any) -> bool:
+def is_from(package: str | tuple[str, ...], function: Any) -> bool:
     """Whether a function, and each one that it wraps, is the package's own code, or our wrapper."""
     function = unwrapped(getattr(function, "__func__", function))
     module = getattr(function, "__globals__", {}).get("__name__", "")  # `wraps` fakes __module__
     inner = getattr(function, "__wrapped__", None)
-    return f"{module}.".startswith(f"{package}.") and (inner is None or is_from(package, inner))
+    prefixes = tuple(f"{it}." for it in ([package] if isinstance(package, str) else package))
+    return f"{module}.".startswith(prefixes) and (inner is None or is_from(package, inner))
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ from megatron.training.arguments import parse_and_validate_args
 from step_log import Step, record_steps
 
 from megatron_xent.mcore import patch_model, unpatch_model
-from megatron_xent.mcore._patch import head_of
+from megatron_xent.mcore._head import HEAD
 
 HEADS = {
     "stock": "Megatron",
@@ -91,7 +91,7 @@ class HeadSwitcher:
         )
         if head in ("fused", "fp8"):
             patch_model(chunks, strict=True, fp8_backward=head == "fp8")
-        self.was_fused.append(head_of(model) is not None)
+        self.was_fused.append(HEAD in vars(model))
         if index < self.profiled_from or not next(model.parameters()).is_cuda:
             yield
             return

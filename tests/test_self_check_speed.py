@@ -85,7 +85,7 @@ def test_stock_out_of_memory_is_no_failure(report, use_as_stock, good_calls):
 
 
 def test_without_megatron_the_others_are_timed(report, monkeypatch):
-    monkeypatch.setitem(sys.modules, "megatron_xent.mcore._stock_head", None)
+    monkeypatch.setitem(sys.modules, "megatron_xent.mcore._self_check", None)
     status, lines = report()
     assert status == 0 and lines[4].startswith("stock Megatron not timed: not installed")
     assert [lines[3], lines[5]] == [FLOOR_ROW, OUR_ROW]
@@ -138,18 +138,18 @@ import pytest, torch
 import megatron_xent._self_check as check
 from megatron_xent.__main__ import main
 from megatron_xent._self_check import speed
-from megatron_xent.mcore import _stock_head
+from megatron_xent.mcore import _self_check
 from tests.support.pretend_gpu import PretendGpu
 
 def report_speed(device, **sizes):
-    gpu, build = PretendGpu(pytest.MonkeyPatch()), _stock_head.stock_loss
+    gpu, build = PretendGpu(pytest.MonkeyPatch()), _self_check.stock_loss
     def checked(*shape):
         loss, inputs = build(*shape), speed.random_inputs(speed.Shape(**sizes), device)
         both = [f(*inputs) for f in (loss, speed.linear_cross_entropy)]
         stock, ours = (torch.cat(torch.autograd.grad(x, inputs[:2])) for x in both)
         assert (stock - ours).norm() < 0.02 * ours.norm()
         return gpu.costing(loss, 250, 50)
-    _stock_head.stock_loss, floor = checked, speed.floor
+    _self_check.stock_loss, floor = checked, speed.floor
     speed.floor = lambda *inputs: gpu.costing(floor(*inputs), 100, 20)
     speed.linear_cross_entropy = gpu.costing(speed.linear_cross_entropy, 125, 10)
     return speed.report_speed(device, **sizes)

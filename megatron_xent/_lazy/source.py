@@ -21,7 +21,8 @@ from megatron_xent._lazy.values import OnEveryRank
 class Owner(Protocol):
     """The model's call that made the logits."""
 
-    def before_loss(self) -> None: ...
+    def meet(self, logits: Tensor) -> None:
+        """Called on each rank before a loss starts its collectives."""
 
     def answer(self, logits: Tensor, operation: str, operands: tuple) -> Any:
         """The result of an operation that would otherwise be refused, or NotImplemented."""

@@ -111,7 +111,7 @@ class LazyLogits(LazyTensor):
             args = (*args[1:], *kwargs.values(), args[0])
             kwargs = {}
         if args and isinstance(subject := args[0], cls) and kwargs.get("out") is None:
-            _require_intact(subject)
+            require_intact(subject)
             result = _absorb(subject, name, function, args[1:], kwargs)
             if result is NotImplemented and (owner := subject._source.owner) is not None:
                 result = owner.answer(subject, name, (*args[1:], *kwargs.values()))
@@ -143,7 +143,7 @@ def lazy_logits(source: Source, dtype: torch.dtype | None = None) -> LazyLogits:
 def describe(logits: LazyLogits, temperature: float | Tensor = 1.0) -> LinearLogits:
     """What the kernels take, divided by `temperature`. Under sequence parallelism it gathers the
     hidden states, unless the logits still have all their tokens in the product's order."""
-    _require_intact(logits)
+    require_intact(logits)
     formula = logits._formula
     linear = logits._source.describe(
         logits._view, formula.temperature, formula.softcap, logits._trains
@@ -281,7 +281,7 @@ def _derive(
     return _make(logits._source, view, formula, dtype or logits.dtype, trains)
 
 
-def _require_intact(logits: LazyLogits) -> None:
+def require_intact(logits: LazyLogits) -> None:
     with torch._C.DisableTorchFunction():
         node = logits.grad_fn
     # `Function.apply` gets past `__torch_function__`, and a fused loss would skip its backward.

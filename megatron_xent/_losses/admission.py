@@ -24,7 +24,7 @@ def admitted(name: str, value: Any) -> Any:
         if not (isinstance(value, LazyLogits) and name in ("logits", "student", "teacher")):
             return readable(name, value)
         if (owner := value._source.owner) is not None:
-            owner.before_loss()
+            owner.meet(value)
         value = describe(value)
     if not isinstance(value, RECORDS):
         return value

@@ -83,7 +83,7 @@ def choose_shape(free_bytes: int, **sizes: int) -> Shape:
 
 def _stock_loss(shape: Shape, device: torch.device) -> Callable[..., Tensor]:
     torch.cuda.empty_cache()  # NCCL allocates outside PyTorch's cache
-    from megatron_xent.mcore._stock_head import stock_loss
+    from megatron_xent.mcore._self_check import stock_loss
 
     return stock_loss(shape.hidden_size, shape.vocab, device)
 

@@ -1,59 +1,38 @@
-"""Megatron's labels and loss mask as tokens, counted ahead of the decoder if possible."""
+"""From Megatron's labels and loss mask to each token's loss."""
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from megatron_xent._call.agreement import Shared
 from megatron_xent._call.arguments import INTEGERS, check_tensor
-from megatron_xent._call.logits import (
-    Logits,
-    per_token_input,
-    shard_of,
-    token_shape,
-)
+from megatron_xent._call.head import make_head
+from megatron_xent._call.logits import Logits, per_token_input, shard_of, token_shape
+from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._call.shard import Shard
-from megatron_xent._call.tensor_kinds import readable
+from megatron_xent._call.tensor_kinds import readable, why_unreadable
 from megatron_xent._call.tokens import Tokens, count_tokens, take_census
 from megatron_xent._engine.saved import without_selective_checkpointing
+from megatron_xent._engine.stream import Guess
+from megatron_xent._losses.cross_entropy import CrossEntropy
 from megatron_xent.kernels.tables import accumulator_dtype
-from megatron_xent.mcore._options import HeadOptions
 
-IGNORE_INDEX = -1
-_ATTACHED_MASK = "_megatron_xent_loss_mask"
-
-
-class EarlyCount(NamedTuple):
-    """Labels that were counted before the decoder ran, so that reading the count waits for none
-    of its kernels."""
-
-    given: Tensor
-    loss_mask: Tensor | None
-    versions: list[int]
-    labels: Tensor  # without masked outliers
-    tokens: Tokens
-
-    def is_of(self, labels: Tensor | None, loss_mask: Tensor | None) -> bool:
-        is_same = (labels is self.given or labels is self.labels) and loss_mask is self.loss_mask
-        return is_same and self.versions == versions_of(self.given, loss_mask, self.labels)
-
-    def fits(self, logits: Logits) -> bool:
-        ours, dtype = self.tokens, accumulator_dtype(per_token_input(logits).dtype)
-        theirs = shard_of(logits), token_shape(logits), dtype
-        return (ours.shard, ours.shape, ours.ones.dtype) == theirs
-
-
-def versions_of(*tensors: Tensor | None) -> list[int]:
-    return [x._version for x in tensors if x is not None and not x.is_inference()]
+ATTACHED_MASK = "_megatron_xent_loss_mask"  # an attribute of the labels
+_IGNORED = -1
 
 
 def attach_loss_mask(labels: Tensor, loss_mask: Tensor | None) -> None:
     """Tell the head alone of a mask that the model won't be given. MTP's loss stays without it."""
-    setattr(labels, _ATTACHED_MASK, loss_mask)
+    setattr(labels, ATTACHED_MASK, loss_mask)
 
 
-def loss_mask_of(labels: Any, given: Any) -> Any:
-    return getattr(labels, _ATTACHED_MASK, None) if given is None else given
+def drop_masked_outliers(labels: Tensor, loss_mask: Tensor | None, vocab_size: int) -> Tensor:
+    """The labels, with -1 for ids beyond the vocabulary where the mask is 0, as stock allows."""
+    if (mask := matching_mask(loss_mask, labels)) is None:
+        return labels
+    ids = labels.long() if labels.dtype in INTEGERS else labels  # an unsigned type can't hold -1
+    return ids.masked_fill((ids >= vocab_size) & (mask == 0), _IGNORED)
 
 
 def matching_mask(mask: Tensor | None, labels: Tensor) -> Tensor | None:
@@ -63,37 +42,87 @@ def matching_mask(mask: Tensor | None, labels: Tensor) -> Tensor | None:
     return mask if fits else None
 
 
-def drop_masked_outliers(labels: Tensor, loss_mask: Tensor | None, vocab_size: int) -> Tensor:
-    """Stock takes any label where the mask is 0, so these must not count as errors."""
-    if (mask := matching_mask(loss_mask, labels)) is None:
-        return labels
-    return _ignoring(labels, vocab_size, mask == 0)
+def masked_tokens(logits: Logits, mask: Tensor | None, config: Any) -> Tensor | None:
+    """[s, b], True where a loss of the caller's own can expect no gradient."""
+    if mask is None or captures_iterations(config) or is_capturing(mask):
+        return None
+    mask = matching_mask(mask, torch.empty(token_shape(logits)[::-1], device=logits.device))
+    return None if mask is None or mask.dim() != 2 else (mask == 0).t()
 
 
-def drop_outliers(labels: Tensor, vocab_size: int) -> Tensor:
-    return _ignoring(labels, vocab_size, True)
+def captures_iterations(config: Any) -> bool:
+    """Whether full-iteration CUDA graphs are on.
+
+    A capture neither skips tokens nor streams on a guess. Then warm-up must not either, so that it
+    loads the same kernels: the driver may refuse to load one during a capture.
+    """
+    scopes = getattr(config, "cuda_graph_scope", None) or ()  # how early releases spell it
+    names = [getattr(config, "cuda_graph_impl", None), *[getattr(it, "name", it) for it in scopes]]
+    return "full_iteration" in names
 
 
-def _ignoring(labels: Tensor, vocab_size: int, where: Tensor | bool) -> Tensor:
-    ids = labels.long() if labels.dtype in INTEGERS else labels  # an unsigned type can't hold -1
-    return ids.masked_fill((ids >= vocab_size) & where, IGNORE_INDEX)
+class EarlyCount(NamedTuple):
+    """Labels that were counted before the decoder, so that reading their count won't wait."""
+
+    given: Tensor
+    loss_mask: Tensor | None
+    labels: Tensor  # without masked outliers
+    versions: list[int]
+    tokens: Tokens
+
+    def is_of(self, labels: Tensor | None, loss_mask: Tensor | None) -> bool:
+        is_same = (labels is self.given or labels is self.labels) and loss_mask is self.loss_mask
+        return is_same and self.versions == _versions(*self[:3])
+
+    def fits(self, logits: Logits) -> bool:
+        ours, dtype = self.tokens, accumulator_dtype(per_token_input(logits).dtype)
+        theirs = shard_of(logits), token_shape(logits), dtype
+        return (ours.shard, ours.shape, ours.ones.dtype) == theirs
 
 
-def count_ahead(
-    like: Tensor,
-    shard: Shard,
-    options: HeadOptions,
-    labels: Tensor,
-    mask: Tensor | None,
-    config: Any,
-) -> Tokens:
-    """`count_labels`, before there are logits. `like` has their device and dtype."""
-    shared = Shared({"fp8_backward": options.fp8_backward}, options.of_the_loss)
+def can_count_early(labels: Any, loss_mask: Any, like: Tensor) -> bool:
+    """False for arguments that the model itself must refuse."""
+    if type(labels) is not Tensor or why_unreadable("", labels):
+        return False
+    if loss_mask is not None and (type(loss_mask) is not Tensor or why_unreadable("", loss_mask)):
+        return False
+    return labels.dtype in INTEGERS and labels.dim() == 2 and labels.device == like.device
+
+
+def count_early(
+    like: Tensor, head: Any, labels: Tensor, loss_mask: Tensor | None, config: Any, note: int
+) -> EarlyCount:
+    """`like` has the device and dtype of the logits to come. `note` travels to the other ranks."""
+    cleaned = drop_masked_outliers(labels, loss_mask, head.real_size)
+    forecast = head.options.forecast(matching_mask(loss_mask, labels))
+    tokens = _take_census(like, head, cleaned, forecast, note)
+    tokens = tokens._replace(may_wait=not captures_iterations(config), is_early=True)
+    return EarlyCount(labels, loss_mask, cleaned, _versions(labels, loss_mask, cleaned), tokens)
+
+
+def send_note(like: Tensor, head: Any, note: int) -> ReadBack:
+    """The same collective as `count_early`'s, without labels."""
+    no_labels = torch.empty(0, 0, dtype=torch.int64, device=like.device)
+    return _take_census(like, head, no_labels, None, note).read_back
+
+
+def _take_census(like: Tensor, head: Any, labels: Tensor, mask: Tensor | None, note: int) -> Tokens:
+    options = head.options
+    shard = Shard.of(head.group, head.width // head.ranks, options.vocab_size)
+    of_the_loss: dict[str, object] = {
+        "softcap": float(options.softcap or 0),
+        "label_smoothing": float(options.label_smoothing),
+        "z_loss": float(options.z_loss),
+    }
+    shared, budget = (
+        Shared({"fp8_backward": options.fp8_backward}, of_the_loss),
+        options.memory_budget,
+    )
     with without_selective_checkpointing():
         labels, masked = _sequence_first(labels, mask)
-        budget = int(options.memory_budget)
-        tokens = take_census(like, shard, budget, labels, IGNORE_INDEX, shared, masked=masked)
-    return tokens._replace(may_wait=not captures_iterations(config), is_early=True)
+        return take_census(
+            like, shard, int(budget), labels, _IGNORED, shared, masked=masked, note=note
+        )
 
 
 def count_labels(logits: Logits, labels: Tensor, config: Any, mask: Tensor | None = None) -> Tokens:
@@ -107,23 +136,42 @@ def count_labels(logits: Logits, labels: Tensor, config: Any, mask: Tensor | Non
         )
     with without_selective_checkpointing():
         labels, masked = _sequence_first(labels, mask)
-        tokens = count_tokens(logits, labels, IGNORE_INDEX, masked=masked)
+        tokens = count_tokens(logits, labels, _IGNORED, masked=masked)
     return tokens._replace(may_wait=not captures_iterations(config))
 
 
 def _sequence_first(labels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
     labels = readable("labels", labels)
     if labels.is_signed():
-        labels = labels.clamp(min=IGNORE_INDEX)
+        labels = labels.clamp(min=_IGNORED)
     return labels.t(), None if mask is None else (readable("loss_mask", mask) == 0).t()
 
 
-def captures_iterations(config: Any) -> bool:
-    """Whether full-iteration CUDA graphs are on.
+def _versions(*tensors: Tensor | None) -> list[int]:
+    return [x._version for x in tensors if x is not None and not x.is_inference()]
 
-    A capture neither skips tokens nor streams on a guess. Then warm-up must not either, so that it
-    loads the same kernels: the driver may refuse to load one during a capture.
-    """
-    scopes = getattr(config, "cuda_graph_scope", None) or ()  # how early releases spell it
-    names = [getattr(config, "cuda_graph_impl", None), *(getattr(it, "name", it) for it in scopes)]
-    return "full_iteration" in names
+
+class TokenLosses(NamedTuple):
+    """All are [s, b]."""
+
+    loss: Tensor
+    logsumexp: Tensor
+    argmax: Tensor | None
+    shard_max: tuple[Tensor, Tensor] | None  # this rank's largest logit, and its column
+
+
+def token_losses(
+    logits: Logits, tokens: Tokens, guess: Guess | None = None, **options: Any
+) -> TokenLosses:
+    """Unweighted, since Megatron applies the mask itself. `options` are `CrossEntropy`'s."""
+    with without_selective_checkpointing():
+        loss, results = CrossEntropy(make_head(logits, tokens), tokens, **options).run(
+            "none", guess
+        )
+    assert results.logsumexp is not None
+    argmax = None if results.argmax is None else results.argmax.view(tokens.shape)
+    maxima = None
+    if results.shard_max is not None and results.shard_argmax is not None:
+        top, column = results.shard_max.detach(), results.shard_argmax.clamp(min=0)
+        maxima = top.view(tokens.shape), column.view(tokens.shape)
+    return TokenLosses(loss, results.logsumexp.view(tokens.shape), argmax, maxima)

@@ -8,24 +8,31 @@ from megatron.core.tensor_parallel import layers
 from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
-from megatron_xent import DenseLogits, LinearLogits
+from megatron_xent import DenseLogits, LazyLogits
 from megatron_xent._call.arguments import INTEGERS, check_tensor
+from megatron_xent._call.logits import Logits
 from megatron_xent._call.tokens import MASK_DTYPES
+from megatron_xent._lazy.source import Source
+from megatron_xent._lazy.tensor import describe, lazy_logits
 from megatron_xent._losses.admission import admitted
-from megatron_xent.mcore._flush import take_over_deferral
-from megatron_xent.mcore._labels import count_labels, drop_masked_outliers
-from megatron_xent.mcore._obstacles import (
-    is_megatrons,
-    name_of,
-    operand_obstacle,
-    projection_obstacle,
-)
+from megatron_xent.mcore import _product
+from megatron_xent.mcore._deferred_dw import take_over_deferral
+from megatron_xent.mcore._labels import count_labels, drop_masked_outliers, token_losses
+from megatron_xent.mcore._main_grad import construct_without_apex
+from megatron_xent.mcore._obstacles import MEGATRON, PRODUCTS, is_ours, name_of, option_obstacle
 from megatron_xent.mcore._options import HeadOptions
+from megatron_xent.mcore._real_logits import cap_and_mask
 from megatron_xent.mcore._reporter import Reporter
-from megatron_xent.mcore._seam import check_layer_seam
-from megatron_xent.mcore._stock_path import cap_and_mask, dense_logits, sharding_group
-from megatron_xent.mcore._token_losses import token_losses
-from megatron_xent.mcore._weight_gradient import claim_main_grad, construct_without_apex
+
+
+def check_layer() -> None:
+    """Refuse a release whose `ColumnParallelLinear` has changed."""
+    for name in (*PRODUCTS, "_grad_accum_fusion_available"):
+        MEGATRON.require(f"{layers.__name__}:{name}")
+    path = f"{layers.__name__}:ColumnParallelLinear.forward"
+    if is_ours(MEGATRON.require(path)):  # someone else's is judged at the call
+        takes = ["input_", "weight", "runtime_gather_output"]
+        MEGATRON.require(path, takes=takes, uses=["_forward_impl", "gather_output"])
 
 
 class FusedOutputLayer(layers.ColumnParallelLinear):
@@ -44,7 +51,7 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
     partition_dim = 0
 
     def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
-        check_layer_seam()
+        check_layer()
         names = [field.name for field in dataclasses.fields(HeadOptions) if field.name in kwargs]
         options = HeadOptions(**{name: kwargs.pop(name) for name in names})
         options.check_vocabulary(output_size)
@@ -54,13 +61,13 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
             take_over_deferral(self)
         is_pipelined = config.pipeline_model_parallel_size > 1
         self._reporter = Reporter(speaks=is_pipelined and get_pg_rank(self.tp_group) == 0)
-        self._options, self._is_lent = options, False
+        self._options, self._is_patched = options, False
 
-    def _lend(self, options: HeadOptions, reporter: Reporter) -> dict[str, Any]:
+    def _take_options(self, options: HeadOptions, reporter: Reporter) -> dict[str, Any]:
         """Take a patched model's options, which it then applies to logits. Return the old state."""
-        lent = {"_options": options, "_reporter": reporter, "_is_lent": True}
-        state = {name: vars(self)[name] for name in lent}
-        self.__dict__.update(lent)
+        taken = {"_options": options, "_reporter": reporter, "_is_patched": True}
+        state = {name: vars(self)[name] for name in taken}
+        self.__dict__.update(taken)
         return state
 
     def forward(
@@ -81,53 +88,49 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
         if labels is not None:
             return self._losses(input_, weight, labels, loss_mask)
         logits, bias = super().forward(input_, weight, runtime_gather_output, *args, **kwargs)
-        return logits if self._is_lent else self._cap_and_mask(logits), bias
+        return logits if self._is_patched else self._cap_and_mask(logits), bias
 
     def _cap_and_mask(self, logits: Tensor) -> Tensor:
-        group = sharding_group(logits, self.output_size, self.tp_group)
-        return cap_and_mask(logits, self._options, group)
+        is_gathered = logits.shape[-1] == self.output_size
+        return cap_and_mask(logits, self._options, None if is_gathered else self.tp_group)
 
-    def _obstacle(self, hidden: Tensor, weight: Tensor | None) -> str | None:
-        if not is_megatrons(self._forward_impl):
-            return f"{name_of(self._forward_impl)} replaces the product of ColumnParallelLinear"
-        if getattr(self.config, "fp8_output_proj", False):
-            return "fp8_output_proj is set"
-        weight = self.weight if weight is None else weight
-        return projection_obstacle(self) or operand_obstacle(hidden, weight, self.bias)
-
-    def _linear_logits(self, hidden: Tensor, weight: Tensor | None) -> LinearLogits:
-        weight = self.weight if weight is None else weight
-        if weight is None:
+    def _logits(self, hidden: Tensor, weight: Tensor | None) -> Logits:
+        own = self.weight if weight is None else weight
+        if own is None:
             raise ValueError("weight is required, since the layer has skip_weight_param_allocation")
-        expected = (self.output_size_per_partition, self.input_size)
-        if weight.shape != expected:
-            raise ValueError(f"weight must have shape {expected}, got {tuple(weight.shape)}")
-        return LinearLogits(
-            hidden,
-            weight,
-            bias=None if self.skip_bias_add else self.bias,
-            softcap=self._options.softcap,
-            vocab_size=self._options.vocab_size,
-            group=self.tp_group,
-            sequence_parallel=self.sequence_parallel,
-            reduce_hidden_grad=self.sequence_parallel or not self.disable_grad_reduce,
-            accumulate_into_main_grad=claim_main_grad(weight, self.config, is_untied=False),
-            memory_budget=self._options.memory_budget,
-            fp8_backward=self._options.fp8_backward,
-        )
+        if own.shape != (expected := (self.output_size_per_partition, self.input_size)):
+            raise ValueError(f"weight must have shape {expected}, got {tuple(own.shape)}")
+        options, obstacle = self._options, option_obstacle(None, self)
+        for function in (layers.ColumnParallelLinear.forward, self._forward_impl):
+            if not (obstacle or is_ours(function)):
+                obstacle = f"{name_of(function)} replaces a method of ColumnParallelLinear"
+
+        def make_lazy(function: Any, *product: Any) -> Tensor | None:
+            _product.MAKE_LAZY.set(None)
+            if cause := _product.obstacle(function, *product):
+                self._reporter.stays_stock(cause, options.strict)
+                return None
+            hidden, weight, arguments = product
+            linear = _product.describe(hidden, weight, arguments, self.config, options, False)
+            return lazy_logits(Source(linear))
+
+        if obstacle:
+            self._reporter.stays_stock(obstacle, options.strict)
+        _product.install()
+        token = _product.MAKE_LAZY.set(None if obstacle else make_lazy)
+        try:
+            logits = self._cap_and_mask(super().forward(hidden, weight, False)[0])
+        finally:
+            _product.MAKE_LAZY.reset(token)
+        if isinstance(logits, LazyLogits):
+            return describe(logits)
+        return DenseLogits(logits, vocab_size=options.vocab_size, group=self.tp_group)
 
     @torch.compiler.disable(reason="a write to main_grad can't be traced")
     def _losses(
         self, hidden: Tensor, weight: Tensor | None, labels: Tensor, mask: Tensor | None
     ) -> Tensor:
-        logits: LinearLogits | DenseLogits
-        if obstacle := self._obstacle(hidden, weight):
-            self._reporter.stays_stock(obstacle, self._options.strict)
-            values, _ = super().forward(hidden, weight, False)
-            logits = dense_logits(self._cap_and_mask(values), self._options, self.tp_group)
-        else:
-            logits = self._linear_logits(hidden, weight)
-        logits = admitted("logits", logits)
+        logits = admitted("logits", self._logits(hidden, weight))
         if mask is not None:
             check_tensor("labels", labels, INTEGERS)
             check_tensor("loss_mask", mask, MASK_DTYPES, shape=labels.shape, device=labels.device)

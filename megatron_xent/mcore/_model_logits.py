@@ -1,27 +1,23 @@
 """A Megatron model's logits as a description, for losses other than its own."""
 
-import contextlib
-from collections.abc import Iterator
+import dataclasses
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-from megatron_xent import DenseLogits, LinearLogits
-from megatron_xent.mcore._capture import Capture
-from megatron_xent.mcore._obstacles import fsdp_obstacle
+from megatron_xent import DenseLogits, LazyLogits, LinearLogits
+from megatron_xent._lazy.tensor import describe
+from megatron_xent.mcore._head import DESCRIBED, HEAD
 from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._override import assigned
 from megatron_xent.mcore._patch import (
     attach_head,
     check_patchable,
     detach_head,
-    head_of,
+    fusable_models,
     language_models,
 )
-from megatron_xent.mcore._patched_head import PatchedHead
-from megatron_xent.mcore._seam import head_method
-from megatron_xent.mcore._stock_path import dense_logits
+from megatron_xent.mcore._real_logits import first_of
 
 
 def model_logits(
@@ -44,35 +40,29 @@ def model_logits(
     chunks = [chunk for chunk in language_models(model) if chunk.post_process]
     if not chunks:
         return model(*args, **kwargs)
-    if len(chunks) > 1 or head_method(chunks[0]) is None:
+    if len(chunks) > 1 or not isinstance(chunks[0], fusable_models()):
         names = ", ".join(type(chunk).__name__ for chunk in chunks)
         raise TypeError(f"model must hold one GPTModel, HybridModel or MambaModel, got {names}")
     if getattr(chunks[0], "output_layer", None) is None:
         raise TypeError(f"{type(chunks[0]).__name__} has no output_layer, and so no logits")
 
-    capture = Capture(temperature, fsdp_obstacle(model))
-    with _capturing(chunks[0], capture) as head:
-        output = model(*args, **kwargs)
-    # Multimodal models return (output, loss mask).
-    output = output[0] if isinstance(output, tuple) else output
-    if capture.output is None:
-        raise RuntimeError("the model's forward does not go through Megatron's own head")
-    if capture.logits is None:
-        values = output.transpose(0, 1)
-        return dense_logits(values, head.options, head.loss.group_of(values), temperature)
-    if output is not capture.output:
-        raise RuntimeError("a wrapper changes the logits after the language model's forward")
-    return capture.logits
-
-
-@contextlib.contextmanager
-def _capturing(chunk: Any, capture: Capture) -> Iterator[PatchedHead]:
-    """Patches the model for the length of the call, if it is not patched already."""
-    with contextlib.ExitStack() as stack:
-        head = head_of(chunk)
-        if head is None:
-            check_patchable(chunk, HeadOptions())
-            head = attach_head(chunk, {})
-            stack.callback(detach_head, chunk)
-        stack.enter_context(assigned(head, "capture", capture))
-        yield head
+    (chunk,), is_patched = chunks, HEAD in vars(chunks[0])
+    if not is_patched:  # then it is for the length of the call
+        check_patchable(chunk, HeadOptions())
+        attach_head(chunk, {})
+    head, token = vars(chunk)[HEAD], DESCRIBED.set(chunk)
+    try:
+        logits = first_of(model(*args, **kwargs))
+        if not (head.is_logits(logits) and logits.dim() == 3):
+            raise RuntimeError("the model's forward returns something other than its logits")
+        logits, group = logits.transpose(0, 1), head.group_of(logits)
+    finally:
+        DESCRIBED.reset(token)
+        if not is_patched:
+            detach_head(chunk)
+    if not isinstance(logits, LazyLogits):
+        size = head.options.vocab_size
+        return DenseLogits(logits, temperature=temperature, vocab_size=size, group=group)
+    linear = describe(logits, temperature)
+    plain = dataclasses.replace(linear, _origin=None)  # which a graph can take
+    return plain if plain.shape == linear.shape else linear

@@ -1,169 +1,189 @@
-"""Why a head has to stay stock, as far as can be told before it runs. None means that nothing is
-in the way. Causes are in words for the user."""
+"""What a model holds between its output layer and its loss, and why its head may have to stay
+stock. None means that nothing is in the way. Causes are in words for the user."""
 
+import dataclasses
 import functools
 import sys
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module import language_module
 from megatron.core.models.gpt import GPTModel
-from megatron.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron.core.tensor_parallel import ColumnParallelLinear, layers
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from torch.nn import Module
+from torch.nn.modules import module as torch_module
 
-from megatron_xent._call.tensor_kinds import unsupported_transform, why_unreadable
-from megatron_xent.kernels.machine import machine_obstacle
-from megatron_xent.mcore._culprit import method_name
-from megatron_xent.mcore._override import Override
-from megatron_xent.mcore._seam import LOSS_METHOD
+from megatron_xent.patching import Host, is_from, unwrapped
 
+MEGATRON = Host("megatron-core", "0.16 to 0.21, and the dev branch")
+MEGATRON_FSDP = "Megatron-FSDP holds the head's weight only while the model runs"
+LOSS = "compute_language_model_loss"
+PRODUCTS = ("linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight")
+
+_METHODS = ("forward", "_postprocess", LOSS, "_scale_logits")  # all but the last get the labels
+_LAYER_METHODS = ("forward", "_forward_impl")
 # These need real logits, or bit-for-bit stock results.
 _CONFIG_OPTIONS = ("batch_invariant_mode", "mtp_kl_loss_weight", "config_logger_dir")
-# Two of Megatron-FSDP's, which read no values, and ours.
-_HARMLESS_HOOKS = (
-    "create_custom_backward_hook.<locals>.forward_hook",
-    "_release_module_fp8_transpose_cache",
-    "PatchedHead._cap_and_mask",
-)
-_METHODS_WITH_LOGITS = ("forward", "_postprocess", "_scale_logits")
-_METHODS_WITH_LABELS = ("forward", "_postprocess", LOSS_METHOD)
-_LOSS_SLOT = "vocab_parallel_cross_entropy"
-# Megatron's implementations of plain cross-entropy, and its arguments that don't change the loss.
-_PLAIN_LOSSES = {
-    *(_LOSS_SLOT, "fused_vocab_parallel_cross_entropy", "unfused_cross_entropy"),
-    *("te_cross_entropy", "liger_cross_entropy"),
-}
-_PLAIN_LOSS_ARGUMENTS = {"cuda_graph_capturable", "grad_fp8_format"}
+_SLOT = "vocab_parallel_cross_entropy"
+_LOSS_MODULES = ["ops.loss.cross_entropy", "ops.loss.fused_cross_entropy"]  # from 0.21 on
+_LOSS_MODULES += ["tensor_parallel.cross_entropy", "fusions.fused_cross_entropy"]
+_LOSS_MODULES = [f"megatron.core.{name}" for name in _LOSS_MODULES]
+_KERNELS = next(filter(None, map(sys.modules.get, _LOSS_MODULES)))
+_CROSS_ENTROPY = _KERNELS.VocabParallelCrossEntropy
+_PLAIN_LOSS_ARGUMENTS = {"cuda_graph_capturable", "grad_fp8_format"}  # which Megatron binds itself
 
 
-class Vouched(functools.partial):
-    """A hook on the layer, or a loss method on the model, that an adapter knows to be no obstacle.
+@dataclasses.dataclass
+class Survey:
+    """Of one model, for as long as its `fingerprint` stays the same."""
 
-    Such a hook only keeps the logits: see `PatchedHead.keep_for_later`. Such a method returns what
-    the class's method does, or reads no logits.
-    """
-
-
-def projection_obstacle(layer: Any) -> str | None:
-    """What makes the layer's own forward more than a sharded matrix product."""
-    if getattr(layer, "gtp_remat_size", 1) > 1:
-        return "gtp_remat_size is above 1"
-    if layer.explicit_expert_comm:
-        return "is_expert is set on the output layer"
-    if not is_megatrons(forward := ColumnParallelLinear.forward):
-        return f"{name_of(forward)} replaces the forward of ColumnParallelLinear"
-    chosen = (name for name in _CONFIG_OPTIONS if getattr(layer.config, name, None))
-    return next((f"{name} is set" for name in chosen), None)
+    obstacle: str | None
+    loss_obstacle: str | None  # what makes Megatron's loss method anything but cross-entropy
+    replaced_in_loss: str | None  # what may, until that has been tried
+    in_layer: list[str]  # code other than Megatron's that sees the logits, by name
+    after_layer: list[str]
+    sees_labels: bool
+    has_own_loss: bool
+    is_new: bool = True  # no call has yet shown that this code leaves the logits unread
 
 
-def operand_obstacle(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> str | None:
-    """What only torch's own operations can multiply, such as a quantised weight or an AMD GPU's."""
-    operands = {"its weight": weight, "its input": hidden, "its bias": bias}
-    for name, operand in operands.items():
-        if operand is not None and why_unreadable(name, operand):
-            return f"the kernels can't read {name} ({type(operand).__name__} on {operand.device})"
-    return machine_obstacle(hidden) or unsupported_transform()
+def fingerprint(model: Any, layer: Any, has_labels: bool, returns_lazy: bool) -> tuple:
+    """All that a `Survey` depends on. It keeps no object of the model's alive."""
+    kind, own, layer_kind, layers_own = type(model), vars(model), type(layer), vars(layer)
+    return (
+        (has_labels, returns_lazy, model.training, torch.is_grad_enabled(), kind, layer_kind),
+        *[(getattr(kind, name, None), id(own.get(name))) for name in (*_METHODS, _SLOT)],
+        *[(getattr(layer_kind, name, None), id(layers_own.get(name))) for name in _LAYER_METHODS],
+        (id(layer), ColumnParallelLinear.forward, getattr(language_module.LanguageModule, LOSS)),
+        (*layer._forward_hooks, *layer._backward_hooks, *layer._backward_pre_hooks)[1:],
+        (*torch_module._global_forward_hooks, *(model._forward_hooks if returns_lazy else ())),
+        (*map(vars(layers).get, PRODUCTS), *map(id, vars(_CROSS_ENTROPY).values())),
+        *[id(getattr(owner, name, None)) for owner, name in _loss_functions(model)],
+    )
 
 
-def layer_obstacle(model: Any) -> str | None:
-    """What keeps the product of a model's output layer from being held back."""
-    layer = model.output_layer
+def take_survey(model: Any, layer: Any, returns_lazy: bool) -> Survey:
+    methods = {name: _custom_method(model, name) for name in _METHODS}
+    in_layer = [_custom_method(layer, name) for name in _LAYER_METHODS]
+    if not is_ours(ColumnParallelLinear.forward):
+        in_layer.append(name_of(ColumnParallelLinear.forward))
+    hooks = [*layer._forward_hooks.values(), *torch_module._global_forward_hooks.values()]
+    hooks += model._forward_hooks.values() if returns_lazy else ()
+    after_layer = [f"the hook {name_of(hook)}" for hook in hooks if not is_ours(hook)]
+    return Survey(
+        obstacle=_layer_obstacle(model, layer) or (_fsdp_obstacle(model) if returns_lazy else None),
+        loss_obstacle=_loss_obstacle(model),
+        replaced_in_loss=_replaced_in_loss(),
+        in_layer=[*dict.fromkeys(filter(None, in_layer))],
+        after_layer=[*after_layer, *filter(None, methods.values())],
+        sees_labels=any(map(methods.get, _METHODS[:-1])),
+        has_own_loss=methods[LOSS] is not None,
+    )
+
+
+def option_obstacle(model: Any, layer: Any) -> str | None:
+    """Cheap enough for every call. `model` is None for a layer on its own."""
+    config, own = (layer if model is None else model).config, vars(layer)
     # The other kinds of model ignore this option.
-    if isinstance(model, GPTModel) and getattr(model.config, "fp8_output_proj", False):
+    if getattr(config, "fp8_output_proj", False) and isinstance(model, GPTModel | None):
         return "fp8_output_proj is set"
+    for name in _CONFIG_OPTIONS:
+        if getattr(config, name, None):
+            return f"{name} is set"
+    if own.get("gtp_remat_size", 1) > 1:
+        return "gtp_remat_size is above 1"
+    if own.get("explicit_expert_comm"):
+        return "is_expert is set on the output layer"
+    # The module is absent before 0.20, and loaded by the models from then on.
+    if model is not None and (observation := sys.modules.get("megatron.core.tensor_observation")):
+        for kind in ("output_logits", "mtp_logits"):
+            if observation.is_observing_tensor(kind):
+                return f"a tensor observer reads {kind}"
+    return None
+
+
+def _layer_obstacle(model: Any, layer: Any) -> str | None:
     if isinstance(model, FSDPModule) or isinstance(layer, FSDPModule):
         return "torch FSDP2 (use_torch_fsdp2) reshards the head's weight"
-    linears = [part for part in layer.modules() if isinstance(part, ColumnParallelLinear)]
-    if not linears:
-        return f"{method_name(layer, 'forward')} does not use a ColumnParallelLinear"
-    found = (*map(_interception_obstacle, [layer, *linears]), *map(projection_obstacle, linears))
-    return next(filter(None, found), None) or _observer_obstacle()
+    for part in layer.modules():
+        for hook in (*part._backward_hooks.values(), *part._backward_pre_hooks.values()):
+            return f"output_layer has a backward hook, {name_of(getattr(hook, 'hook', hook))}"
+        if part is not layer and vars(part).get("gtp_remat_size", 1) > 1:
+            return "gtp_remat_size is above 1"
+    return None
 
 
-def fsdp_obstacle(model: Module, weight: Tensor | None = None) -> str | None:
-    """For a loss after the model's call. The weight tells of a wrapper around `model`."""
+def _fsdp_obstacle(model: Any) -> str | None:
     kinds = {base.__name__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
-    if kinds & {"MegatronFSDP", "FsdpModule"} or hasattr(weight, "__fsdp_param__"):
-        return "Megatron-FSDP holds the head's weight only while the model runs"
-    return None
+    return MEGATRON_FSDP if "FsdpModule" in kinds else None
 
 
-def _interception_obstacle(layer: Module) -> str | None:
-    """Who was put on this very layer, most likely to see the logits' values."""
-    if "forward" in vars(layer):
-        return f"output_layer has a forward of its own, {name_of(layer.forward)}"
-    for hooks in (layer._forward_hooks, layer._backward_hooks, layer._backward_pre_hooks):
-        for hook in hooks.values():
-            if not (isinstance(hook, Vouched) or name_of(hook).endswith(_HARMLESS_HOOKS)):
-                return f"output_layer has a hook, {name_of(hook)}"
-    return None
+def _loss_functions(model: Any) -> list[tuple[Any, str]]:
+    if _SLOT in vars(model):  # from 0.20 on
+        return [(model, _SLOT), (_KERNELS, _SLOT)]
+    return [(tensor_parallel, _SLOT), (language_module, f"fused_{_SLOT}")]
 
 
-def _observer_obstacle() -> str | None:
-    # The module is absent before 0.20, and loaded by the models from then on.
-    observation = sys.modules.get("megatron.core.tensor_observation")
-    for kind in ("output_logits", "mtp_logits"):
-        if observation and observation.is_observing_tensor(kind):
-            return f"a tensor observer reads {kind}"
-    return None
-
-
-def loss_obstacle(model: Any) -> str | None:
-    """What makes Megatron's own loss method anything but plain cross-entropy."""
-    if not is_megatrons(method := getattr(language_module.LanguageModule, LOSS_METHOD)):
-        return f"{name_of(method)} replaces LanguageModule.{LOSS_METHOD}"
-    places: list[tuple[Any, str]]
-    if hasattr(model, _LOSS_SLOT):  # from 0.20 on. The kernel behind it moved in 0.21
-        kernels = sys.modules.get("megatron.core.ops.loss.cross_entropy")
-        places = [(model, _LOSS_SLOT), (kernels or tensor_parallel.cross_entropy, _LOSS_SLOT)]
-    else:
-        places = [(tensor_parallel, _LOSS_SLOT), (language_module, f"fused_{_LOSS_SLOT}")]
-    for owner, name in places:
-        function = getattr(owner, name, None)
-        if function is not None and not _is_plain_loss(function):
+def _loss_obstacle(model: Any) -> str | None:
+    """A function that gets the labels could treat a few of them apart, so no trial clears it."""
+    if not is_ours(method := getattr(language_module.LanguageModule, LOSS)):
+        return f"{name_of(unwrapped(method))} replaces LanguageModule.{LOSS}"
+    for owner, name in _loss_functions(model):
+        function = plain = getattr(owner, name, None)
+        if isinstance(function, functools.partial) and not function.args:
+            plain = function.func if function.keywords.keys() <= _PLAIN_LOSS_ARGUMENTS else function
+        if function is not None and not is_ours(plain):
             where = getattr(owner, "__name__", type(owner).__name__)
             return f"{where}.{name} is {name_of(function)}, not Megatron's plain cross-entropy"
     return None
 
 
-def _is_plain_loss(function: Any) -> bool:
-    if isinstance(function, functools.partial):
-        is_plain = not function.args and function.keywords.keys() <= _PLAIN_LOSS_ARGUMENTS
-        return is_plain and _is_plain_loss(function.func)
-    return is_megatrons(function) and function.__name__ in _PLAIN_LOSSES
+def _replaced_in_loss() -> str | None:
+    """The first helper of Megatron's cross-entropy that is someone else's."""
+    for module in filter(None, map(sys.modules.get, _LOSS_MODULES)):
+        classes: list[Any] = [it for it in vars(module).values() if isinstance(it, type)]
+        for owner in (module, *(it for it in classes if it.__module__ == module.__name__)):
+            for name, value in vars(owner).items():
+                function = getattr(value, "__func__", value)
+                is_code = isinstance(function, FunctionType | functools.partial)
+                if is_code and not is_from(("megatron", "torch"), function):
+                    return f"{name_of(function)} in place of {owner.__name__}.{name}"
+    return None
 
 
-def runs_foreign_code(model: Any) -> bool:
-    """Whether code that is not Megatron's may stand between the product and the loss."""
-    own = ("megatron.core.", "megatron_xent.")
-    if not all(type(part).__module__.startswith(own) for part in (model, model.output_layer)):
-        return True
-    return _has_foreign_methods(model, _METHODS_WITH_LOGITS)
+def _custom_method(owner: Any, name: str) -> str | None:
+    if name in vars(owner):
+        return name_of(vars(owner)[name])
+    # By the class that defines it, since a mixin is often added under its base's name.
+    definer = next((kind for kind in type(owner).__mro__ if name in vars(kind)), None)
+    is_custom = definer is not None and not is_ours(getattr(definer, name))
+    return f"{definer.__name__}.{name}" if definer and is_custom else None
 
 
-def foreign_code_sees_labels(model: Any) -> bool:
-    """Whether code that is not Megatron's gets the labels on their way to the loss."""
-    hooks = model._forward_pre_hooks.values()
-    return not all(map(is_megatrons, hooks)) or _has_foreign_methods(model, _METHODS_WITH_LABELS)
+def is_embedding(model: Any, weight: Tensor) -> bool:
+    embedding = model._modules.get("embedding")
+    return embedding is not None and id(weight) in map(id, embedding.parameters())
 
 
-def _has_foreign_methods(model: Any, names: tuple[str, ...]) -> bool:
-    """Among these of its class, or among any that were set on the instance."""
-    methods = (getattr(type(model), name, None) for name in names)
-    if not all(map(is_megatrons, filter(None, methods))):
-        return True
-    shadowing = (value for name, value in vars(model).items() if hasattr(type(model), name))
-    return any(it.rival() if isinstance(it, Override) else callable(it) for it in shadowing)
+def checkpoint_hook() -> Callable | None:
+    """What saves tensors for the innermost non-reentrant checkpoint, if one is under way."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
 
 
-def is_megatrons(function: Any) -> bool:
-    """By its globals, since a wrapper often copies the name and module of what it wraps."""
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith("megatron.core.")
+def is_ours(function: Any) -> bool:
+    """Whether it is megatron.core's own code or the plugin's, compiled or not."""
+    return is_from(("megatron.core", "megatron_fsdp", "megatron_xent", "torch._dynamo"), function)
 
 
 def name_of(function: Any) -> str:
     if isinstance(function, functools.partial):
         return f"{name_of(function.func)} with {', '.join(function.keywords) or 'arguments'} bound"
-    return getattr(function, "__qualname__", type(function).__name__)
+    # By its code, since a wrapper often copies the name of what it wraps.
+    code = getattr(function, "__code__", None)
+    name = getattr(code, "co_name", None) or type(function).__name__
+    return function.__qualname__ if getattr(function, "__name__", None) == name else name

@@ -1,23 +1,32 @@
 """Fusing the heads of models that already exist, and undoing it."""
 
+import functools
+import pkgutil
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch.nn import Module
 
-from megatron_xent.mcore._flush import provide_missing_buffers
+from megatron_xent._call.arguments import check_switch
+from megatron_xent.mcore._deferred_dw import check_schedules, provide_missing_buffers
+from megatron_xent.mcore._entry import install
+from megatron_xent.mcore._head import HEAD, Head
+from megatron_xent.mcore._layer import check_layer
+from megatron_xent.mcore._obstacles import LOSS, MEGATRON, is_ours, option_obstacle
 from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._patched_head import PatchedHead
 from megatron_xent.mcore._reporter import reporter_of
-from megatron_xent.mcore._seam import check_model_seam, check_pipeline_seam, head_method
 
 Models = TypeVar("Models", bound=Module | Sequence[Module])
 
-_HEAD = "_megatron_xent_head"
+# From 0.18 on, MambaModel is a HybridModel.
+_MODELS = ("gpt.gpt_model:GPTModel", "hybrid.hybrid_model:HybridModel", "mamba:MambaModel")
 
 
-def patch_model(model: Models, **options: Any) -> Models:
+def patch_model(
+    model: Models, *, lazy_logits: bool = False, announce: bool = False, **options: Any
+) -> Models:
     """Fuse the LM head of a Megatron model in place, and return the model.
 
     `model` may be wrapped (DDP, FSDP, Float16Module), hold its language model as a submodule, or be
@@ -26,6 +35,8 @@ def patch_model(model: Models, **options: Any) -> Models:
     runs as before, with one warning that says why. Patching again replaces the options.
 
     Args:
+        lazy_logits: A call without labels returns `LazyLogits`, for a loss of your own.
+        announce: Print one line, with the schedule, when a loss is first fused.
         memory_budget: Bytes that one call of the head may hold, of what grows with the vocabulary.
         softcap: Turns the logits z into softcap * tanh(z / softcap), after muP's scale.
         vocab_size: The real size of the vocabulary. The padding beyond it gets no probability.
@@ -36,20 +47,25 @@ def patch_model(model: Models, **options: Any) -> Models:
         fp8_backward: Permit FP8 in the two backward GEMMs. A line at start-up says if it is used.
     """
     asked = HeadOptions(**options)
+    check_switch("lazy_logits", lazy_logits)
+    check_switch("announce", announce)
     chunks = language_models(model)
     for chunk in chunks:
         check_patchable(chunk, asked)
     for chunk in chunks:
-        detach_head(chunk)
         provide_missing_buffers(chunk)
-        if not _holds_head(chunk):
+        if not getattr(chunk, "post_process", True):
             continue
-        if head_method(chunk) is None:
+        if not isinstance(chunk, fusable_models()):
             reporter_of(chunk).stays_stock(_unsupported(chunk))
             continue
-        head = attach_head(chunk, options)
-        if not head.options.strict and (obstacle := head.obstacle()):
-            head.report(obstacle)
+        head = vars(chunk).get(HEAD)
+        if head is None or head.asked != (options, announce):
+            head = attach_head(chunk, options, announce)
+            obstacle = head.layer is not None and option_obstacle(chunk, head.layer)
+            if obstacle and not head.options.strict:
+                head.reporter.stays_stock(obstacle)
+        head.lazy_logits, head.logs_stats = lazy_logits, False
     return model
 
 
@@ -60,7 +76,15 @@ def unpatch_model(model: Models) -> Models:
     return model
 
 
+def leave_stock(model: Module | Sequence[Module], cause: str, strict: bool = False) -> None:
+    """Warn once that the model's head is not fused, and why. With `strict`, raise."""
+    for chunk in language_models(model):
+        if getattr(chunk, "post_process", True):
+            reporter_of(chunk).stays_stock(cause, strict)
+
+
 def language_models(model: Module | Sequence[Module]) -> list[Any]:
+    """The Megatron language models inside whatever `patch_model` takes."""
     roots: Sequence[Any] = model if isinstance(model, list | tuple) else [model]
     for root in roots:
         if not isinstance(root, Module):
@@ -74,37 +98,40 @@ def language_models(model: Module | Sequence[Module]) -> list[Any]:
     return found
 
 
+@functools.cache
+def fusable_models() -> tuple[type, ...]:
+    found = []
+    for path in _MODELS:
+        with suppress(ModuleNotFoundError):
+            found.append(pkgutil.resolve_name(f"megatron.core.models.{path}"))
+    return tuple(found)
+
+
 def check_patchable(chunk: Any, options: HeadOptions) -> None:
-    if head_method(chunk) is not None:
-        check_model_seam(chunk)
+    if issubclass(type(chunk), fusable_models()):
+        check_layer()
+        path = f"{LanguageModule.__module__}:LanguageModule.{LOSS}"
+        if is_ours(MEGATRON.require(path)):  # someone else's is judged at the call
+            MEGATRON.require(path, takes=["labels", "logits"])
         if chunk.config.defer_embedding_wgrad_compute:
-            check_pipeline_seam()
+            check_schedules()
         options.check_vocabulary(chunk.vocab_size)
-    elif options.changes_logits or options.loss_terms(training=True):
+    elif options.changes_logits or options.has_terms:
         raise ValueError(f"{options} cannot be applied: {_unsupported(chunk)}")
-    elif options.strict and _holds_head(chunk):  # such a model has no step that we could fail
-        reporter_of(chunk).stays_stock(_unsupported(chunk), strict=True)
+    elif options.strict:  # such a model has no step that we could fail
+        leave_stock(chunk, _unsupported(chunk), strict=True)
 
 
-def _holds_head(chunk: Any) -> bool:
-    return getattr(chunk, "post_process", True)
-
-
-def head_of(chunk: Any) -> PatchedHead | None:
-    return vars(chunk).get(_HEAD)
-
-
-def attach_head(chunk: Any, options: dict[str, Any]) -> PatchedHead:
-    if options.get("softcap") and getattr(chunk.config, "use_mup", False):
-        # The layer caps its output before the model scales it.
-        options = {**options, "softcap": options["softcap"] / chunk.config.mup_output_mult}
-    head = vars(chunk)[_HEAD] = PatchedHead(chunk, options)
+def attach_head(chunk: Any, options: dict[str, Any], announce: bool = False) -> Head:
+    detach_head(chunk)
+    install(chunk)
+    head = vars(chunk)[HEAD] = Head(chunk, options, announce, install)
     return head
 
 
 def detach_head(chunk: Any) -> None:
-    if head := vars(chunk).pop(_HEAD, None):
-        head.remove()
+    if head := vars(chunk).pop(HEAD, None):
+        head.release()
 
 
 def _unsupported(chunk: Any) -> str:

@@ -14,14 +14,9 @@ class Reporter:
 
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks  # for all the ranks that hold the head
-        self._causes: set[str] = set()
+        self.causes: set[str] = set()
         self.announces_flush = False
-        # For each kind of call, what the ranks have agreed on: a cause, or None to fuse.
-        self.verdicts: dict[tuple, str | None] = {}
-
-    @property
-    def has_warned(self) -> bool:
-        return bool(self._causes)
+        self.surveys: dict[tuple, Any] = {}  # by fingerprint; see _obstacles.py
 
     def stays_stock(self, cause: str, strict: bool = False) -> None:
         """Warn once for each cause, or with `strict` raise."""
@@ -30,16 +25,13 @@ class Reporter:
                 f"megatron_xent: the LM head would stay stock, which strict "
                 f"(--fused-lm-head-strict) forbids: {cause}"
             )
-        if cause in self._causes:
+        if cause in self.causes:
             return
-        self._causes.add(cause)
+        self.causes.add(cause)
         # Megatron's scripts mute UserWarning on all ranks but 0, and in a pipeline 0 has no head.
         is_muted = self._speaks and dist.is_initialized() and dist.get_rank() > 0
         category = RuntimeWarning if is_muted else UserWarning
         warnings.warn(f"megatron_xent: the LM head stays stock: {cause}", category, stacklevel=2)
-
-    def is_fused(self, how: str) -> None:
-        self.say(f"the LM head is fused: {how}")
 
     def say(self, news: str) -> None:
         if self._speaks:

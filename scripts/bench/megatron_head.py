@@ -50,7 +50,7 @@ def _last_stage(inputs: Inputs) -> torch.nn.Module:
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import TransformerConfig
 
-    from megatron_xent.mcore._stock_head import lone_group
+    from megatron_xent.mcore._self_check import lone_group
 
     lone_group(inputs.weight.device)
     vocab, hidden_size = inputs.weight.shape

@@ -119,7 +119,7 @@ def _verl_stats(inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 def _on_logits(loss: Callable[..., Tensor], inputs: Inputs, reduction: str) -> Tensor:
     """What a Megatron model does at TP = 1: a linear layer, then `loss` on [s, b, V] logits."""
-    from megatron_xent.mcore._stock_head import lone_group
+    from megatron_xent.mcore._self_check import lone_group
 
     group = lone_group(inputs.weight.device)
     logits = (inputs.hidden @ inputs.weight.T)[:, None]

@@ -3,7 +3,7 @@
 from tests.support.megatron_models import SHARDED, build_model, make_batch, without
 
 # isort: split
-from megatron_xent.mcore._switch import switch_on
+from megatron_xent.mcore import patch_model
 
 
 def inputs_of(batch):
@@ -16,7 +16,7 @@ def logits_of(model):
 
 def lazy_model(setup=SHARDED, **options):
     model = build_model(setup)
-    switch_on(model, lazy_logits=True, **options)
+    patch_model(model, lazy_logits=True, announce=True, **options)
     return model
 
 

@@ -255,7 +255,7 @@ class Cases:
         fused, _ = compare(driver, f"{TP} {custom_loss('loss_that_logs_on_one_rank')}")
         assert len(fused.warnings) == (dist.get_rank() == 0)
 
-    def test_passes_follow_a_custom_loss_to_the_stock_head(self, driver):
+    def test_passes_follow_a_custom_loss_to_the_self_check(self, driver):
         run = driver.run(f"{TP} {custom_loss('loss_that_reads_first')} {driver.both_flags}", **BF16)
         first, second = on_policy_kls(run)
         assert first != 0 and second == 0
@@ -297,7 +297,7 @@ class Cases:
         ],
         ids=["reads", "recomputed"],
     )
-    def test_strict_refuses_the_stock_head(self, driver, monkeypatch, flags, cause):
+    def test_strict_refuses_the_self_check(self, driver, monkeypatch, flags, cause):
         monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
         with pytest.raises(RuntimeError, match=f"would stay stock.*{cause}"):
             driver.run(f"{TP} {flags} {driver.both_flags}")

@@ -47,9 +47,8 @@ from megatron_xent._call.fp8_offer import ForcedFp8
 from megatron_xent._call.shard import Shard
 from megatron_xent.mcore import (
     FusedOutputLayer,
-    _flush,
-    _step_queue,
-    _weight_gradient,
+    _deferred_dw,
+    _main_grad,
     model_logits,
     patch_model,
     unpatch_model,
@@ -320,7 +319,7 @@ def test_it_holds_what_stock_would_and_frees_it(dtype, skips, monkeypatch, reque
     """Stock holds the logits' gradient and the layer's input. 1024 ids need no padded rows."""
     setup = SP.but(dtype=dtype, model={"vocab_size": 1024})
     is_interpreted = dtype.itemsize == 2 and request.getfixturevalue("triton_device").type == "cpu"
-    held, drain = [], _step_queue.drain
+    held, drain = [], _deferred_dw.drain
 
     def call(model, batch):
         mask = batch["loss_mask"]
@@ -336,7 +335,7 @@ def test_it_holds_what_stock_would_and_frees_it(dtype, skips, monkeypatch, reque
 
     if ON_GPU:  # a kernel's compilation may leave its first arguments in a reference cycle
         trainer_of(deferring(setup), {}, call=call, microbatches=2).step()
-    monkeypatch.setattr(_step_queue, "drain", measuring)
+    monkeypatch.setattr(_deferred_dw, "drain", measuring)
     run, _ = check(setup, "bbww", call=call, microbatches=2)
     tokens, hidden = BATCH * LENGTH, 32 * max(setup.tp, 2)
     stock = dtype.itemsize * tokens * (1024 + hidden) // setup.tp
@@ -451,7 +450,9 @@ def test_other_losses_through_model_logits(loss):
 
 def test_a_fused_output_layer_in_an_unpatched_model():
     def replace_layer(chunk):
-        _flush.provide_missing_buffers(chunk)  # for local layers, which stock can't run like this
+        _deferred_dw.provide_missing_buffers(
+            chunk
+        )  # for local layers, which stock can't run like this
         if chunk.post_process:
             stock, config = chunk.output_layer, chunk.config
             chunk.output_layer = FusedOutputLayer(
@@ -529,7 +530,7 @@ def test_a_failed_step_leaves_nothing_behind(zeroes):
 def test_a_backward_that_is_captured_without_its_drain_adds_at_once(monkeypatch):
     """As if a CUDA graph's capture began within the step."""
     is_capturing = mock.Mock(return_value=False)
-    monkeypatch.setattr(_step_queue, "is_capturing", is_capturing)
+    monkeypatch.setattr(_deferred_dw, "is_capturing", is_capturing)
 
     def call(model, batch):
         is_capturing.return_value = True
@@ -543,8 +544,8 @@ def test_a_captured_step_waits_as_its_warm_up_did(monkeypatch):
     """The ranks can't ask each other about hooks then, since the host would have to wait."""
     trainer = trainer_of(deferring(SP), {})
     trainer.step()
-    monkeypatch.setattr(_weight_gradient, "is_capturing", lambda _: True)
-    monkeypatch.setattr(_weight_gradient, "dist", None)
+    monkeypatch.setattr(_main_grad, "is_capturing", lambda _: True)
+    monkeypatch.setattr(_main_grad, "dist", None)
     with tracing() as events:
         trainer.step()
     assert "".join(events) == WAITS * trainer.run.has_head

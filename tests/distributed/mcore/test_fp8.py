@@ -28,7 +28,6 @@ from tests.support.megatron_training import (
 # isort: split
 import megatron_xent as mx
 from megatron_xent.mcore import FusedOutputLayer, model_logits, patch_model
-from megatron_xent.mcore._lazy import lazy_stats
 
 pytestmark = pytest.mark.usefixtures("megatron", "fp8_kernels")
 
@@ -77,7 +76,9 @@ def test_a_loss_of_the_callers_own_gets_it_too(capsys, route):
             logits = model_logits(model, **without(make_batch(), "labels", "loss_mask"))
             stats = mx.token_stats(logits, labels.t(), entropy=True)
         else:
-            stats = lazy_stats(logits_of(lazy_model(BF16, fp8_backward=True)), labels, entropy=True)
+            stats = mx.token_stats(
+                logits_of(lazy_model(BF16, fp8_backward=True)), labels, entropy=True
+            )
         (stats.log_prob + stats.entropy).sum().backward()
     assert_says(capsys, "; FP8 backward (FP8 serves cross-entropy, log-probs and entropy alone)")
 

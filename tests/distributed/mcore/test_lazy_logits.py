@@ -21,8 +21,8 @@ from tests.support.megatron_training import assert_close_in_norm, watch
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from megatron.core.transformer.module import Float16Module
 
-from megatron_xent.mcore._lazy import formed, is_lazy, lazy_stats
-from megatron_xent.mcore._switch import leave_stock, switch_on
+import megatron_xent as mx
+from megatron_xent.mcore import leave_stock, patch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -42,7 +42,7 @@ def plain_loss(logits):
 
 def lazy_loss(logits):
     asked = {"temperature": temperatures(), "entropy": True, "top_k": 3}
-    stats = lazy_stats(logits.div_(2), make_batch()["labels"], **asked)
+    stats = mx.token_stats(logits.div_(2), make_batch()["labels"], **asked)
     return stats.log_prob + stats.entropy + stats.top_k.log_probs[..., 2]
 
 
@@ -65,7 +65,9 @@ def test_an_adapters_loss_forms_no_logits_and_says_so_once(setup, capsys):
     model = lazy_model(setup, memory_budget=3 << 20)
 
     def loss(logits):
-        switch_on(model, lazy_logits=True, memory_budget=3 << 20)  # as a hook does at each step
+        patch_model(
+            model, lazy_logits=True, announce=True, memory_budget=3 << 20
+        )  # as a hook does at each step
         return lazy_loss(logits)
 
     run = assert_trains_as_stock(setup, model, loss, steps=2)
@@ -86,7 +88,7 @@ def test_any_other_reader_gets_stocks_logits_and_one_warning(setup, capsys):
 def test_an_adapter_can_name_the_option_that_needs_logits():
     def loss(logits):
         real = formed(logits, "an option is set")
-        assert type(real) is torch.Tensor and not is_lazy(logits)
+        assert type(real) is torch.Tensor and type(logits) is torch.Tensor
         return plain_loss(real)
 
     run = assert_trains_as_stock(SHARDED, lazy_model(), loss, steps=2)
@@ -105,12 +107,12 @@ def test_no_grad_around_one_half_gives_no_gradient(without_grad):
         return torch.no_grad() if part == without_grad else contextlib.nullcontext()
 
     model, labels = lazy_model(strict=True), make_batch()["labels"]
-    expected = lazy_stats(logits_of(model), labels, temperature=2).log_prob
+    expected = mx.token_stats(logits_of(model), labels, temperature=2).log_prob
     with mode("forward"):
         logits = logits_of(model)
     halved = logits / 2
     with mode("loss"):
-        log_prob = lazy_stats(halved, labels).log_prob
+        log_prob = mx.token_stats(halved, labels).log_prob
     assert torch.equal(log_prob, expected) and not log_prob.requires_grad
 
 
@@ -127,7 +129,7 @@ def test_a_head_that_cannot_be_fused_returns_real_logits():
     model = build_model()
     model.output_layer.register_forward_hook(lambda *args: None)
     with watch(model) as run:
-        switch_on(model, lazy_logits=True)
+        patch_model(model, lazy_logits=True, announce=True)
         logits = logits_of(model)
     assert type(logits) is torch.Tensor and len(run.warnings) == 1
 
@@ -150,7 +152,7 @@ def test_megatron_fsdp_gets_real_logits(version):
 def test_they_pass_through_megatrons_cast_to_fp32():
     model = lazy_model(dataclasses.replace(SHARDED, dtype=torch.bfloat16), strict=True)
     logits = logits_of(Float16Module(model.config, model))
-    assert is_lazy(logits) and logits.dtype == torch.float32
+    assert isinstance(logits, mx.LazyLogits) and logits.dtype == torch.float32
 
 
 def test_losses_stay_losses():
@@ -163,7 +165,7 @@ def test_losses_stay_losses():
 
 def test_without_the_option_logits_are_real():
     model = build_model()
-    switch_on(model)
+    patch_model(model)
     with watch(model) as run:
         logits = logits_of(model)
     (warning,) = run.warnings

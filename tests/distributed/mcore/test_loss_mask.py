@@ -41,7 +41,7 @@ from megatron_xent._engine.stream import Stream
 from megatron_xent._terms import softmax
 from megatron_xent.kernels import kernels_for
 from megatron_xent.mcore import model_logits, patch_model
-from megatron_xent.mcore._patch import head_of
+from megatron_xent.mcore._head import HEAD
 
 pytestmark = pytest.mark.usefixtures("megatron")
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = TOLERANCES[torch.float32]
@@ -153,8 +153,8 @@ def test_a_masked_id_beyond_the_head_reads_0(monkeypatch, path):
     if path == "flat mask":
         batch["loss_mask"] = batch["loss_mask"].view(-1)
     if path == "stock with statistics":
-        monkeypatch.setattr("megatron_xent.mcore._head_loss.STEP_STATS", mock.Mock())
-        head_of(model).loss.logs_stats = True
+        monkeypatch.setattr("megatron_xent.mcore._stats.STEP_STATS", mock.Mock())
+        vars(model)[HEAD].logs_stats = True
         model.output_layer.register_forward_hook(lambda *_: None)
     with watch(model):
         losses = (model.forward if path == "forward" else model)(**batch)

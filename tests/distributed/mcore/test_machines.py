@@ -22,9 +22,9 @@ from tests.support.megatron_training import (
 )
 
 # isort: split
-from megatron_xent.mcore import FusedOutputLayer, _flags, _head_loss, _stats, model_logits
-from megatron_xent.mcore._lazy import is_lazy
-from megatron_xent.mcore._switch import switch_on
+from megatron_xent.mcore import FusedOutputLayer, model_logits, patch_model
+from megatron_xent.mcore._training import flags as _flags
+from megatron_xent.mcore._training import stats as _stats
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -57,15 +57,15 @@ def test_strict_is_an_error(monkeypatch):
 
 def test_the_flag_still_logs_its_figures(monkeypatch, parse):
     monkeypatch.setattr(_flags, "log_with_megatron", lambda: None)
-    monkeypatch.setattr(_head_loss, "STEP_STATS", _stats._StepStats())
+    monkeypatch.setattr(_stats, "STEP_STATS", _stats._StepStats())
     parse("--fused-lm-head --fused-lm-head-log-stats")
     build_model()(**make_batch())
-    expected, cause = _head_loss.STEP_STATS.take(), pretend_rocm(monkeypatch)
+    expected, cause = _stats.STEP_STATS.take(), pretend_rocm(monkeypatch)
     with watch(model := build_model()) as run:
         model(**make_batch())
     assert_one_warning(run, cause)
     assert expected["mean logsumexp"] > 0
-    torch.testing.assert_close(_head_loss.STEP_STATS.take(), expected)
+    torch.testing.assert_close(_stats.STEP_STATS.take(), expected)
 
 
 def test_model_logits_gives_dense_logits_that_a_loss_takes(monkeypatch):
@@ -82,10 +82,10 @@ def test_a_frameworks_switch_gets_real_logits(monkeypatch):
     inputs = without(make_batch(), "labels", "loss_mask")
     expected = model(**inputs)
     with watch(model) as run:
-        switch_on(model, lazy_logits=True)
+        patch_model(model, lazy_logits=True, announce=True)
         logits = model(**inputs)
     assert_one_warning(run, cause)
-    assert not is_lazy(logits) and torch.equal(logits, expected)
+    assert type(logits) is torch.Tensor and torch.equal(logits, expected)
 
 
 def test_the_fused_layer_takes_the_stock_path(monkeypatch):

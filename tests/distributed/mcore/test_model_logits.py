@@ -40,7 +40,7 @@ from tests.support.policy_losses import (
 from megatron.core.models.gpt import GPTModel
 
 from megatron_xent.mcore import model_logits, patch_model
-from megatron_xent.mcore._patch import head_of
+from megatron_xent.mcore._head import HEAD
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -69,7 +69,7 @@ def test_policy_gradient(setup):
     assert_same_training(trainer.train(), stock, setup.dtype)
     assert_fused(trainer.run, stock)
     if stock.has_head:
-        assert head_of(trainer.chunks[-1]) is None
+        assert HEAD not in vars(trainer.chunks[-1])
 
 
 def test_the_weights_gradient_goes_into_main_grad():

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 pytest.importorskip("megatron.core")
 
-from megatron_xent.mcore._resume import omitted_flags
+from megatron_xent.mcore._training.resume import omitted_flags
 
 SHAPING = {"fused_lm_head_softcap": 2.0, "fused_lm_head_mask_padding": True}
 

@@ -23,7 +23,9 @@ from tests.support.megatron_training import watch
 # isort: split
 from megatron.core import parallel_state
 
-from megatron_xent.mcore import _flags, _head_loss, _stats, patch_from_arguments, patch_model
+from megatron_xent.mcore import patch_from_arguments, patch_model
+from megatron_xent.mcore._training import flags as _flags
+from megatron_xent.mcore._training import stats as _stats
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -32,8 +34,8 @@ pytestmark = pytest.mark.usefixtures("megatron")
 def stats(monkeypatch):
     """Without the training loop, which older wheels lack. tests/mcore runs it."""
     monkeypatch.setattr(_flags, "log_with_megatron", lambda: None)
-    monkeypatch.setattr(_head_loss, "STEP_STATS", _stats._StepStats())
-    return _head_loss.STEP_STATS
+    monkeypatch.setattr(_stats, "STEP_STATS", _stats._StepStats())
+    return _stats.STEP_STATS
 
 
 @torch.no_grad()

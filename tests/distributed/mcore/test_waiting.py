@@ -98,7 +98,7 @@ def test_mtp_refuses_a_bad_label_before_any_of_its_heads_runs(monkeypatch, entry
     (model,), batch = build_chunks(SHARDED.but(config={"mtp_num_layers": 1})), make_batch(0)
     batch["labels"][0, 3], batch["loss_mask"][0, 3] = 1 << 20, 1
     monkeypatch.setattr(
-        "megatron_xent.mcore._head_loss.token_losses", lambda *_, **__: pytest.fail("a head ran")
+        "megatron_xent.mcore._loss.token_losses", lambda *_, **__: pytest.fail("a head ran")
     )
     with pytest.raises(ValueError, match="labels must be in"):
         getattr(patch_model(model), entry)(**batch)

@@ -29,8 +29,6 @@ from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 
 import megatron_xent as mx
 from megatron_xent.mcore import model_logits, patch_model
-from megatron_xent.mcore._lazy import lazy_stats
-from megatron_xent.mcore._switch import switch_on
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -96,10 +94,10 @@ def test_and_so_is_one_to_the_hidden_states():
         mx.cross_entropy(logits, labels.T)
 
 
-@pytest.mark.parametrize("use", [lazy_stats, torch.equal])
+@pytest.mark.parametrize("use", [mx.token_stats, torch.equal])
 def test_and_one_behind_a_framework_s_logits(use):
     model, (inputs, labels) = build_model(), inputs_and_labels()
-    switch_on(model, lazy_logits=True, announces=False)
+    patch_model(model, lazy_logits=True)
     logits = model(**inputs)
     model.output_layer.weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="has been overwritten"):

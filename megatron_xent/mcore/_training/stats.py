@@ -1,14 +1,15 @@
 """Statistics of the main head's tokens, summed on the device and logged by Megatron."""
 
-import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_xent.mcore._token_losses import TokenLosses
+from megatron_xent.mcore._labels import TokenLosses
+from megatron_xent.patching import wrap_once
 
 
 class _StepStats:
@@ -59,14 +60,10 @@ class _StepStats:
 STEP_STATS = _StepStats()
 
 
-@functools.cache
 def log_with_megatron() -> None:
     """Add the figures to the losses that Megatron's training loop logs after each step."""
-    training: Any = importlib.import_module("megatron.training.training")
-    log = training.training_log
+    wrap_once(importlib.import_module("megatron.training.training"), "training_log", _log)
 
-    @functools.wraps(log)
-    def log_with_stats(loss_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
-        return log({**loss_dict, **STEP_STATS.take()}, *args, **kwargs)
 
-    training.training_log = log_with_stats
+def _log(stock: Callable, loss_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+    return stock({**loss_dict, **STEP_STATS.take()}, *args, **kwargs)

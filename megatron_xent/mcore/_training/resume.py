@@ -1,35 +1,11 @@
 """The flags that are part of the model, and so have to survive a restart from a checkpoint."""
 
-import functools
-import sys
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
 _MODEL_FLAGS = ("fused_lm_head_softcap", "fused_lm_head_mask_padding")
-
-
-def on_resume(callback: Callable[[Any], None]) -> None:
-    """Have Megatron's `load_checkpoint` call back with the saved arguments, unless it fine-tunes.
-
-    A program that has not imported that function cannot resume with it.
-    """
-    checkpointing: Any = sys.modules.get("megatron.training.checkpointing")
-    if checkpointing is None or hasattr(
-        check := checkpointing.check_checkpoint_args, "_calls_back"
-    ):
-        return
-
-    @functools.wraps(check)
-    def check_and_call_back(checkpoint_args: Any, *args: Any, **kwargs: Any) -> Any:
-        result = check(checkpoint_args, *args, **kwargs)
-        callback(checkpoint_args)
-        return result
-
-    vars(check_and_call_back)["_calls_back"] = True
-    checkpointing.check_checkpoint_args = check_and_call_back
 
 
 def omitted_flags(saved: Any, given: Any) -> dict[str, Any]:

@@ -5,9 +5,10 @@ as it ends. A queue of ours opens and drains at those two points. Stock's buffer
 its drain needs Apex and comes after an overlapped reduction has begun.
 """
 
-import functools
 import weakref
+from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel
@@ -16,10 +17,67 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import Tensor
 from torch.nn import Module
 
+from megatron_xent._backward.queue import QueuedProduct, drain
+from megatron_xent._call.main_grad import QUEUE
+from megatron_xent._call.read_back import is_capturing
+from megatron_xent.kernels.sizes import MIB, ceil_div
+from megatron_xent.mcore._main_grad import hook_takes_gradient
+from megatron_xent.mcore._obstacles import MEGATRON
 from megatron_xent.mcore._reporter import announce_flush
-from megatron_xent.mcore._seam import check_pipeline_seam
-from megatron_xent.mcore._step_queue import StepQueue
-from megatron_xent.mcore._weight_gradient import hook_takes_gradient
+from megatron_xent.patching import wrap_once
+
+_BEGIN, _END = "clear_embedding_activation_buffer", "finish_embedding_wgrad_compute"
+_FORWARD_STEPS = ("forward_step", "combined_1f1b_schedule_for_interleaved_pipelining")
+_IN_SCHEDULE = ContextVar("megatron_xent_in_schedule", default=False)
+
+
+class StepQueue:
+    """The dW products that wait during one run of a pipeline schedule.
+
+    To DDP they are part of `main_grad`: they are added before the weight's bucket is reduced,
+    whoever starts that, and dropped when the bucket is zeroed. Either closes the queue.
+    """
+
+    def __init__(self, weight: Tensor, bucket_group: Any, limit: int) -> None:
+        """A `limit` of 0 means none."""
+        self._holders, self._weight, self._limit = [weight, bucket_group], weight, limit
+        self._products: deque[QueuedProduct] = deque()
+        self._is_captured = is_capturing(weight)
+        self.calls = self.nbytes = 0
+        wrap_once(type(bucket_group), "start_grad_sync", _drain_and_reduce)
+        wrap_once(type(bucket_group), "reset", _drop_and_reset)
+        vars(weight)[QUEUE] = vars(bucket_group)[QUEUE] = self
+
+    def is_sure_to_drain(self) -> bool:
+        """Not in a loop of the user's own, which finds the queue open if a step has raised."""
+        return _IN_SCHEDULE.get()
+
+    def has_room(self) -> bool:
+        # A CUDA graph must hold both backward and the drain, or neither.
+        if not self._holders or is_capturing(self._weight) != self._is_captured:
+            return False
+        return self._limit == 0 or self.calls < self._limit
+
+    def append(self, product: QueuedProduct) -> None:
+        self._products.append(product)
+        self.calls += 1
+        self.nbytes += product.nbytes
+
+    def drain(self) -> None:
+        try:
+            drain(self._products)
+        finally:
+            self.drop()
+
+    def drop(self) -> None:
+        self._products.clear()
+        while self._holders:
+            del vars(self._holders.pop())[QUEUE]
+
+    def __str__(self) -> str:
+        held = ceil_div(self.nbytes, MIB)
+        return f"{self.calls} of the head's calls, which held {held} MiB outside the budget"
+
 
 # For each model in a step: its queue, or why it has none.
 _steps: weakref.WeakKeyDictionary[Module, StepQueue | str] = weakref.WeakKeyDictionary()
@@ -58,16 +116,44 @@ def provide_missing_buffers(chunk: Any) -> None:
             part.embedding_activation_buffer = _KeepsNothing()
 
 
-@functools.cache
+def check_schedules() -> None:
+    module = schedules.__name__
+    for name in ("with_interleaving", "without_interleaving"):
+        path = f"{module}:forward_backward_pipelining_{name}"
+        MEGATRON.require(path, uses=[_BEGIN, _END, "forward_step"])
+    MEGATRON.require(f"{module}:{_BEGIN}", takes=["config", "model"])
+    MEGATRON.require(f"{module}:{_END}", takes=["config", "embedding_module"])
+    MEGATRON.require(f"{module}:drain_embedding_wgrad_compute", takes=["grad_output_buffer"])
+
+
 def _follow_schedules() -> None:
-    check_pipeline_seam()
-    for name, wrapper in (
-        ("clear_embedding_activation_buffer", _begin_step),
-        ("finish_embedding_wgrad_compute", _end_step),
-        ("drain_embedding_wgrad_compute", _drain_stock_buffers),
-    ):
-        stock = getattr(schedules, name)
-        setattr(schedules, name, functools.wraps(stock)(functools.partial(wrapper, stock)))
+    check_schedules()
+    wrap_once(schedules, _BEGIN, _begin_step)
+    wrap_once(schedules, _END, _end_step)
+    wrap_once(schedules, "drain_embedding_wgrad_compute", _drain_stock_buffers)
+    for name in _FORWARD_STEPS:
+        if hasattr(schedules, name):
+            wrap_once(schedules, name, _forward_step)
+
+
+def _forward_step(stock: Callable, *args: Any, **kwargs: Any) -> Any:
+    token = _IN_SCHEDULE.set(True)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        _IN_SCHEDULE.reset(token)
+
+
+def _drain_and_reduce(stock: Callable, bucket_group: Any, *args: Any, **kwargs: Any) -> Any:
+    if queue := vars(bucket_group).get(QUEUE):
+        queue.drain()
+    return stock(bucket_group, *args, **kwargs)
+
+
+def _drop_and_reset(stock: Callable, bucket_group: Any, *args: Any, **kwargs: Any) -> Any:
+    if queue := vars(bucket_group).get(QUEUE):
+        queue.drop()
+    return stock(bucket_group, *args, **kwargs)
 
 
 def _begin_step(stock: Callable, config: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,9 +201,13 @@ def _end_step(
 
 
 def _drain_stock_buffers(
-    stock: Callable, config: Any, embedding_activation_buffer: list[Tensor],
-    grad_output_buffer: list[Tensor], *args: Any, **kwargs: Any,
-) -> None:  # fmt: skip
+    stock: Callable,
+    config: Any,
+    embedding_activation_buffer: list[Tensor],
+    grad_output_buffer: list[Tensor],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
     """Stock fails on empty ones."""
     if embedding_activation_buffer or grad_output_buffer:
         stock(config, embedding_activation_buffer, grad_output_buffer, *args, **kwargs)

@@ -15,7 +15,13 @@ from megatron_xent._call.read_back import is_capturing
 
 def claim_main_grad(weight: Tensor, config: Any, is_untied: bool) -> bool:
     """Whether the gradient can go there. If so, prepare the weight for it."""
-    if not _takes_main_grad(weight, config):
+    under_ddp = hasattr(weight, "grad_added_to_main_grad")
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        return False
+    # Megatron-FSDP allocates main_grad only once it has seen an ordinary gradient.
+    if hasattr(weight, "__fsdp_param__") or getattr(weight, "main_grad", None) is None:
+        return False
+    if not (under_ddp or config.gradient_accumulation_fusion):
         return False
     # Ahead of backward, where a stock user of this weight would else return garbage.
     vars(weight)["zero_out_wgrad"] = True
@@ -23,18 +29,8 @@ def claim_main_grad(weight: Tensor, config: Any, is_untied: bool) -> bool:
     vars(weight)[YIELDS_TO_HOOKS] = not config.gradient_accumulation_fusion
     # DDP adds the placeholder gradient to main_grad, which costs nothing if it is sparse.
     # An embedding's own placeholder cannot be summed with a sparse one.
-    under_ddp = hasattr(weight, "grad_added_to_main_grad")
     vars(weight)["sparse_placeholder_grad"] = under_ddp and is_untied
     return True
-
-
-def _takes_main_grad(weight: Tensor, config: Any) -> bool:
-    if not (weight.requires_grad and torch.is_grad_enabled()):
-        return False
-    # Megatron-FSDP allocates main_grad only once it has seen an ordinary gradient.
-    if hasattr(weight, "__fsdp_param__") or getattr(weight, "main_grad", None) is None:
-        return False
-    return config.gradient_accumulation_fusion or hasattr(weight, "grad_added_to_main_grad")
 
 
 def hook_takes_gradient(weight: Tensor, config: Any, group: dist.ProcessGroup) -> bool:
@@ -51,17 +47,12 @@ def hook_takes_gradient(weight: Tensor, config: Any, group: dist.ProcessGroup) -
     return vars(weight).get("is_hooked_on_any_rank", True)
 
 
-def needs_missing_apex(config: Any) -> bool:
-    """Whether the constructor of `ColumnParallelLinear` would refuse this configuration."""
-    return config.gradient_accumulation_fusion and not layers._grad_accum_fusion_available
-
-
 def construct_without_apex(
     construct: Callable, layer: Any, *args: Any, config: Any, **kwargs: Any
 ) -> None:
     """Run a layer's constructor. Without Apex, its stock path gives an ordinary gradient."""
     shown = config
-    if needs_missing_apex(config):
+    if config.gradient_accumulation_fusion and not layers._grad_accum_fusion_available:
         shown = copy.copy(config)
         shown.gradient_accumulation_fusion = False
     construct(layer, *args, config=shown, **kwargs)

@@ -1,27 +1,26 @@
 """The command-line flags, and how they reach the models that a script builds."""
 
 import argparse
-import functools
+import sys
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
-from unittest import mock
 
 from megatron.core import ModelParallelConfig
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.tensor_parallel import ColumnParallelLinear
 
 from megatron_xent.kernels.sizes import MIB
-from megatron_xent.mcore._flush import provide_missing_buffers
+from megatron_xent.mcore._deferred_dw import provide_missing_buffers
+from megatron_xent.mcore._head import HEAD
+from megatron_xent.mcore._main_grad import construct_without_apex
+from megatron_xent.mcore._obstacles import MEGATRON
 from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._override import assigned
-from megatron_xent.mcore._patch import Models, head_of, language_models, patch_model
-from megatron_xent.mcore._patched_head import PatchedHead
-from megatron_xent.mcore._reporter import reporter_of
-from megatron_xent.mcore._resume import omitted_flags, on_resume
-from megatron_xent.mcore._seam import check_construction_seam, head_methods
-from megatron_xent.mcore._stats import log_with_megatron
-from megatron_xent.mcore._weight_gradient import construct_without_apex, needs_missing_apex
+from megatron_xent.mcore._patch import Models, fusable_models, language_models, patch_model
+from megatron_xent.mcore._training.resume import omitted_flags
+from megatron_xent.mcore._training.stats import log_with_megatron
+from megatron_xent.patching import assigned, wrap_once
 
 FLAG = "--fused-lm-head"
 # The rest of each flag's name, the option that it sets, its type and its help.
@@ -40,7 +39,10 @@ _SWITCHES = {
 }
 
 _parsed = argparse.Namespace(fused_lm_head=False)  # the latest arguments that held the flags
-_patched_from: weakref.WeakKeyDictionary[PatchedHead, Any] = weakref.WeakKeyDictionary()
+# For each model, the head that the flags gave it, and their arguments.
+_patched_from: weakref.WeakKeyDictionary[Any, tuple] = weakref.WeakKeyDictionary()
+_BUILDING: ContextVar[Any] = ContextVar("megatron_xent_building", default=None)  # a model
+_SET_UP = "setup_embeddings_and_output_layer"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -96,34 +98,33 @@ def patch_from_arguments(model: Models, arguments: Any) -> Models:
             options[name.replace("-", "_")] = True
     if logs_stats := bool(_value(arguments, "log-stats")):
         log_with_megatron()
-    patch_model(model, skip_masked_tokens=not _value(arguments, "no-skip"), **options)
-    for head in filter(None, map(head_of, language_models(model))):
-        head.expects_labels = head.loss.announces = True
-        reporter_of(head.model).announces_flush = True
-        head.loss.logs_stats = logs_stats
-        _patched_from[head] = arguments
+    options["skip_masked_tokens"] = not _value(arguments, "no-skip")
+    for chunk in language_models(patch_model(model, announce=True, **options)):
+        if (head := vars(chunk).get(HEAD)) is not None:
+            head.logs_stats, _patched_from[chunk] = logs_stats, (weakref.ref(head), arguments)
     watch_checkpoints()
     return model
 
 
 def watch_checkpoints() -> None:
-    on_resume(_restore_flags)
+    """A program that has not imported Megatron's `load_checkpoint` cannot resume with it."""
+    if checkpointing := sys.modules.get("megatron.training.checkpointing"):
+        wrap_once(checkpointing, "check_checkpoint_args", _restore_flags)  # skipped in fine-tuning
 
 
-def _restore_flags(saved: Any) -> None:
+def _restore_flags(stock: Callable, checkpoint_args: Any, *args: Any, **kwargs: Any) -> Any:
     from megatron.training import get_args
 
+    result = stock(checkpoint_args, *args, **kwargs)
     # Megatron's own arguments go into the next checkpoint, so all ranks need them changed.
-    omitted = omitted_flags(saved, get_args())
-    if not omitted:
-        return
+    omitted = omitted_flags(checkpoint_args, get_args())
     vars(get_args()).update(omitted)
-    for head, arguments in list(_patched_from.items()):
-        if head_of(model := head.model) is not head:  # patched again since
-            continue
-        for name, value in omitted.items():
-            setattr(arguments, name, getattr(arguments, name, None) or value)
-        patch_from_arguments(model, arguments)
+    for model, (head, arguments) in list(_patched_from.items()) if omitted else ():
+        if head() is not None and head() is vars(model).get(HEAD):  # not patched again since
+            for name, value in omitted.items():
+                setattr(arguments, name, getattr(arguments, name, None) or value)
+            patch_from_arguments(model, arguments)
+    return result
 
 
 def _value(arguments: Any, name: str) -> Any:
@@ -150,65 +151,51 @@ def _options_from(arguments: Any) -> dict[str, Any]:
     return options
 
 
-@functools.cache
+def check_constructors() -> None:
+    """Refuse a release whose models would be built without our hearing of it."""
+    stock = MEGATRON.require(f"{LanguageModule.__module__}:LanguageModule.{_SET_UP}")
+    for kind in fusable_models():
+        if getattr(kind, _SET_UP) is not stock:
+            MEGATRON.refuse(f"{kind.__name__} to inherit LanguageModule.{_SET_UP}")
+        if not issubclass(kind.__base__ or object, fusable_models()):
+            MEGATRON.require(f"{kind.__module__}:{kind.__name__}.__init__", uses=[_SET_UP])
+
+
 def _patch_models_when_built() -> None:
-    check_construction_seam()
-    set_up = LanguageModule.setup_embeddings_and_output_layer
-
-    @functools.wraps(set_up)
-    def set_up_and_patch(model: Any, *args: Any, **kwargs: Any) -> None:
-        set_up(model, *args, **kwargs)
-        patch_from_arguments(model, _parsed)
-
-    LanguageModule.setup_embeddings_and_output_layer = set_up_and_patch
-    for kind in head_methods():
-        kind.__init__ = _with_buffers(_without_apex(kind.__init__))  # type: ignore[misc]
-    ModelParallelConfig.__post_init__ = _deferring_without_apex(ModelParallelConfig.__post_init__)
+    check_constructors()
+    wrap_once(LanguageModule, _SET_UP, _set_up_and_patch)
+    for kind in fusable_models():
+        wrap_once(kind, "__init__", _construct_model)
+    wrap_once(ColumnParallelLinear, "__init__", _construct_layer)
+    wrap_once(ModelParallelConfig, "__post_init__", _validate_config)
 
 
-def _with_buffers(construct: Callable) -> Callable:
-    """A chunk in the middle of a pipeline sets up no embeddings, and so is never patched."""
-
-    @functools.wraps(construct)
-    def construct_model(model: Any, *args: Any, **kwargs: Any) -> None:
-        construct(model, *args, **kwargs)
-        if _parsed.fused_lm_head:
-            provide_missing_buffers(model)
-
-    return construct_model
+def _set_up_and_patch(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> None:
+    stock(model, *args, **kwargs)
+    patch_from_arguments(model, _parsed)
 
 
-def _deferring_without_apex(validate: Callable) -> Callable:
-    """Only stock's drain needs `gradient_accumulation_fusion`, and with it Apex."""
-
-    @functools.wraps(validate)
-    def validate_config(config: Any) -> None:
-        if not (_parsed.fused_lm_head and config.defer_embedding_wgrad_compute):
-            return validate(config)
-        with assigned(config, "gradient_accumulation_fusion", True):
-            return validate(config)
-
-    return validate_config
+def _construct_model(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> None:
+    token = _BUILDING.set(model if _parsed.fused_lm_head else None)
+    try:
+        stock(model, *args, **kwargs)
+    finally:
+        _BUILDING.reset(token)
+    if _parsed.fused_lm_head:  # a chunk in the middle of a pipeline sets up no embeddings
+        provide_missing_buffers(model)
 
 
-def _without_apex(construct: Callable) -> Callable:
+def _construct_layer(stock: Callable, layer: Any, *args: Any, **kwargs: Any) -> None:
     """Let a model build its output layer, which would otherwise refuse for want of Apex."""
+    is_output = args[1:2] == (getattr(_BUILDING.get(), "vocab_size", None),)
+    if is_output and "skip_weight_param_allocation" in kwargs:
+        return construct_without_apex(stock, layer, *args, **kwargs)
+    return stock(layer, *args, **kwargs)
 
-    @functools.wraps(construct)
-    def construct_model(model: Any, *args: Any, **kwargs: Any) -> None:
-        config = args[0] if args else kwargs.get("config")
-        if not (_parsed.fused_lm_head and config and needs_missing_apex(config)):
-            return construct(model, *args, **kwargs)
-        stock = ColumnParallelLinear.__init__
 
-        @functools.wraps(stock)
-        def construct_layer(layer: Any, *args: Any, **kwargs: Any) -> None:
-            is_output = args[1:2] == (getattr(model, "vocab_size", None),)
-            if is_output and "skip_weight_param_allocation" in kwargs:
-                return construct_without_apex(stock, layer, *args, **kwargs)
-            return stock(layer, *args, **kwargs)
-
-        with mock.patch.object(ColumnParallelLinear, "__init__", construct_layer):
-            return construct(model, *args, **kwargs)
-
-    return construct_model
+def _validate_config(stock: Callable, config: Any) -> None:
+    """Only stock's drain needs `gradient_accumulation_fusion`, and with it Apex."""
+    if not (_parsed.fused_lm_head and config.defer_embedding_wgrad_compute):
+        return stock(config)
+    with assigned(config, "gradient_accumulation_fusion", True):
+        return stock(config)

@@ -1,0 +1,169 @@
+"""What a patched model holds: its options, and two hooks that follow its output layer."""
+
+import dataclasses
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.utils import get_pg_size
+from torch import Tensor
+
+from megatron_xent import LazyLogits
+from megatron_xent._call.read_back import is_capturing
+from megatron_xent._call.shard import Shard
+from megatron_xent.mcore._deferred_dw import take_over_deferral
+from megatron_xent.mcore._layer import FusedOutputLayer
+from megatron_xent.mcore._obstacles import Survey, fingerprint, take_survey
+from megatron_xent.mcore._options import HeadOptions
+from megatron_xent.mcore._real_logits import cap_and_mask, first_of, with_first
+from megatron_xent.mcore._reporter import reporter_of
+
+HEAD = "_megatron_xent_head"  # the model's attribute
+CURRENT: ContextVar[Any] = ContextVar("megatron_xent_call", default=None)  # the `Call` under way
+DESCRIBED: ContextVar[Any] = ContextVar("megatron_xent_described", default=None)  # by model_logits
+_MOST_SURVEYS = 64
+
+
+class Head:
+    """It refers to no model, so a copy of the model can share it. It holds no tensor."""
+
+    def __init__(
+        self, model: Any, asked: dict[str, Any], announce: bool, install: Callable[[Any], None]
+    ) -> None:
+        """`asked` holds the options that take the place of those a `FusedOutputLayer` has."""
+        self.asked, self._install = (asked, announce), install
+        if asked.get("softcap") and getattr(model.config, "use_mup", False):
+            # The layer caps its output before the model scales it.
+            asked = {**asked, "softcap": asked["softcap"] / model.config.mup_output_mult}
+        self._overrides, self.options = asked, HeadOptions(**asked)
+        self.reporter, self.group = reporter_of(model), model.pg_collection.tp
+        self.ranks = get_pg_size(self.group)
+        self.lazy_logits = self.logs_stats = self.has_missed_a_guess = False
+        self._awaits_backward = self.options.fp8_backward
+        self.announces = announce or self._awaits_backward
+        self.reporter.announces_flush = announce
+        # The last backward that came through a loss of ours on logits which the model had returned.
+        self.backward_with_terms = -1
+        self.layer: Any = None
+        self._undo: list[Any] = []  # hooks' handles, and modules with the attributes that they had
+        self._least_width = model.vocab_size
+        self.follow(model, getattr(model, "output_layer", None))
+        if isinstance(self.layer, ColumnParallelLinear):
+            self.is_lm_head(self.layer.output_size // self.ranks, has_labels=True)
+
+    def follow(self, model: Any, layer: Any) -> None:
+        """Move the hooks to the current `output_layer`, which PEFT may have wrapped since."""
+        self.release(keeps_buffers=True)
+        self.layer, self._model_s_width = layer, model.vocab_size
+        self._least_width = min(self._least_width, model.vocab_size)
+        if layer is None:
+            return
+        if model.config.defer_embedding_wgrad_compute:
+            self._undo[:0] = take_over_deferral(layer)
+        if isinstance(layer, FusedOutputLayer):
+            self.options = dataclasses.replace(layer._options, **self._overrides)
+            self._undo.insert(0, (layer, layer._take_options(self.options, self.reporter)))
+        self._undo += [
+            layer.register_forward_pre_hook(self._before_layer, with_kwargs=True),
+            layer.register_forward_hook(self._after_layer, prepend=True, with_kwargs=True),
+        ]
+
+    def release(self, keeps_buffers: bool = False) -> None:
+        self.layer, undo, self._undo = None, self._undo, []
+        for step in undo:
+            if not isinstance(step, tuple):
+                step.remove()
+            elif keeps_buffers:
+                self._undo.append(step)
+            else:
+                step[0].__dict__.update(step[1])
+
+    def survey(self, model: Any, has_labels: bool, returns_lazy: bool) -> Survey:
+        """What the model holds now. It is looked at closely only when something has changed."""
+        surveys = self.reporter.surveys
+        if (key := fingerprint(model, self.layer, has_labels, returns_lazy)) not in surveys:
+            self._install(model)
+            key = fingerprint(model, self.layer, has_labels, returns_lazy)
+        if key not in surveys:
+            if len(surveys) == _MOST_SURVEYS:
+                del surveys[next(iter(surveys))]
+            surveys[key] = take_survey(model, self.layer, returns_lazy)
+        return surveys[key]
+
+    @property
+    def width(self) -> int:
+        """Of the logits over all ranks, padding included."""
+        return vars(self.layer).get("output_size", self._model_s_width)
+
+    @property
+    def real_size(self) -> int:
+        return self.options.vocab_size or self.width
+
+    def is_lm_head(self, columns: int, has_labels: bool = False) -> bool:
+        """False for a value or classification head. Labels show that a narrow one is neither."""
+        if has_labels and columns > 1 and columns * self.ranks < self._least_width:
+            self._least_width = columns * self.ranks
+        return columns * self.ranks >= self._least_width
+
+    def is_logits(self, output: Any) -> bool:
+        if isinstance(output, LazyLogits):
+            return True
+        is_shaped = isinstance(output, Tensor) and output.dim() == 3
+        return is_shaped and self.width in (output.shape[-1], output.shape[-1] * self.ranks)
+
+    def group_of(self, logits: Tensor) -> Any:
+        """The group over which real logits are split. Gathered ones have none."""
+        return None if logits.shape[-1] == self.width else self.group
+
+    def of_each_rank(self, model: Any, number: int) -> list[int]:
+        """It waits for the GPU, so a CUDA graph's capture gets this rank's alone."""
+        like = next(model.parameters())
+        if self.ranks == 1 or is_capturing(like):
+            return [number]
+        own = torch.full((), number, device=like.device)
+        return Shard.of(self.group, 1, None).stack(own).tolist()
+
+    def announces_now(self) -> bool:
+        """If FP8 is permitted and the first call has no backward, the first that has speaks too."""
+        return self.announces or (self._awaits_backward and torch.is_grad_enabled())
+
+    def announce(self, plan: str) -> None:
+        if self.announces_now():
+            self.announces = False
+            self._awaits_backward &= not torch.is_grad_enabled()
+            self.reporter.say(f"the LM head is fused: {plan}")
+
+    @torch.compiler.disable(reason="the head runs eagerly")
+    def _before_layer(self, layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        call = CURRENT.get()
+        return call.before_layer(args, kwargs) if call and call.head is self else None
+
+    @torch.compiler.disable(reason="the head runs eagerly")
+    def _after_layer(self, layer: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+        """Applies softcap and vocab_size, in a direct call of the layer too."""
+        call = CURRENT.get()
+        call = call if call and call.head is self else None
+        logits = first_of(output)
+        makes_losses = kwargs.get("labels") is not None and isinstance(output, Tensor)
+        if call is not None:
+            call.after_layer(None if makes_losses or not isinstance(logits, Tensor) else logits)
+        if makes_losses and any(isinstance(part, FusedOutputLayer) for part in layer.modules()):
+            if call is not None:
+                call.regularised = output
+            return None
+        if not (self.options.changes_logits and isinstance(logits, Tensor)):
+            return None
+        if makes_losses:
+            kind = type(layer).__name__
+            raise RuntimeError(f"softcap and vocab_size cannot be applied: {kind} returns losses")
+        if not self.is_lm_head(logits.shape[-1]):
+            return None
+        guard = call and call.guard
+        if guard:
+            guard.stop()
+        logits = cap_and_mask(logits, self.options, self.group_of(logits))
+        if guard:
+            guard.start()
+        return with_first(output, logits)

@@ -1,0 +1,1 @@
+"""The fused head in Megatron's training scripts: flags, resuming and logged statistics."""
