@@ -35,6 +35,8 @@ class Source:
         self, linear: LinearLogits, owner: Owner | None = None, masked: Tensor | None = None
     ) -> None:
         """`masked` marks the tokens for which no gradient is expected."""
+        if isinstance(linear.temperature, Tensor):  # a schedule may update it in place
+            linear = dataclasses.replace(linear, temperature=linear.temperature.clone())
         self.linear, self.owner, self.masked = linear, owner, masked
         self.shape, self.device = token_shape(linear), linear.hidden.device
         self.autocast = autocast_of(linear)
