@@ -26,6 +26,7 @@ _METADATA = {
     *("nelement", "element_size", "is_floating_point", "is_complex", "get_device", "is_inference"),
     *("stride", "storage_offset", "is_contiguous", "_is_view"),
 }
+_PROPERTIES = {"data": "detach", "T": "T", "mT": "mT", "H": "H", "mH": "mH"}  # that aren't metadata
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cuda", "cpu"}
 _PRODUCTS = {"mul", "multiply", "__mul__", "__rmul__"}
 _QUOTIENTS = {"div", "divide", "true_divide", "__truediv__"}
@@ -100,8 +101,8 @@ class LazyLogits(LazyTensor):
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         name, kwargs = function.__name__, dict(kwargs or {})
-        if name == "__get__" and function.__self__.__name__ == "data":  # type: ignore[attr-defined]
-            name = "detach"
+        if name == "__get__":
+            name = _PROPERTIES.get(function.__self__.__name__, name)  # type: ignore[attr-defined]
         if name in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
@@ -204,6 +205,8 @@ def _absorb(logits: LazyLogits, name: str, function: Callable, args: tuple, kwar
         return _make(logits._source, view, logits._formula, logits.dtype, False)
     if name in _CASTS:
         return _cast(logits, function, args, kwargs)
+    if name == "view" and any(isinstance(it, torch.dtype) for it in (*args, *kwargs.values())):
+        return NotImplemented
     if name == "index_select":
         given = dict(zip(("dim", "index"), args, strict=False)) | kwargs
         dim = range(view.layout.dim())[given["dim"]]

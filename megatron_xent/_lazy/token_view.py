@@ -42,7 +42,7 @@ class TokenView(NamedTuple):
         """The copy that an index with tensors gives. None if it touches the ids."""
         entries = [it for it in index if it is not None and it is not ...]
         dims = sum(it.dim() if getattr(it, "dtype", None) == torch.bool else 1 for it in entries)
-        is_from_the_left = index[-1] is ... or not any(it is ... for it in index)
+        is_from_the_left = not any(it is ... for it in index[:-1])
         takes_all_ids = isinstance(index[-1], slice) and index[-1] == slice(None)
         if not (takes_all_ids or (is_from_the_left and dims < self.layout.dim())):
             return None
