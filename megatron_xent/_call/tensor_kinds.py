@@ -27,6 +27,8 @@ _OF_TRACERS = (FakeTensor, FunctionalTensor)
 def check_kind(name: str, tensor: Tensor) -> None:
     """Refuse what no call can take, traced or not. torch.compile can trace this."""
     if complaint := _wrong_kind(name, tensor):
+        if isinstance(tensor, LazyTensor):
+            tensor.refuse(f"the argument {name}")
         raise TypeError(f"megatron_xent: {complaint}")
 
 
