@@ -53,7 +53,8 @@ def assert_same(actual, expected, problem, exact):
 def test_every_block_is_called_here():
     called = set(re.findall(r'recipe\("(\w+)"\)', Path(__file__).read_text("utf-8")))
     for _, text in fenced_blocks(RECIPES):
-        assert called & set(re.findall(r"^def (\w+)", text, re.M)), text
+        needs_transformers = "from transformers" in text  # test_transformers.py runs it
+        assert needs_transformers or called & set(re.findall(r"^def (\w+)", text, re.M)), text
 
 
 @SLOW_RANKING
@@ -166,24 +167,24 @@ def test_the_sum_of_squares(device, mask, dtype):
 
 
 @pytest.mark.slow_if("triton")
-@pytest.mark.parametrize("config", [{}, {"final_logit_softcapping": 5.0}])
-def test_the_hugging_face_recipe_shifts_and_caps(device, mask, config):
-    """A stand-in shows the arithmetic. test_transformers.py shows that real models fit it."""
+def test_the_hugging_face_recipe_fuses_the_models_own_forward(device, mask):
+    """A small model shows the arithmetic. test_transformers.py shows that real ones fit it."""
     problem = make_problem(mask.shape, 32, 300, DTYPE, device, bias=True)
     labels = problem.labels.roll(1, 1).masked_fill(mask == 0, -100)
 
-    def decoder(input_ids, attention_mask, use_cache):
-        assert input_ids is problem.labels and attention_mask is mask
-        return SimpleNamespace(last_hidden_state=problem.hidden)
+    class Model(torch.nn.Module):
+        def get_output_embeddings(self):
+            return problem
 
-    model = SimpleNamespace(
-        get_decoder=lambda: decoder,
-        get_output_embeddings=lambda: problem,
-        config=SimpleNamespace(**config),
-    )
-    loss = recipe("causal_lm_loss")(model, labels, input_ids=problem.labels, attention_mask=mask)
+        def forward(self, labels, hidden, use_cache):
+            logits = torch.nn.functional.linear(hidden, problem.weight, problem.bias)
+            assert isinstance(logits, mx.LazyLogits)
+            logits = (torch.tanh(logits / 5) * 5)[:, :-1].float().reshape(-1, 300)
+            loss = torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten())
+            return SimpleNamespace(loss=loss)
+
+    loss = recipe("causal_lm_loss")(Model(), labels, hidden=problem.hidden)
 
     exact = problem.exact()
-    logits = exact.logits(softcap=config.get("final_logit_softcapping"))
-    expected = torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+    expected = torch.nn.functional.cross_entropy(exact.logits(softcap=5)[:, :-1].mT, labels[:, 1:])
     assert_same(loss, expected, problem, exact)
