@@ -89,7 +89,7 @@ class LazyLogits(LazyTensor):
             owner.answer(self, operation, ())
         raise RuntimeError(f"megatron_xent: `{operation}` {NO_VALUES}")
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"LazyLogits(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __format__(self, specification: str) -> str:
