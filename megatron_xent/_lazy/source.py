@@ -1,6 +1,7 @@
 """The product behind some lazy logits, and how a view of it becomes `LinearLogits` again."""
 
 import dataclasses
+import weakref
 from typing import Any, Protocol
 
 import torch
@@ -40,6 +41,7 @@ class Source:
         self.linear, self.owner, self.masked = linear, owner, masked
         self.shape, self.device = token_shape(linear), linear.hidden.device
         self.autocast = autocast_of(linear)
+        self.made: list[weakref.ref] | None = None  # all its lazy logits, if the owner asks
         self._gathered: dict[bool, Tensor] = {}  # with and without a gradient
 
     def describe(

@@ -1,6 +1,7 @@
 """The tensor itself: what it absorbs, and what it refuses."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, NoReturn
@@ -186,6 +187,8 @@ def _make(
             torch._C._set_storage_data_ptr_access_error_msg(storage, message)
             if trains:
                 logits.register_hook(_refuse_gradient)
+    if source.made is not None:
+        source.made.append(weakref.ref(logits))
     return logits
 
 

@@ -81,7 +81,7 @@ class Call:
         asks = head.lazy_logits and named.get("inference_context") is None
         self.returns_lazy = self.is_described or asks
         self.backward_signals: list[Callable] = []
-        self._sources: list[weakref.ref[Source]] = []
+        self._made: list[weakref.ref[LazyLogits]] = []  # in a first call
         if named.get("labels") is not None:
             self.take_labels(named)
         self.survey = head.survey(model, self.labels is not None, self.returns_lazy)
@@ -107,7 +107,7 @@ class Call:
         note |= _CUSTOM * bool(survey.in_layer or survey.after_layer)
         note |= _TRIES_LOSS * bool(survey.replaced_in_loss)
         # A collective, or a write to `.data`, would change the labels and not their version.
-        if survey.sees_labels or not all(
+        if survey.after_layer or not all(
             map(_obstacles.is_ours, model._forward_pre_hooks.values())
         ):
             labels = None
@@ -132,7 +132,8 @@ class Call:
                         require_intact(logits)
             except Exception as error:
                 is_read = NO_VALUES in str(error) or isinstance(error, TorchDynamoException)
-                if not (is_read and self._sources and self._is_watched and self.is_lazy):
+                is_watched = self._is_watched and self.is_lazy and self.has_run_the_layer
+                if not (is_watched and (is_read or self._read)):
                     raise
                 self._read = self._read or f"{self._suspects()} hands the logits to compiled code"
             finally:
@@ -140,10 +141,10 @@ class Call:
                 _product.MAKE_LAZY.set(None)
                 if self.guard is not None:
                     self.guard.stop()
-            if self.is_first and not (self._read or self.returns_lazy) and self._are_logits_kept():
-                self._read = f"{self._suspects()} keeps the logits, or returns them"
             if self._is_watched or logits is not None:
                 self.meet(logits)
+            if self.is_first and self.is_lazy and not self.returns_lazy:
+                self._form_kept_logits()
             if self.is_lazy and self.has_run_the_layer:
                 self.survey.is_new = False
             return output
@@ -265,12 +266,15 @@ class Call:
         if self.returns_lazy and self.loss_mask is not None:
             masked = masked_tokens(linear, self.options.forecast(self.loss_mask), model.config)
         source = Source(linear, self, masked)
-        self._sources.append(weakref.ref(source))
+        if self.is_first and not self.returns_lazy:
+            source.made = self._made
         return lazy_logits(source, arguments.get("output_dtype"))
 
     def after_layer(self, logits: Tensor | None) -> None:
         """`logits` is None if the layer has made losses."""
         _product.MAKE_LAZY.set(None)
+        if self.is_first and isinstance(logits, LazyLogits):
+            self._check_operands(logits)
         self._is_in_layer = False
         if logits is None or isinstance(logits, LazyLogits):
             return
@@ -313,8 +317,8 @@ class Call:
         if self._is_watched:
             if isinstance(logits, LazyLogits):
                 require_intact(logits)
-            if read := self._read or (self._overwritten(logits) if self.is_first else None):
-                state, cause = _READ, read
+            if self._read is not None:
+                state, cause = _READ, self._read
             states = self.head.of_each_rank(self.model, state)
         if not any(states):
             return
@@ -362,21 +366,33 @@ class Call:
             dist.all_gather_object(causes, cause, self.head.group)
         return cause or next(filter(None, causes))
 
-    def _overwritten(self, logits: Tensor | None) -> str | None:
-        linear = logits._source.linear if isinstance(logits, LazyLogits) else None
-        if linear is None or linear._stamp is None or is_capturing(linear.weight):
-            return None
+    def _check_operands(self, logits: LazyLogits) -> None:
+        """A layer may swap its weight for the length of its product. A later write is an error."""
+        linear = logits._source.linear
         try:
-            check_now(linear._stamp)
+            if linear._stamp is not None and not is_capturing(linear.weight):
+                check_now(linear._stamp)
         except RuntimeError:
-            names = " or ".join(self.survey.in_layer + self.survey.after_layer)
-            return f"{names} changes the operands after their product"
-        return None
+            self._read = (
+                self._read or f"{self._suspects()} changes the operands after their product"
+            )
 
-    def _are_logits_kept(self) -> bool:
-        if any(source() for source in self._sources):
+    def _form_kept_logits(self) -> None:
+        """Give values to logits that outlive a first call. A second run would keep them twice."""
+        if any(made() is not None for made in self._made):
             gc.collect()
-        return any(source() for source in self._sources)
+        kept = [logits for made in self._made if (logits := made()) is not None]
+        self._made.clear()
+        if not any(counts := self.head.of_each_rank(self.model, len(kept))):
+            return
+        names = " or ".join(self.survey.in_layer + self.survey.after_layer) or "code in the model"
+        cause = self._any_rank_s(f"{names} keeps the logits, or returns them" if kept else None)
+        if len(set(counts)) > 1:  # forming them is a collective
+            raise NeedsLogits(cause)
+        self.stay_stock(cause)
+        self.survey.obstacle = cause
+        for logits in kept:
+            torch.utils.swap_tensors(logits, logits.materialize())
 
 
 class Arguments:

@@ -24,7 +24,7 @@ MEGATRON_FSDP = "Megatron-FSDP holds the head's weight only while the model runs
 LOSS = "compute_language_model_loss"
 PRODUCTS = ("linear_with_grad_accumulation_and_async_allreduce", "linear_with_frozen_weight")
 
-_METHODS = ("forward", "_postprocess", LOSS, "_scale_logits")  # all but the last get the labels
+_METHODS = ("forward", "_postprocess", LOSS, "_scale_logits")
 _LAYER_METHODS = ("forward", "_forward_impl")
 # These need real logits, or bit-for-bit stock results.
 _CONFIG_OPTIONS = ("batch_invariant_mode", "mtp_kl_loss_weight", "config_logger_dir")
@@ -46,7 +46,6 @@ class Survey:
     replaced_in_loss: str | None  # what may, until that has been tried
     in_layer: list[str]  # code other than Megatron's that sees the logits, by name
     after_layer: list[str]
-    sees_labels: bool
     has_own_loss: bool
     is_new: bool = True  # no call has yet shown that this code leaves the logits unread
 
@@ -80,7 +79,6 @@ def take_survey(model: Any, layer: Any, returns_lazy: bool) -> Survey:
         replaced_in_loss=_replaced_in_loss(),
         in_layer=[*dict.fromkeys(filter(None, in_layer))],
         after_layer=[*after_layer, *filter(None, methods.values())],
-        sees_labels=any(map(methods.get, _METHODS[:-1])),
         has_own_loss=methods[LOSS] is not None,
     )
 

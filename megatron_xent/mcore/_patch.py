@@ -1,6 +1,7 @@
 """Fusing the heads of models that already exist, and undoing it."""
 
 import functools
+import inspect
 import pkgutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -111,8 +112,10 @@ def check_patchable(chunk: Any, options: HeadOptions) -> None:
     if issubclass(type(chunk), fusable_models()):
         check_layer()
         path = f"{LanguageModule.__module__}:LanguageModule.{LOSS}"
-        if is_ours(MEGATRON.require(path)):  # someone else's is judged at the call
-            MEGATRON.require(path, takes=["labels", "logits"])
+        if is_ours(loss := MEGATRON.require(path)):  # someone else's is judged at the call
+            names = [name for name in inspect.signature(loss).parameters if name != "return_argmax"]
+            if names != ["self", "labels", "logits"]:
+                MEGATRON.refuse(f"{path} to take labels and logits")
         if chunk.config.defer_embedding_wgrad_compute:
             check_schedules()
         options.check_vocabulary(chunk.vocab_size)

@@ -29,7 +29,11 @@ def replaced_product(function: Callable, device: torch.device, group: Any) -> st
     is_wrapper = getattr(function, "__module__", None) == layers.__name__
     if is_wrapper and _agree(product, lambda x: x @ weight.T, _numbers(device, 2, 1, 8), 1e-5):
         return None
-    return f"{name_of(function)} replaces the product of ColumnParallelLinear"
+    names = []
+    while function is not None and not is_ours(function):
+        names.append(name_of(function))
+        function = unwrapped(getattr(function, "__wrapped__", None))
+    return f"{' or '.join(names)} replaces the product of ColumnParallelLinear"
 
 
 def loss_is_cross_entropy(model: Any, head: Any) -> bool:

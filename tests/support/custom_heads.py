@@ -59,6 +59,10 @@ def subclass_layer(chunk):
     chunk.output_layer.__class__ = Rectifying
 
 
+def read_logits(layer, inputs, output):
+    output[0].sum()
+
+
 def hook_layer(chunk):
     def shift_logits(layer, inputs, output):
         return output[0].roll(1, -1), None

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.support import megatron_training
+from tests.support.custom_heads import read_logits
 from tests.support.megatron_models import (
     BATCH,
     LENGTH,
@@ -366,19 +367,19 @@ def test_calls_on_the_stock_path_add_at_once_beside_queued_ones():
     def call(model, batch):
         if not (model.module.post_process and next(calls) % 2):
             return call_model(model, batch)
-        with model.module.output_layer.register_forward_hook(lambda *_: None):
+        with model.module.output_layer.register_forward_hook(read_logits):
             return call_model(model, batch)
 
     run, _ = check(SP, "bbww", call=call, stock_call=call_model)
-    assert_stock_because(run, "has a hook")
+    assert_stock_because(run, "the hook read_logits")
 
 
 def test_a_step_with_nothing_to_drain():
     def hook_layer(chunk):
         if chunk.post_process:
-            chunk.output_layer.register_forward_hook(lambda *_: None)
+            chunk.output_layer.register_forward_hook(read_logits)
 
-    assert_stock_because(check(PP.but(prepare=hook_layer), "")[0], "has a hook")
+    assert_stock_because(check(PP.but(prepare=hook_layer), "")[0], "the hook read_logits")
 
 
 def test_a_hook_on_the_weight_gets_its_gradient_at_once():

@@ -50,7 +50,7 @@ def test_the_flag_trains_as_stock(parse, capsys, setup):
         run = Trainer(setup, None).train()
     assert_same_training(run, stock, setup.dtype)
     assert_fused(run, stock)
-    assert_says(capsys, "tokens that count, FP8 backward")
+    assert_says(capsys, "MiB budget; FP8 backward")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_loss_of_the_callers_own_gets_it_too(capsys, route):
                 logits_of(lazy_model(BF16, fp8_backward=True)), labels, entropy=True
             )
         (stats.log_prob + stats.entropy).sum().backward()
-    assert_says(capsys, "; FP8 backward (FP8 serves cross-entropy, log-probs and entropy alone)")
+    assert_says(capsys, "MiB budget; FP8 backward")
 
 
 def test_the_layer_takes_the_option(device):

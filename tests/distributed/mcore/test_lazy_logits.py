@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 
+from tests.support.custom_heads import read_logits
 from tests.support.megatron_calls import lazy_model, logits_of
 from tests.support.megatron_models import (
     SEQUENCE_PARALLEL,
@@ -41,8 +42,8 @@ def plain_loss(logits):
 
 
 def lazy_loss(logits):
-    asked = {"temperature": temperatures(), "entropy": True, "top_k": 3}
-    stats = mx.token_stats(logits.div_(2), make_batch()["labels"], **asked)
+    logits = logits.div_(2).with_temperature(temperatures())
+    stats = mx.token_stats(logits, make_batch()["labels"], entropy=True, top_k=3)
     return stats.log_prob + stats.entropy + stats.top_k.log_probs[..., 2]
 
 
@@ -78,27 +79,51 @@ def test_an_adapters_loss_forms_no_logits_and_says_so_once(setup, capsys):
 
 
 @LAYOUTS
-def test_any_other_reader_gets_stocks_logits_and_one_warning(setup, capsys):
-    run = assert_trains_as_stock(setup, lazy_model(setup), lambda x: plain_loss(x[:]), steps=2)
-    (warning,) = run.warnings
-    assert run.logits_made == 2 and "needs the logits for" in warning
-    assert "is fused" not in capsys.readouterr().out
+def test_materialized_they_train_as_stock_s(setup, capsys):
+    run = assert_trains_as_stock(setup, lazy_model(setup), lambda x: plain_loss(x.materialize()), 2)
+    assert run.warnings == [] and "is fused" not in capsys.readouterr().out
 
 
-def test_an_adapter_can_name_the_option_that_needs_logits():
-    def loss(logits):
-        real = formed(logits, "an option is set")
-        assert type(real) is torch.Tensor and type(logits) is torch.Tensor
-        return plain_loss(real)
-
-    run = assert_trains_as_stock(SHARDED, lazy_model(), loss, steps=2)
-    assert run.warnings == ["megatron_xent: the LM head stays stock: an option is set"]
-
-
-def test_strict_mode_refuses_a_reader():
-    logits = logits_of(lazy_model(strict=True))
-    with pytest.raises(RuntimeError, match="strict.*needs the logits"):
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_read_outside_the_call_is_an_error_that_names_the_way_out(strict):
+    logits = logits_of(lazy_model(strict=strict))
+    with pytest.raises(RuntimeError, match=r"`sum` needs the values.*\.materialize\(\)"):
         logits.sum()
+
+
+@LAYOUTS
+def test_packed_sequences_are_scored_one_by_one(setup):
+    def loss(logits):
+        labels, temperature, results = make_batch()["labels"], temperatures(), []
+        for start, length in ((0, 5), (5, labels.shape[1] - 5)):
+            part = (logits / 2).narrow(1, start, length)
+            part = part.with_temperature(temperature.narrow(1, start, length))
+            stats = mx.token_stats(part, labels.narrow(1, start, length), entropy=True, top_k=3)
+            results.append(stats.log_prob + stats.entropy + stats.top_k.log_probs[..., 2])
+        return torch.cat(results, 1)
+
+    run = assert_trains_as_stock(setup, lazy_model(setup), loss)
+    assert (run.logits_made, run.warnings) == (0, [])
+
+
+@LAYOUTS
+def test_the_model_s_own_loss_takes_them_after_the_call(setup):
+    model, batch = lazy_model(setup), without(make_batch(), "loss_mask")
+    with watch(model) as run:
+        logits = logits_of(model).transpose(0, 1)
+        losses = model.compute_language_model_loss(batch["labels"], logits)
+    assert (run.logits_made, run.warnings) == (0, [])
+    assert torch.equal(losses, model(**batch))
+
+
+def test_a_compiled_model_returns_them():
+    model, labels, traced = lazy_model(strict=True), make_batch()["labels"], []
+    model.decoder.forward = lambda hidden_states, **_: hidden_states.tanh()
+    torch.compiler.reset()
+    with torch.compiler.set_stance("default"):
+        compiled = torch.compile(model, backend=lambda graph, _: traced.append(graph.code) or graph)
+        losses = [mx.cross_entropy(logits_of(it), labels) for it in (compiled, model)]
+    assert losses[0] == losses[1] and any("tanh" in code for code in traced)
 
 
 @pytest.mark.parametrize("without_grad", ["forward", "loss"])
@@ -107,7 +132,7 @@ def test_no_grad_around_one_half_gives_no_gradient(without_grad):
         return torch.no_grad() if part == without_grad else contextlib.nullcontext()
 
     model, labels = lazy_model(strict=True), make_batch()["labels"]
-    expected = mx.token_stats(logits_of(model), labels, temperature=2).log_prob
+    expected = mx.token_stats(logits_of(model) / 2, labels).log_prob
     with mode("forward"):
         logits = logits_of(model)
     halved = logits / 2
@@ -116,7 +141,7 @@ def test_no_grad_around_one_half_gives_no_gradient(without_grad):
     assert torch.equal(log_prob, expected) and not log_prob.requires_grad
 
 
-@pytest.mark.parametrize("use", [lazy_loss, torch.sum])
+@pytest.mark.parametrize("use", [lazy_loss, mx.LazyLogits.materialize])
 def test_a_weight_that_was_swapped_is_an_error(use):
     model = lazy_model()
     logits = logits_of(model)
@@ -127,7 +152,7 @@ def test_a_weight_that_was_swapped_is_an_error(use):
 
 def test_a_head_that_cannot_be_fused_returns_real_logits():
     model = build_model()
-    model.output_layer.register_forward_hook(lambda *args: None)
+    model.output_layer.register_forward_hook(read_logits)
     with watch(model) as run:
         patch_model(model, lazy_logits=True, announce=True)
         logits = logits_of(model)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.custom_heads import read_logits
 from tests.support.megatron_calls import step
 from tests.support.megatron_models import (
     LENGTH,
@@ -153,9 +154,9 @@ def test_a_masked_id_beyond_the_head_reads_0(monkeypatch, path):
     if path == "flat mask":
         batch["loss_mask"] = batch["loss_mask"].view(-1)
     if path == "stock with statistics":
-        monkeypatch.setattr("megatron_xent.mcore._stats.STEP_STATS", mock.Mock())
+        monkeypatch.setattr("megatron_xent.mcore._training.stats.STEP_STATS", mock.Mock())
         vars(model)[HEAD].logs_stats = True
-        model.output_layer.register_forward_hook(lambda *_: None)
+        model.output_layer.register_forward_hook(read_logits)
     with watch(model):
         losses = (model.forward if path == "forward" else model)(**batch)
     expected[:, 2] = losses[:, 2] if path == "stock with statistics" else 0

@@ -145,10 +145,23 @@ def test_distils_one_model_into_another():
     assert all(parameter.grad is None for parameter in teacher.parameters())
 
 
-def test_what_it_cannot_describe_is_refused():
+def test_a_wrapper_may_cap_and_slice_them():
     class Capping(torch.nn.ModuleList):
         def forward(self, **arguments):
-            return self[0](**arguments).tanh()
+            return 3 * (self[0](**arguments)[:, 1:] / 3).tanh()
+
+    model, batch = Capping([build_model(SEQUENCE_PARALLEL)]), make_batch()
+    labels = batch["labels"][:, 1:]
+    expected = stock_log_probs(model(**inputs_of(batch)), 1).gather(-1, labels[..., None])[..., 0]
+    logits = model_logits(model, **inputs_of(batch))
+    assert isinstance(logits, mx.LinearLogits)
+    torch.testing.assert_close(mx.token_stats(logits, labels.T).log_prob.T, expected.float())
+
+
+def test_what_it_cannot_describe_is_refused():
+    class Shifting(torch.nn.ModuleList):
+        def forward(self, **arguments):
+            return self[0](**arguments) + 1
 
     class Halving(GPTModel):
         def forward(self, **arguments):
@@ -165,8 +178,8 @@ def test_what_it_cannot_describe_is_refused():
         model_logits(model, **inputs, output_processor=print)
     with pytest.raises(ValueError, match="temperature.*-2"):
         model_logits(model, **inputs, temperature=-2)
-    with pytest.raises(RuntimeError, match="changes the logits"):
-        model_logits(Capping([model]), **inputs)
+    with pytest.raises(RuntimeError, match="`add` needs the values"):
+        model_logits(Shifting([model]), **inputs)
     model.__class__ = Halving
     with pytest.raises(RuntimeError, match="changes its loss"):
         model_logits(model, **make_batch())

@@ -14,6 +14,7 @@ from tests.support.custom_heads import (
     in_layer,
     in_loss_method,
     loss_in_forward,
+    read_logits,
     take_address,
 )
 from tests.support.megatron_models import (
@@ -87,7 +88,7 @@ def test_a_penalty_on_the_largest_logit_keeps_its_gradient(config):
 
     # In bf16, since stock's loss overwrites fp32 logits.
     setup = SHARDED.but(config=config, dtype=torch.bfloat16)
-    check_stock(setup.but(prepare=lambda chunk: extend(chunk, Mixin)), "Tensor.max")
+    check_stock(setup.but(prepare=lambda chunk: extend(chunk, Mixin)), "`max`")
 
 
 def test_a_mixin_that_comes_after_patching_is_fused_and_never_capped_twice():
@@ -118,8 +119,8 @@ def test_a_cap_in_an_assigned_method_does_not_revive_the_padding():
     model._postprocess = types.MethodType(capped_head, model)
     batch = unmasked_batch(vocabulary=real)
     fused = patch_model(model, vocab_size=real)(**batch)
-    model.output_layer.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="has a hook"):
+    model.output_layer.register_forward_hook(read_logits)
+    with pytest.warns(UserWarning, match="the hook read_logits"):
         torch.testing.assert_close(model(**batch), fused)
 
 
@@ -140,7 +141,7 @@ def test_mtps_heads_do_not_hide_that_the_main_loss_lacks_a_regulariser():
 
 @pytest.mark.parametrize(
     ("obstruct", "omitted", "cause"),
-    [(hook_layer, (), "has a hook"), (id, ("labels",), "without `labels`")],
+    [(hook_layer, (), "shift_logits"), (id, ("labels",), "without `labels`")],
 )
 def test_strict_holds_in_a_forward_with_a_head_of_its_own(obstruct, omitted, cause):
     model = patch_model(build_model(SHARDED.but(prepare=with_head(plain_head))), strict=True)
@@ -177,7 +178,7 @@ def test_a_checkpoint_around_layer_and_loss_stays_stock():
     def head(model, hidden, labels):
         return checkpoint(plain_head, model, hidden, labels, use_reentrant=False)
 
-    check_stock(SHARDED.but(prepare=with_head(head)), "Mixin.forward (through plain_head) checkp")
+    check_stock(SHARDED.but(prepare=with_head(head)), "Mixin.forward checkpoints")
 
 
 def test_the_models_loss_method_may_hand_the_logits_to_compiled_code():
@@ -190,7 +191,7 @@ def test_labels_by_keyword_only_are_not_looked_for_by_position():
         def forward(self, *arguments, labels=None):
             return super().forward(*arguments, labels=labels)
 
-    model, batch = build_model(), make_batch()
+    model, batch = build_model().eval(), make_batch()
     extend(model, Mixin)
     arguments = batch["input_ids"], batch["position_ids"], None
     expected = model(*arguments)

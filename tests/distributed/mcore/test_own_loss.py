@@ -58,7 +58,7 @@ def test_megatrons_own_function_with_an_argument_bound():
         fill_slot(chunk, functools.partial(stock, batch_invariant_tp_shards=None))
 
     with pytest.warns(UserWarning, match="with batch_invariant_tp_shards bound"):
-        patch_model(build_model(SHARDED.but(prepare=prepare)))
+        patch_model(build_model(SHARDED.but(prepare=prepare)))(**make_batch())
 
 
 @needs_release(0, 20)

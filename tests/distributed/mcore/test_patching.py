@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import types
 from unittest import mock
 
 import pytest
@@ -31,6 +32,7 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear
 
+import megatron_xent as mx
 from megatron_xent.mcore import FusedOutputLayer, model_logits, patch_model, unpatch_model
 
 pytestmark = pytest.mark.usefixtures("megatron")
@@ -61,13 +63,14 @@ def test_unpatching_leaves_no_trace(kind):
     assert torch.equal(model(**batch), expected)
 
 
-def test_without_labels_the_logits_are_stock():
+@pytest.mark.parametrize("trains", [False, True])
+def test_without_labels_the_logits_are_stock_and_training_is_told_once(trains):
     model, inputs = build_model(), without(make_batch(), "labels")
     expected = model(**inputs)
-    with watch(model) as run:
-        logits = patch_model(model)(**inputs)
-    assert type(logits) is torch.Tensor and torch.equal(logits, expected)
-    assert run.warnings == []
+    with watch(model) as run, torch.set_grad_enabled(trains):
+        results = [patch_model(model)(**inputs) for _ in range(2)]
+    assert all(type(logits) is torch.Tensor and torch.equal(logits, expected) for logits in results)
+    assert len(run.warnings) == trains and all("without `labels`" in it for it in run.warnings)
 
 
 def test_patching_again_replaces_the_options():
@@ -152,8 +155,9 @@ def test_a_subclass_may_change_the_labels():
 
     unpatch_model(model).__class__ = Copying
     assert torch.equal(patch_model(model, z_loss=0.1)(**batch), expected)
-    with pytest.raises(RuntimeError, match="replaces `labels`"):
-        model_logits(model, **batch)
+    logits = model_logits(unpatch_model(model), **batch)
+    losses = mx.cross_entropy(logits, batch["labels"].T, reduction="none", z_loss=0.1)
+    torch.testing.assert_close(losses.T, expected)
 
 
 def test_a_loss_outside_megatrons_head_keeps_the_options_and_warns():
@@ -161,9 +165,10 @@ def test_a_loss_outside_megatrons_head_keeps_the_options_and_warns():
         patch_model(build_model(), softcap=2.0, z_loss=0.1),
         without(make_batch(), "loss_mask"),
     )
-    logits = model(**without(batch, "labels")).transpose(0, 1)
-    with pytest.warns(UserWarning, match="outside Megatron's own head"):
+    with watch(model) as run:
+        logits = model(**without(batch, "labels")).transpose(0, 1)
         losses = model.compute_language_model_loss(batch["labels"], logits)
+    assert len(run.warnings) == 1
     torch.testing.assert_close(losses, model(**batch))
 
 
@@ -278,14 +283,15 @@ def test_another_kind_of_language_model_stays_stock():
 @pytest.mark.parametrize(
     ("owner", "name", "moved"),
     [
-        (GPTModel, "_postprocess", lambda self, hidden_states, labels: self.new_head(labels)),
+        (LanguageModule, "compute_language_model_loss", lambda self, labels, hidden: None),
         (LanguageModule, "compute_language_model_loss", lambda self, labels, logits, weight: None),
         (ColumnParallelLinear, "forward", lambda self, hidden, labels=None: None),
     ],
-    ids=["head", "loss", "layer"],
+    ids=["renamed", "added", "layer"],
 )
-def test_a_release_whose_seam_has_moved_is_refused_at_once(owner, name, moved):
+def test_a_release_whose_functions_have_changed_is_refused_at_once(owner, name, moved):
     model = build_model()
+    moved = types.FunctionType(moved.__code__, vars(inspect.getmodule(owner)))  # Megatron's own
     with mock.patch.object(owner, name, moved), pytest.raises(RuntimeError, match=name):
         patch_model(model)
     assert not is_fused(model)

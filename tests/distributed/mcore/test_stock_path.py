@@ -32,6 +32,7 @@ from tests.support.megatron_models import (
 )
 from tests.support.megatron_training import (
     Trainer,
+    assert_fused,
     assert_same_training,
     assert_stock_because,
     call_model,
@@ -66,10 +67,8 @@ def hook_backward(chunk):
     ("intercept", "cause"),
     [
         pytest.param(wrap_layer, "Adapter", id="adapter"),
-        pytest.param(replace_forward, "forward of its own", id="forward"),
         pytest.param(hook_layer, "shift_logits", id="hook"),
         pytest.param(subclass_layer, "Rectifying.forward", id="subclass"),
-        pytest.param(replace_loss, "compute_language_model_loss", id="loss"),
     ],
 )
 def test_whoever_intercepts_the_logits_gets_them(intercept, cause, late):
@@ -82,6 +81,22 @@ def test_whoever_intercepts_the_logits_gets_them(intercept, cause, late):
     else:
         run = Trainer(SHARDED.but(prepare=intercept), {}).train()
     assert_stock_because(run, cause)
+    assert_same_training(run, stock)
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["before-patching", "after-patching"])
+@pytest.mark.parametrize(
+    "intercept",
+    [replace_forward, replace_loss, lambda it: it.output_layer.register_forward_hook(print)],
+    ids=["forward", "loss", "hook"],
+)
+def test_whoever_does_not_read_them_is_fused(intercept, late):
+    stock = Trainer(SHARDED.but(prepare=intercept), None).train()
+    if late:
+        run = Trainer(SHARDED.but(prepare=lambda it: intercept(patch_model(it))), None).train()
+    else:
+        run = Trainer(SHARDED.but(prepare=intercept), {}).train()
+    assert_fused(run, stock)
     assert_same_training(run, stock)
 
 
@@ -133,8 +148,7 @@ def test_the_warning_comes_at_start_up(owner, name, value):
 @needs_ranks
 def test_the_last_stage_warns_in_a_category_that_megatron_does_not_mute():
     model = build_model(PIPELINED)
-    if model.post_process:
-        hook_layer(model)
+    model.config.batch_invariant_mode = True
     with pytest.warns(RuntimeWarning) if model.post_process else contextlib.nullcontext():
         patch_model(model)
 
@@ -144,7 +158,7 @@ def test_a_replaced_class_forward_is_honoured():
 
     def halved(self, input_, weight=None, runtime_gather_output=None, **kwargs):
         output, bias = forward(self, input_, weight, runtime_gather_output, **kwargs)
-        return output / 2, bias
+        return output / 2 + 0, bias
 
     with mock.patch.object(ColumnParallelLinear, "forward", halved):
         stock, run = (Trainer(SHARDED, options).train() for options in (None, {}))
@@ -179,10 +193,10 @@ def test_an_output_processor_gets_stock_logits_while_mtp_is_fused():
         pytest.param(lambda logits: 2 * torch.sigmoid(logits * 0.5), "sigmoid", id="operator"),
         pytest.param(lambda logits: logits.clone().clamp_(max=2), "clamp_", id="in-place"),
         pytest.param(lambda logits: logits * -1.0, "mul", id="negative-scale"),
-        pytest.param(lambda logits: Halve.apply(logits * 3), "div", id="autograd-function"),
+        pytest.param(lambda logits: Halve.apply(logits * 3), "Halve.apply", id="autograd-function"),
     ],
 )
-def test_any_other_use_of_the_stand_in_gets_real_logits_and_gradients(use, cause):
+def test_any_other_use_of_lazy_logits_gets_real_logits_and_gradients(use, cause):
     def use_logits(chunk):
         chunk._scale_logits = use
 
@@ -227,7 +241,7 @@ def call_unsharded_reference(model, batch):
             marks=needs_mup,
         ),
         pytest.param(SHARDED.but(prepare=wrap_layer), False, id="adapter"),
-        pytest.param(SHARDED.but(prepare=replace_forward), False, id="forward"),
+        pytest.param(SHARDED.but(prepare=replace_forward), True, id="forward"),
         pytest.param(SHARDED.but(prepare=subclass_layer), False, id="subclass"),
         pytest.param(set_on_config("batch_invariant_mode", True), False, id="invariant"),
         pytest.param(SHARDED.but(model={"parallel_output": False}), RANKS == 1, id="gathered"),

@@ -6,7 +6,7 @@ import torch
 from tests.support.custom_heads import (
     call_with_processor,
     hook_layer,
-    replace_loss,
+    in_loss_method,
     set_on_config,
     subclass_layer,
     wrap_layer,
@@ -47,7 +47,7 @@ def test_a_head_that_fuses_trains_as_ever(setup):
         (SEQUENCE_PARALLEL.but(prepare=wrap_layer), "Adapter.forward"),
         (SEQUENCE_PARALLEL.but(prepare=subclass_layer), "Rectifying.forward"),
         (SHARDED.but(prepare=hook_layer), "shift_logits"),
-        (SHARDED.but(prepare=replace_loss), "compute_language_model_loss"),
+        (SHARDED.but(prepare=in_loss_method(torch.relu)), "compute_language_model_loss"),
         (set_on_config("batch_invariant_mode", True), "batch_invariant_mode"),
         pytest.param(SHARDED.but(model={"parallel_output": False}), "gathered", marks=needs_ranks),
     ],

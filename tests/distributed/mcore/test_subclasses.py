@@ -1,7 +1,6 @@
 """Code between the product and the loss: scalars, casts and one tanh fuse; the rest is right."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -246,7 +245,7 @@ def test_compiling_a_subclass_keeps_its_decoder_compiled_and_its_head_fused():
 @pytest.mark.parametrize(
     ("place", "method"),
     [
-        (in_model_method, "Mixin._project"),
+        (in_model_method, "Mixin._postprocess"),
         (in_forward, "Mixin.forward"),
         (in_loss_method, "Mixin.compute_language_model_loss"),
     ],
@@ -396,15 +395,14 @@ def test_a_layer_with_a_product_of_its_own_is_named():
         assert torch.equal(patch_model(model)(**batch), expected)
 
 
-def test_a_gradient_that_would_miss_a_write_through_a_view_is_refused():
+def test_an_autograd_function_sees_a_write_through_a_view():
     def change(logits):
         logits = logits.clone()
         logits.view(-1).mul_(0.5)
         return Halve.apply(logits)
 
-    model = build_model(SHARDED.but(prepare=in_layer(change)))
-    with watch(model), pytest.raises(RuntimeError, match="through a view"):
-        patch_model(model)(**make_batch()).sum().backward()
+    setup = SHARDED.but(prepare=in_layer(change))
+    assert_same_training(Trainer(setup, {}).train(), Trainer(setup, None).train())
 
 
 def mask_on_last_rank(logits):
@@ -428,18 +426,3 @@ def test_model_logits_are_dense_on_all_ranks_when_one_needs_them():
     with watch(model):
         kinds = [type(model_logits(model, **without(make_batch(), "labels"))) for _ in range(2)]
     assert kinds == [mx.DenseLogits] * 2
-
-
-@needs_ranks
-@pytest.mark.parametrize(
-    ("prepare", "options", "first"),
-    [(in_layer(cap), {}, True), (in_layer(cap), {"strict": True}, False), (id, {}, False)],
-    ids=["subclass", "strict", "stock-class"],
-)
-def test_the_ranks_confer_only_at_a_subclass_s_first_step(prepare, options, first):
-    model, conferred = patch_model(build_model(SHARDED.but(prepare=prepare)), **options), []
-    for _ in range(2):
-        with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as spy:
-            model(**make_batch())
-        conferred.append(spy.called)
-    assert conferred == [first, False]

@@ -72,7 +72,7 @@ def test_a_weight_that_is_offloaded():
         model(**make_batch())
 
 
-def test_a_model_may_give_its_stand_in_to_a_public_loss():
+def test_a_model_may_give_its_lazy_logits_as_values_to_a_public_loss():
     class OwnLoss(GPTModel):
         def compute_language_model_loss(self, labels, logits):
             dense = mx.DenseLogits(logits, group=self.pg_collection.tp)

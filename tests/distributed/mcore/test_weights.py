@@ -94,7 +94,7 @@ def test_and_so_is_one_to_the_hidden_states():
         mx.cross_entropy(logits, labels.T)
 
 
-@pytest.mark.parametrize("use", [mx.token_stats, torch.equal])
+@pytest.mark.parametrize("use", [mx.token_stats, lambda logits, _: logits.materialize()])
 def test_and_one_behind_a_framework_s_logits(use):
     model, (inputs, labels) = build_model(), inputs_and_labels()
     patch_model(model, lazy_logits=True)
