@@ -2,9 +2,14 @@
 
 from megatron_xent.mcore._labels import attach_loss_mask, drop_masked_outliers
 from megatron_xent.mcore._layer import FusedOutputLayer
-from megatron_xent.mcore._model_logits import model_logits
 from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._patch import language_models, leave_stock, patch_model, unpatch_model
+from megatron_xent.mcore._patch import (
+    language_models,
+    leave_stock,
+    model_logits,
+    patch_model,
+    unpatch_model,
+)
 from megatron_xent.mcore._training.flags import add_arguments, patch_from_arguments
 
 __all__ = [

@@ -11,11 +11,13 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_xent.mcore import _product
-from megatron_xent.mcore._call import Arguments, Call, NeedsLogits
+from megatron_xent.mcore._call import Arguments, Call
 from megatron_xent.mcore._head import CURRENT, HEAD
 from megatron_xent.mcore._loss import compute_loss, finish
 from megatron_xent.mcore._obstacles import LOSS, is_ours
+from megatron_xent.mcore._options import first_of
 from megatron_xent.mcore._rerun import Recording
+from megatron_xent.mcore._route import NeedsLogits
 from megatron_xent.patching import assigned, wrap_once
 
 
@@ -30,7 +32,7 @@ def install(model: Any) -> None:
     for kind in type(model).__mro__:
         if head_method in vars(kind):
             wrap_once(kind, head_method, _head_method)
-        elif "forward" in vars(kind) and not is_ours(kind.forward):  # type: ignore[attr-defined]
+        if head_method != "forward" and not is_ours(vars(kind).get("forward", _forward)):
             wrap_once(kind, "forward", _forward)
         if kind.__module__.startswith("megatron.core.models.") and head_method in vars(kind):
             break
@@ -80,8 +82,10 @@ def _enter(
     call, has_labels = CURRENT.get(), arguments.named.get("labels") is not None
     is_inside = call is not None and call.model is model
     if is_inside and (call.labels is not None or call.returns_lazy or not has_labels):
-        if has_labels:
-            call.take_labels(arguments.named)
+        named = arguments.named
+        is_same = named.get("labels") is call.labels and named.get("loss_mask") is call.given_mask
+        if has_labels and not is_same:
+            call.take_labels(named)
         if is_head:
             return call.run_head(method, arguments)
         return method(*arguments.args, **arguments.kwargs)
@@ -91,26 +95,24 @@ def _enter(
         head.follow(model, layer)
     if layer is None:
         return method(*arguments.args, **arguments.kwargs)
-    call = Call(model, head, arguments.named)
-    call.obstacle = obstacle
-    run = functools.partial(call.run_head, method) if is_head else None
-    if has_labels or call.returns_lazy:
-        call.open()
-    recording = Recording(model, arguments) if call.is_first and not call.options.strict else None
+    call = Call(model, head, arguments.named, obstacle)
+    route, is_strict = call.route, call.options.strict
+    recording = Recording(model, arguments) if route.is_first and not is_strict else None
+    run = _run_for_logits if has_labels and call.is_described else Call.run
     try:
-        return finish(call, _run(call, method, run, arguments))
+        return finish(call, run(call, method, arguments, is_head))
     except NeedsLogits as signal:
         cause = str(signal)
     finally:
         if recording is not None:
             recording.stop()
 
-    if not (call.is_first or call.options.strict):
+    if not (route.is_first or is_strict):
         raise RuntimeError(
             f"megatron_xent: {cause}, unlike in its first call. Code that reads the logits in its "
             "first call keeps the head stock. Or call .materialize() on them, on every rank"
         )
-    call.stay_stock(cause)
+    route.stay_stock(cause)
     assert recording is not None
     call.survey.obstacle = cause
     with recording.replaying():
@@ -118,11 +120,7 @@ def _enter(
         return _enter(model, method, again, is_head, cause)
 
 
-def _run(call: Call, method: Callable, run_head: Callable | None, arguments: Arguments) -> Any:
-    given = (method, arguments.args, arguments.kwargs)
-    forward, args, kwargs = given if run_head is None else (run_head, (arguments,), {})
-    if not (call.is_described and call.labels is not None):
-        return call.run(forward, args, kwargs)
+def _run_for_logits(call: Call, method: Callable, arguments: Arguments, is_head: bool) -> Any:
     own_loss, handed = getattr(call.model, LOSS), []
 
     @functools.wraps(own_loss)
@@ -134,9 +132,9 @@ def _run(call: Call, method: Callable, run_head: Callable | None, arguments: Arg
         return handed[-1]
 
     with assigned(call.model, LOSS, hand_over):
-        output = call.run(forward, args, kwargs)
+        output = call.run(method, arguments, is_head)
     if not handed:
         raise RuntimeError("the model's forward replaces `labels`, so do not pass any")
-    if (output[0] if isinstance(output, tuple) else output) is not handed[-1]:
+    if first_of(output) is not handed[-1]:
         raise RuntimeError("the model's forward changes its loss, so do not pass `labels`")
     return output

@@ -11,13 +11,10 @@ from megatron.core.utils import get_pg_size
 from torch import Tensor
 
 from megatron_xent import LazyLogits
-from megatron_xent._call.read_back import is_capturing
-from megatron_xent._call.shard import Shard
 from megatron_xent.mcore._deferred_dw import take_over_deferral
 from megatron_xent.mcore._layer import FusedOutputLayer
 from megatron_xent.mcore._obstacles import Survey, fingerprint, take_survey
-from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._real_logits import cap_and_mask, first_of, with_first
+from megatron_xent.mcore._options import HeadOptions, cap_and_mask, with_first
 from megatron_xent.mcore._reporter import reporter_of
 
 HEAD = "_megatron_xent_head"  # the model's attribute
@@ -56,7 +53,9 @@ class Head:
     def follow(self, model: Any, layer: Any) -> None:
         """Move the hooks to the current `output_layer`, which PEFT may have wrapped since."""
         self.release(keeps_buffers=True)
-        self.layer, self._model_s_width = layer, model.vocab_size
+        self.layer = layer
+        # Over all ranks, with and without the padding.
+        self.width = self.real_size = getattr(layer, "output_size", model.vocab_size)
         self._least_width = min(self._least_width, model.vocab_size)
         if layer is None:
             return
@@ -80,26 +79,20 @@ class Head:
             else:
                 step[0].__dict__.update(step[1])
 
-    def survey(self, model: Any, has_labels: bool, returns_lazy: bool) -> Survey:
+    def survey(self, model: Any, needs_loss: bool, returns_lazy: bool) -> Survey:
         """What the model holds now. It is looked at closely only when something has changed."""
-        surveys = self.reporter.surveys
-        if (key := fingerprint(model, self.layer, has_labels, returns_lazy)) not in surveys:
+        surveys, layer = self.reporter.surveys, self.layer
+        self.width = vars(layer).get("output_size", model.vocab_size)
+        self.real_size = self.options.vocab_size or self.width
+        state = model, layer, self._undo[-1].id, needs_loss, returns_lazy
+        if (key := fingerprint(*state)) not in surveys:
             self._install(model)
-            key = fingerprint(model, self.layer, has_labels, returns_lazy)
+            key = fingerprint(*state)
         if key not in surveys:
             if len(surveys) == _MOST_SURVEYS:
                 del surveys[next(iter(surveys))]
-            surveys[key] = take_survey(model, self.layer, returns_lazy)
+            surveys[key] = take_survey(model, layer, needs_loss, returns_lazy)
         return surveys[key]
-
-    @property
-    def width(self) -> int:
-        """Of the logits over all ranks, padding included."""
-        return vars(self.layer).get("output_size", self._model_s_width)
-
-    @property
-    def real_size(self) -> int:
-        return self.options.vocab_size or self.width
 
     def is_lm_head(self, columns: int, has_labels: bool = False) -> bool:
         """False for a value or classification head. Labels show that a narrow one is neither."""
@@ -116,14 +109,6 @@ class Head:
     def group_of(self, logits: Tensor) -> Any:
         """The group over which real logits are split. Gathered ones have none."""
         return None if logits.shape[-1] == self.width else self.group
-
-    def of_each_rank(self, model: Any, number: int) -> list[int]:
-        """It waits for the GPU, so a CUDA graph's capture gets this rank's alone."""
-        like = next(model.parameters())
-        if self.ranks == 1 or is_capturing(like):
-            return [number]
-        own = torch.full((), number, device=like.device)
-        return Shard.of(self.group, 1, None).stack(own).tolist()
 
     def announces_now(self) -> bool:
         """If FP8 is permitted and the first call has no backward, the first that has speaks too."""
@@ -145,7 +130,7 @@ class Head:
         """Applies softcap and vocab_size, in a direct call of the layer too."""
         call = CURRENT.get()
         call = call if call and call.head is self else None
-        logits = first_of(output)
+        logits = output[0] if isinstance(output, tuple) else output
         makes_losses = kwargs.get("labels") is not None and isinstance(output, Tensor)
         if call is not None:
             call.after_layer(None if makes_losses or not isinstance(logits, Tensor) else logits)

@@ -18,13 +18,20 @@ from megatron_xent._engine.stream import Guess
 from megatron_xent._losses.cross_entropy import CrossEntropy
 from megatron_xent.kernels.tables import accumulator_dtype
 
-ATTACHED_MASK = "_megatron_xent_loss_mask"  # an attribute of the labels
+_ATTACHED_MASK = "_megatron_xent_loss_mask"  # an attribute of the labels
 _IGNORED = -1
 
 
 def attach_loss_mask(labels: Tensor, loss_mask: Tensor | None) -> None:
     """Tell the head alone of a mask that the model won't be given. MTP's loss stays without it."""
-    setattr(labels, ATTACHED_MASK, loss_mask)
+    setattr(labels, _ATTACHED_MASK, loss_mask)
+
+
+def loss_mask_of(labels: Any, arguments: dict[str, Any]) -> Any:
+    """The mask among a model's arguments, or the attached one, in the labels' shape."""
+    mask = arguments.get("loss_mask")
+    mask = getattr(labels, _ATTACHED_MASK, None) if mask is None else mask
+    return matching_mask(mask, labels)
 
 
 def drop_masked_outliers(labels: Tensor, loss_mask: Tensor | None, vocab_size: int) -> Tensor:
@@ -35,19 +42,19 @@ def drop_masked_outliers(labels: Tensor, loss_mask: Tensor | None, vocab_size: i
     return ids.masked_fill((ids >= vocab_size) & (mask == 0), _IGNORED)
 
 
-def matching_mask(mask: Tensor | None, labels: Tensor) -> Tensor | None:
-    if mask is not None and mask.dim() != labels.dim() and mask.numel() == labels.numel():
+def matching_mask(mask: Any, labels: Any) -> Tensor | None:
+    if not (isinstance(mask, Tensor) and isinstance(labels, Tensor)):
+        return None
+    if mask.dim() != labels.dim() and mask.numel() == labels.numel():
         mask = mask.reshape(labels.shape)  # loss functions take it flat
-    fits = mask is not None and (mask.shape, mask.device) == (labels.shape, labels.device)
-    return mask if fits else None
+    return mask if (mask.shape, mask.device) == (labels.shape, labels.device) else None
 
 
 def masked_tokens(logits: Logits, mask: Tensor | None, config: Any) -> Tensor | None:
     """[s, b], True where a loss of the caller's own can expect no gradient."""
     if mask is None or captures_iterations(config) or is_capturing(mask):
         return None
-    mask = matching_mask(mask, torch.empty(token_shape(logits)[::-1], device=logits.device))
-    return None if mask is None or mask.dim() != 2 else (mask == 0).t()
+    return (mask == 0).t() if mask.dim() == 2 and mask.shape[::-1] == token_shape(logits) else None
 
 
 def captures_iterations(config: Any) -> bool:
@@ -94,7 +101,7 @@ def count_early(
 ) -> EarlyCount:
     """`like` has the device and dtype of the logits to come. `note` travels to the other ranks."""
     cleaned = drop_masked_outliers(labels, loss_mask, head.real_size)
-    forecast = head.options.forecast(matching_mask(loss_mask, labels))
+    forecast = head.options.forecast(loss_mask)
     tokens = _take_census(like, head, cleaned, forecast, note)
     tokens = tokens._replace(may_wait=not captures_iterations(config), is_early=True)
     return EarlyCount(labels, loss_mask, cleaned, _versions(labels, loss_mask, cleaned), tokens)

@@ -20,8 +20,7 @@ from megatron_xent.mcore._deferred_dw import take_over_deferral
 from megatron_xent.mcore._labels import count_labels, drop_masked_outliers, token_losses
 from megatron_xent.mcore._main_grad import construct_without_apex
 from megatron_xent.mcore._obstacles import MEGATRON, PRODUCTS, is_ours, name_of, option_obstacle
-from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._real_logits import cap_and_mask
+from megatron_xent.mcore._options import HeadOptions, cap_and_mask
 from megatron_xent.mcore._reporter import Reporter
 
 

@@ -19,11 +19,10 @@ from megatron_xent.mcore._head import CURRENT, HEAD
 from megatron_xent.mcore._labels import (
     count_labels,
     drop_masked_outliers,
-    matching_mask,
     token_losses,
 )
-from megatron_xent.mcore._obstacles import LOSS, checkpoint_hook
-from megatron_xent.mcore._real_logits import first_of, mask_padding_of, with_first
+from megatron_xent.mcore._obstacles import LOSS
+from megatron_xent.mcore._options import first_of, mask_padding_of, with_first
 from megatron_xent.mcore._reporter import replica_group
 from megatron_xent.mcore._training import stats
 
@@ -39,18 +38,13 @@ def compute_loss(
     call = CURRENT.get()
     if call is None or call.model is not model:
         return _compute_loss_after_the_call(stock, model, labels, logits, return_argmax)
-    return _compute_loss(call, stock, labels, logits, return_argmax)
-
-
-def _compute_loss(
-    call: Call, stock: Callable, labels: Tensor, logits: Tensor, return_argmax: bool
-) -> Any:
-    model, head, options, survey = call.model, call.head, call.options, call.survey
+    head, options, survey = call.head, call.options, call.survey
     if call.guard is not None:
         call.guard.stop()
-    call.meet(logits)
-    is_main, terms = labels is call.labels, options.loss_terms(model.training)
-    mask = matching_mask(call.loss_mask, labels) if is_main else None  # MTP keeps its own to itself
+    call.route.meet(logits)
+    is_main = labels is call.labels
+    terms = options.loss_terms(model.training) if options.has_terms else {}
+    mask = call.loss_mask if is_main else None  # MTP keeps its own to itself
     logs = head.logs_stats and model.training and torch.is_grad_enabled()
     logs = logs and (is_main or not model.config.mtp_num_layers)
     obstacle = survey.loss_obstacle or survey.replaced_in_loss
@@ -74,7 +68,7 @@ def _compute_loss(
             losses.loss.register_hook(call.backward_signals.pop(0))
     else:
         if isinstance(logits, LazyLogits):
-            call.stay_stock(obstacle or "")
+            call.route.stay_stock(obstacle or "")
             logits = logits.materialize()
         logits = _masked_again(call, logits)
         is_ours = (terms or call.skips_linear_fusion) and not obstacle
@@ -104,11 +98,16 @@ def _compute_loss_after_the_call(
     head = vars(model)[HEAD]
     if model.output_layer is not head.layer:
         head.follow(model, model.output_layer)
-    call = Call(model, head, {"labels": labels})
+    call = Call(model, head, {}, reaches_the_layer=False)
+    call.take_labels({"labels": labels})
     # A checkpoint that repeats a call which stayed stock needs no second warning.
     if not isinstance(logits, LazyLogits) and (head.options.strict or not head.reporter.causes):
-        call.stay_stock("the model computes its loss outside Megatron's own head")
-    output = _compute_loss(call, stock, labels, logits, return_argmax)
+        call.route.stay_stock("the model computes its loss outside Megatron's own head")
+    token = CURRENT.set(call)
+    try:
+        output = compute_loss(stock, model, labels, logits, return_argmax)
+    finally:
+        CURRENT.reset(token)
     _require_terms(call, None)
     if call.regularised is not None and call.regularised.requires_grad:
         current_backward = torch._C._current_graph_task_id
@@ -121,7 +120,7 @@ def _compute_loss_after_the_call(
 
 def _count(call: Call, logits: Logits, labels: Tensor, mask: Tensor | None) -> Tokens:
     early, config, is_main = call.early, call.model.config, labels is call.labels
-    if early and not early.is_of(call.labels, call.loss_mask):
+    if early and (call.route.counts_late or not early.is_of(call.labels, call.loss_mask)):
         early = None
     if not is_main and config.mtp_num_layers:
         if not call.has_clean_labels:  # then they may be the inputs, with image ids
@@ -148,7 +147,7 @@ def _guess(call: Call, tokens: Tokens, mask: Tensor | None) -> Guess | None:
     if torch.are_deterministic_algorithms_enabled() or config.deterministic_mode:
         return None
     # Activation checkpointing repeats forward, which must not depend on a miss in between.
-    if head.has_missed_a_guess or checkpoint_hook() is not None:
+    if head.has_missed_a_guess or call.checkpoint is not None:
         return None
     if not tokens.may_wait or is_capturing(weights):  # a replay leaves out the host's check
         return None
@@ -159,17 +158,17 @@ def _guess(call: Call, tokens: Tokens, mask: Tensor | None) -> Guess | None:
 
 def finish(call: Call, output: Any) -> Any:
     """Return the model's output, once it is sure that no option has been lost on the way."""
-    head, options, result = call.head, call.options, first_of(output)
+    head, options = call.head, call.options
     if call.labels is not None and not call.has_run_the_layer:
         cause = "the model is given `labels`, and does not call its output_layer"
         if options.changes_logits:
             raise RuntimeError(f"softcap and vocab_size cannot be applied: {cause}")
         if not head.reporter.causes or options.strict:
-            call.stay_stock(cause)
+            call.route.stay_stock(cause)
     if call.labels is not None and not call.is_described:
         if options.has_terms:
-            _require_terms(call, result)
-    elif head.is_logits(result):
+            _require_terms(call, first_of(output))
+    elif head.is_logits(result := first_of(output)):
         if not isinstance(result, LazyLogits):
             output = with_first(output, result := _masked_again(call, result))
         if options.loss_terms(call.model.training) and torch.is_grad_enabled():

@@ -11,12 +11,16 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.common.language_module import language_module
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear, layers
+from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules import module as torch_module
 
+from megatron_xent._call.read_back import is_capturing
+from megatron_xent._engine.saved import private_graph
 from megatron_xent.patching import Host, is_from, unwrapped
 
 MEGATRON = Host("megatron-core", "0.16 to 0.21, and the dev branch")
@@ -34,6 +38,7 @@ _LOSS_MODULES += ["tensor_parallel.cross_entropy", "fusions.fused_cross_entropy"
 _LOSS_MODULES = [f"megatron.core.{name}" for name in _LOSS_MODULES]
 _KERNELS = next(filter(None, map(sys.modules.get, _LOSS_MODULES)))
 _CROSS_ENTROPY = _KERNELS.VocabParallelCrossEntropy
+_LOSS_FUNCTIONS = [(_KERNELS, _SLOT), (tensor_parallel, _SLOT), (language_module, f"fused_{_SLOT}")]
 _PLAIN_LOSS_ARGUMENTS = {"cuda_graph_capturable", "grad_fp8_format"}  # which Megatron binds itself
 
 
@@ -47,25 +52,29 @@ class Survey:
     in_layer: list[str]  # code other than Megatron's that sees the logits, by name
     after_layer: list[str]
     has_own_loss: bool
+    needs_loss: bool  # the call ends in Megatron's loss
     is_new: bool = True  # no call has yet shown that this code leaves the logits unread
 
 
-def fingerprint(model: Any, layer: Any, has_labels: bool, returns_lazy: bool) -> tuple:
+def fingerprint(
+    model: Any, layer: Any, own_hook: int, needs_loss: bool, returns_lazy: bool
+) -> tuple:
     """All that a `Survey` depends on. It keeps no object of the model's alive."""
     kind, own, layer_kind, layers_own = type(model), vars(model), type(layer), vars(layer)
     return (
-        (has_labels, returns_lazy, model.training, torch.is_grad_enabled(), kind, layer_kind),
+        (needs_loss, returns_lazy, model.training, torch.is_grad_enabled(), kind, layer_kind),
         *[(getattr(kind, name, None), id(own.get(name))) for name in (*_METHODS, _SLOT)],
         *[(getattr(layer_kind, name, None), id(layers_own.get(name))) for name in _LAYER_METHODS],
         (id(layer), ColumnParallelLinear.forward, getattr(language_module.LanguageModule, LOSS)),
-        (*layer._forward_hooks, *layer._backward_hooks, *layer._backward_pre_hooks)[1:],
+        frozenset(layer._forward_hooks.keys() - {own_hook}),
+        (*layer._backward_hooks, *layer._backward_pre_hooks),
         (*torch_module._global_forward_hooks, *(model._forward_hooks if returns_lazy else ())),
         (*map(vars(layers).get, PRODUCTS), *map(id, vars(_CROSS_ENTROPY).values())),
-        *[id(getattr(owner, name, None)) for owner, name in _loss_functions(model)],
+        *[id(vars(module).get(name)) for module, name in _LOSS_FUNCTIONS],
     )
 
 
-def take_survey(model: Any, layer: Any, returns_lazy: bool) -> Survey:
+def take_survey(model: Any, layer: Any, needs_loss: bool, returns_lazy: bool) -> Survey:
     methods = {name: _custom_method(model, name) for name in _METHODS}
     in_layer = [_custom_method(layer, name) for name in _LAYER_METHODS]
     if not is_ours(ColumnParallelLinear.forward):
@@ -80,6 +89,7 @@ def take_survey(model: Any, layer: Any, returns_lazy: bool) -> Survey:
         in_layer=[*dict.fromkeys(filter(None, in_layer))],
         after_layer=[*after_layer, *filter(None, methods.values())],
         has_own_loss=methods[LOSS] is not None,
+        needs_loss=needs_loss,
     )
 
 
@@ -120,17 +130,13 @@ def _fsdp_obstacle(model: Any) -> str | None:
     return MEGATRON_FSDP if "FsdpModule" in kinds else None
 
 
-def _loss_functions(model: Any) -> list[tuple[Any, str]]:
-    if _SLOT in vars(model):  # from 0.20 on
-        return [(model, _SLOT), (_KERNELS, _SLOT)]
-    return [(tensor_parallel, _SLOT), (language_module, f"fused_{_SLOT}")]
-
-
 def _loss_obstacle(model: Any) -> str | None:
     """A function that gets the labels could treat a few of them apart, so no trial clears it."""
     if not is_ours(method := getattr(language_module.LanguageModule, LOSS)):
         return f"{name_of(unwrapped(method))} replaces LanguageModule.{LOSS}"
-    for owner, name in _loss_functions(model):
+    # From 0.20 on, the model holds the function that its loss method calls.
+    places = [(model, _SLOT), _LOSS_FUNCTIONS[0]] if _SLOT in vars(model) else _LOSS_FUNCTIONS[1:]
+    for owner, name in places:
         function = plain = getattr(owner, name, None)
         if isinstance(function, functools.partial) and not function.args:
             plain = function.func if function.keywords.keys() <= _PLAIN_LOSS_ARGUMENTS else function
@@ -162,11 +168,6 @@ def _custom_method(owner: Any, name: str) -> str | None:
     return f"{definer.__name__}.{name}" if definer and is_custom else None
 
 
-def is_embedding(model: Any, weight: Tensor) -> bool:
-    embedding = model._modules.get("embedding")
-    return embedding is not None and id(weight) in map(id, embedding.parameters())
-
-
 def checkpoint_hook() -> Callable | None:
     """What saves tensors for the innermost non-reentrant checkpoint, if one is under way."""
     pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
@@ -185,3 +186,68 @@ def name_of(function: Any) -> str:
     code = getattr(function, "__code__", None)
     name = getattr(code, "co_name", None) or type(function).__name__
     return function.__qualname__ if getattr(function, "__name__", None) == name else name
+
+
+@functools.lru_cache(16)
+def replaced_product(function: Callable, device: torch.device, group: Any) -> str | None:
+    """Names a function in the place of Megatron's product, unless it only wraps that."""
+    if is_ours(function):
+        return None
+    off = dict.fromkeys(("gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel"))
+    weight = _numbers(device, 1, 8)
+
+    def product(hidden: Tensor) -> Tensor:
+        return function(hidden, weight, bias=None, tp_group=group, **off)
+
+    is_wrapper = getattr(function, "__module__", None) == layers.__name__
+    if is_wrapper and _agree(product, lambda x: x @ weight.T, _numbers(device, 2, 1, 8), 1e-5):
+        return None
+    names = []
+    while function is not None and not is_ours(function):
+        names.append(name_of(function))
+        function = unwrapped(getattr(function, "__wrapped__", None))
+    return f"{' or '.join(names)} replaces the product of ColumnParallelLinear"
+
+
+def loss_is_cross_entropy(model: Any, vocabulary: int, group: Any) -> bool:
+    """Try it on a few logits. Every rank of the group must call this."""
+    like, ranks = next(model.parameters()), get_pg_size(group)
+    if is_capturing(like):
+        return False
+    # From flat to far beyond any cap, with labels on every shard.
+    spreads = torch.tensor([0.1, 1, 10, 100], device=like.device).view(4, 1, 1)
+    whole = _numbers(like.device, 4, 2, vocabulary) * spreads
+    labels = torch.linspace(0, vocabulary - 1, 8, device=like.device).long().view(2, 4)
+    width, stock = vocabulary // ranks, unwrapped(getattr(LanguageModule, LOSS))
+    start = get_pg_rank(group) * width
+
+    def expected(own: Tensor) -> Tensor:
+        logits = whole.slice_scatter(own, -1, start, start + width)
+        return torch.nn.functional.cross_entropy(logits.permute(1, 2, 0), labels, reduction="none")
+
+    # Megatron's compiled loss rounds its gradient to bf16.
+    own = whole[..., start : start + width]
+    return _agree(lambda own: stock(model, labels, own.clone()), expected, own, 1e-2)
+
+
+def _numbers(device: torch.device, *shape: int) -> Tensor:
+    with torch.inference_mode(False):
+        return (
+            torch.arange(torch.Size(shape).numel(), device=device)
+            .double()
+            .sin()
+            .float()
+            .view(shape)
+        )
+
+
+def _agree(function: Callable, expected: Callable, values: Tensor, tolerance: float) -> bool:
+    """In their values, and to `tolerance` in their gradients."""
+    autocast = torch.autocast(values.device.type, enabled=False)
+    with torch.inference_mode(False), torch.enable_grad(), autocast, private_graph():
+        values = values.clone().requires_grad_()
+        ours, theirs = expected(values), function(values)
+        gradients = [torch.autograd.grad(it.sum(), values)[0] for it in (ours, theirs)]
+    error = (gradients[0] - gradients[1]).norm() / gradients[0].norm()
+    is_close = torch.allclose(ours, theirs.to(ours.dtype), rtol=1e-5, atol=1e-5)
+    return is_close and bool(error < tolerance)

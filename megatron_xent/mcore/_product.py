@@ -17,9 +17,8 @@ from megatron_xent import LinearLogits
 from megatron_xent._call.tensor_kinds import unsupported_transform, why_unreadable
 from megatron_xent.kernels.machine import machine_obstacle
 from megatron_xent.mcore._main_grad import claim_main_grad
-from megatron_xent.mcore._obstacles import PRODUCTS
+from megatron_xent.mcore._obstacles import PRODUCTS, replaced_product
 from megatron_xent.mcore._options import HeadOptions
-from megatron_xent.mcore._trials import replaced_product
 from megatron_xent.patching import wrap_once
 
 # Set while an output layer runs. It takes a product function and its arguments, and gives the

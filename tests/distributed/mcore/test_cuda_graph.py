@@ -7,6 +7,7 @@ import torch
 import triton
 
 from tests.support import megatron_training
+from tests.support.custom_heads import cap, in_layer
 from tests.support.megatron_models import (
     LENGTH,
     SEQUENCE_PARALLEL,
@@ -61,7 +62,9 @@ def check_graph(setup, options, implementation="full_iteration"):
 
 
 @pytest.mark.parametrize(
-    "setup", [Setup(), SEQUENCE_PARALLEL.but(tied=True)], ids=["data-parallel", "sp-tied"]
+    "setup",
+    [Setup(), SEQUENCE_PARALLEL.but(tied=True), SEQUENCE_PARALLEL.but(prepare=in_layer(cap))],
+    ids=["data-parallel", "sp-tied", "capped"],
 )
 def test_full_iteration_cuda_graph(setup, graph_safe_rng):
     check_graph(setup, {})

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.custom_heads import cap, in_layer
 from tests.support.megatron_models import (
     FINE_GRAINED,
     RANKS,
@@ -90,6 +91,15 @@ def test_megatron_fsdp(setup):
     stock, fused = (FsdpTrainer(setup, options).train() for options in (None, {}))
     assert_fused(fused, stock)
     assert_same_training(fused, stock)
+
+
+@needs_ranks
+@pytest.mark.parametrize("reads", [False, True])
+def test_megatron_fsdp_with_a_layer_of_one_s_own(reads):
+    setup = megatron_fsdp(prepare=in_layer(lambda z: cap(z.clamp(min=-2) if reads else z)))
+    stock, run = (FsdpTrainer(setup, options).train() for options in (None, {}))
+    assert_stock_because(run, "clamp") if reads else assert_fused(run, stock)
+    assert_same_training(run, stock)
 
 
 @needs_ranks

@@ -1,0 +1,154 @@
+"""Whether a call is fused or stock. The two have different collectives, so all ranks must agree."""
+
+import gc
+import operator
+import weakref
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_xent import LazyLogits
+from megatron_xent._call.read_back import ReadBack, is_capturing
+from megatron_xent._call.shard import Shard
+from megatron_xent._lazy.tensor import require_intact
+from megatron_xent.mcore._head import Head
+from megatron_xent.mcore._obstacles import Survey, loss_is_cross_entropy
+
+# The bits of the note that each rank sends before the decoder.
+_STOCK, _FIRST, _CUSTOM, _TRIES_LOSS, COUNTS_LATE = 1, 2, 4, 8, 16
+# What a rank has at a point where the ranks meet.
+_LAZY, _REAL, _READ = range(3)
+
+
+class NeedsLogits(BaseException):
+    """Unwinds the model on every rank. It is no `Exception`, so the model's code can't catch it."""
+
+
+class Route:
+    census: ReadBack | None = None  # which carries the notes
+    counts_late = False  # on any rank, the labels could not be counted before the decoder
+    is_custom = False  # on any rank, code other than Megatron's sees the logits
+    is_watched = False  # the ranks meet before each loss, in case one has read the logits
+    is_in_layer = False
+    read: str | None = None  # who has needed the logits' values on this rank
+
+    def __init__(
+        self, model: Any, head: Head, survey: Survey, wants_lazy: bool, obstacle: str | None
+    ) -> None:
+        self._model, self._head, self._survey, self._obstacle = model, head, survey, obstacle
+        self.is_lazy = wants_lazy  # the layer's next product will be
+        self.is_first = wants_lazy and survey.is_new and not obstacle  # with this code in the model
+        self.made: list[weakref.ref[LazyLogits]] = []  # in a first call
+        note = _STOCK * bool(obstacle) | _FIRST * self.is_first
+        note |= _CUSTOM * bool(survey.in_layer or survey.after_layer)
+        note |= _TRIES_LOSS * bool(survey.replaced_in_loss)
+        self.note, self.is_decided = note, not wants_lazy
+
+    def decide(self) -> None:
+        """Read the ranks' notes. That waits only for the work that was queued before them."""
+        if self.is_decided:
+            return
+        self.is_decided, notes, survey, cause = True, [self.note], self._survey, self._obstacle
+        if self.census is not None and self._head.ranks > 1:
+            notes = self.census.last_of_each_rank() or notes
+        of_any, of_all = reduce(operator.or_, notes), reduce(operator.and_, notes)
+        is_stock = bool(of_any & _STOCK)
+        if of_any & ~of_all & _FIRST and not is_stock:  # then not all could run the call again
+            is_stock = any(note & _FIRST and note & (_CUSTOM | _TRIES_LOSS) for note in notes)
+            names = " or ".join(survey.in_layer + survey.after_layer) or survey.replaced_in_loss
+            if is_stock and self.is_first and names:
+                cause = survey.obstacle = f"{names} is new on only some of the ranks"
+        self.is_first, self.counts_late = bool(of_all & _FIRST), bool(of_any & COUNTS_LATE)
+        if is_stock:
+            self.stay_stock(cause if cause and of_all & _STOCK else self._of_any_rank(cause))
+            return
+        self.is_custom = bool(of_any & _CUSTOM)
+        self.is_watched = self.is_custom or self.is_first
+        if self.is_first and of_any & _TRIES_LOSS:
+            self._try_loss()
+
+    def meet(self, logits: Tensor | None) -> None:
+        """A point that all ranks pass ahead of their next collective, with the logits to be used.
+
+        A rank on which code has read them has left the model by an exception, and comes here too.
+        """
+        if not self.is_decided:
+            self.decide()
+        if not self.is_lazy:
+            return
+        state, cause = _LAZY, None
+        if logits is not None and not isinstance(logits, LazyLogits):
+            maker = " or ".join(self._survey.in_layer or self._survey.after_layer) or "output_layer"
+            state, cause = _REAL, f"{maker} does not pass on the product of ColumnParallelLinear"
+        states = [state]
+        if self.is_watched:
+            if isinstance(logits, LazyLogits):
+                require_intact(logits)
+            if self.read is not None:
+                state, cause = _READ, self.read
+            states = self._of_each_rank(state)
+        if not any(states):
+            return
+        cause = self._of_any_rank(cause) if len(states) > 1 else str(cause)
+        if set(states) != {_REAL}:
+            self.is_lazy = False
+            raise NeedsLogits(cause)
+        self.stay_stock(cause)
+
+    def stay_stock(self, cause: str) -> None:
+        """For a cause that every rank has."""
+        self.is_lazy = False
+        self._head.reporter.stays_stock(cause, self._head.options.strict)
+
+    def note_read(self, what: str) -> None:
+        self.read = self.read or f"{self.suspects()} {what}"
+
+    def suspects(self) -> str:
+        """The code that has the logits at this point."""
+        names = self._survey.in_layer if self.is_in_layer else self._survey.after_layer
+        return " or ".join(names or self._survey.in_layer) or "code in the model"
+
+    def form_kept_logits(self) -> None:
+        """Give values to logits that outlive a first call. A second run would keep them twice."""
+        if any(made() is not None for made in self.made):
+            gc.collect()
+        kept = [logits for made in self.made if (logits := made()) is not None]
+        self.made.clear()
+        if not any(counts := self._of_each_rank(len(kept))):
+            return
+        names = " or ".join(self._survey.in_layer + self._survey.after_layer) or self.suspects()
+        cause = self._of_any_rank(f"{names} keeps the logits, or returns them" if kept else None)
+        if len(set(counts)) > 1:  # forming them is a collective
+            raise NeedsLogits(cause)
+        self.stay_stock(cause)
+        self._survey.obstacle = cause
+        for logits in kept:
+            torch.utils.swap_tensors(logits, logits.materialize())
+
+    def _try_loss(self) -> None:
+        survey, head = self._survey, self._head
+        is_plain = loss_is_cross_entropy(self._model, head.width, head.group)
+        if not all(self._of_each_rank(is_plain)):
+            replaced = self._of_any_rank(survey.replaced_in_loss)
+            survey.loss_obstacle = f"{replaced} changes Megatron's loss"
+        survey.replaced_in_loss = None
+        if survey.loss_obstacle and survey.needs_loss:
+            self.stay_stock(survey.loss_obstacle)
+
+    def _of_each_rank(self, number: int) -> list[int]:
+        """It waits for the GPU, so a CUDA graph's capture gets this rank's alone."""
+        like = next(self._model.parameters())
+        if self._head.ranks == 1 or is_capturing(like):
+            return [number]
+        own = torch.full((), int(number), device=like.device)
+        return Shard.of(self._head.group, 1, None).stack(own).tolist()
+
+    def _of_any_rank(self, cause: str | None) -> str:
+        """This rank's cause, or else the first that another has."""
+        causes: list[Any] = [cause] * self._head.ranks
+        if len(causes) > 1:
+            dist.all_gather_object(causes, cause, self._head.group)
+        return cause or next(filter(None, causes))
