@@ -1,6 +1,7 @@
 """What a model holds between its output layer and its loss, and why its head may have to stay
 stock. None means that nothing is in the way. Causes are in words for the user."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -189,19 +190,23 @@ def name_of(function: Any) -> str:
 
 
 @functools.lru_cache(16)
-def replaced_product(function: Callable, device: torch.device, group: Any) -> str | None:
-    """Names a function in the place of Megatron's product, unless it only wraps that."""
+def replaced_product(function: Callable, group: Any) -> str | None:
+    """Names a function in the place of Megatron's product, unless it only wraps that.
+
+    It is tried on the CPU, since a CUDA graph may be being captured.
+    """
     if is_ours(function):
         return None
     off = dict.fromkeys(("gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel"))
-    weight = _numbers(device, 1, 8)
+    hidden, weight = _numbers("cpu", 2, 1, 8), _numbers("cpu", 1, 8)
 
     def product(hidden: Tensor) -> Tensor:
         return function(hidden, weight, bias=None, tp_group=group, **off)
 
-    is_wrapper = getattr(function, "__module__", None) == layers.__name__
-    if is_wrapper and _agree(product, lambda x: x @ weight.T, _numbers(device, 2, 1, 8), 1e-5):
-        return None
+    if getattr(function, "__module__", None) == layers.__name__:
+        with contextlib.suppress(Exception):  # as from a kernel of its own, which needs a GPU
+            if _agree(product, lambda hidden: hidden @ weight.T, hidden, 1e-5):
+                return None
     names = []
     while function is not None and not is_ours(function):
         names.append(name_of(function))
@@ -230,7 +235,7 @@ def loss_is_cross_entropy(model: Any, vocabulary: int, group: Any) -> bool:
     return _agree(lambda own: stock(model, labels, own.clone()), expected, own, 1e-2)
 
 
-def _numbers(device: torch.device, *shape: int) -> Tensor:
+def _numbers(device: torch.device | str, *shape: int) -> Tensor:
     with torch.inference_mode(False):
         return (
             torch.arange(torch.Size(shape).numel(), device=device)

@@ -56,7 +56,7 @@ def obstacle(
     return (
         machine_obstacle(hidden)
         or unsupported_transform()
-        or replaced_product(function, hidden.device, arguments.get("tp_group"))
+        or replaced_product(function, arguments.get("tp_group"))
     )
 
 
