@@ -62,7 +62,11 @@ LAYERS = ["kernels", "_call", "_lazy", "_backward", "_terms", "_engine", "_losse
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below_it(layer):
-    allowed = {*LAYERS[: LAYERS.index(layer) + 1], *(["_targets"] if layer == "_losses" else [])}
+    allowed = {
+        "_torch_private",
+        *LAYERS[: LAYERS.index(layer) + 1],
+        *(["_targets"] if layer == "_losses" else []),
+    }
     for name, tree in TREES.items():
         if is_within(name, f"megatron_xent.{layer}"):
             ours = (it for it in imported_by(ast.walk(tree)) if is_within(it, "megatron_xent"))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megatron_xent._call.arguments import FLOATS, check_tensor
 from megatron_xent._call.tensor_kinds import readable
+from megatron_xent._torch_private import backward_keeps_graph, will_engine_execute_node
 
 QUEUE = "megatron_xent_queue"  # the attribute of a weight whose dW may wait
 YIELDS_TO_HOOKS = "megatron_xent_yields_to_hooks"  # and of one whose hooks get an ordinary gradient
@@ -86,7 +87,7 @@ class MainGrad:
             return False
         node = torch.autograd.graph.get_gradient_edge(self._parameter).node
         try:
-            return torch._C._will_engine_execute_node(node)
+            return will_engine_execute_node(node)
         except RuntimeError:  # autograd.grad is asking for this very gradient
             return False
 
@@ -96,7 +97,7 @@ class MainGrad:
         if queue is None or target is not self.buffer or not queue.has_room():
             return None
         # Another backward through a retained graph would overwrite the slab.
-        return None if torch._C._autograd._get_current_graph_task_keep_graph() else queue
+        return None if backward_keeps_graph() else queue
 
     def mark_added(self, weight: Tensor) -> Tensor:
         """Tell Megatron's DDP, and return the stand-in gradient that makes its hook run."""

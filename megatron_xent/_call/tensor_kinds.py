@@ -4,12 +4,18 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.nested._internal.nested_tensor import NestedTensor
+
+from megatron_xent._torch_private import (
+    AsyncCollectiveTensor,
+    FakeTensor,
+    FunctionalTensor,
+    NestedTensor,
+    are_functorch_transforms_active,
+    has_storage,
+    is_in_forward_ad,
+)
 
 
 class LazyTensor(Tensor):
@@ -58,9 +64,9 @@ def why_unreadable(name: str, tensor: Tensor) -> str | None:
         return f"{name} is on device meta, and so has no values"
     if type(tensor) in _OF_TRACERS:
         return f"{name} is a {type(tensor).__name__}, and so has no values"
-    if not torch._C._has_storage(tensor):
+    if not has_storage(tensor):
         return f"{name} {IS_BATCHED}"
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    if is_in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None:
         return f"{name} has a tangent, but forward-mode AD is not supported"
     return None
 
@@ -83,7 +89,7 @@ def check_transforms() -> None:
 
 def unsupported_transform() -> str | None:
     """One that is under way, and would miss what the kernels do."""
-    if torch._C._are_functorch_transforms_active():
+    if are_functorch_transforms_active():
         return "torch.func's transforms (vmap, grad, jvp, functionalize) are not supported"
     if torch.jit.is_tracing():
         return "torch.jit.trace is not supported: use torch.compile or torch.export"

@@ -3,6 +3,7 @@
 import torch
 
 from megatron_xent._call.head import Head
+from megatron_xent._torch_private import is_any_autocast_enabled
 from megatron_xent.kernels.sizes import MIB
 
 
@@ -18,7 +19,7 @@ class Running:
     def __enter__(self) -> None:
         source, self._autocast = self._head.source, None
         self._device = torch.cuda._exchange_device(source.get_device()) if source.is_cuda else -1
-        if torch._C._is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             self._autocast = torch.autocast(source.device.type, enabled=False)
             self._autocast.__enter__()
 

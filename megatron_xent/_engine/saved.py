@@ -5,25 +5,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch
 
 from megatron_xent._call.plan import Plan
 from megatron_xent._call.precision import Precision
 from megatron_xent._call.shard import Shard
 from megatron_xent._call.stamp import sample_of
+from megatron_xent._torch_private import (
+    disable_dispatch_modes,
+    dispatch_modes,
+    tree_flatten,
+    tree_unflatten,
+)
 from megatron_xent.kernels.tables import Wanted
 
 _OUTSIDE = nullcontext()
-_WITHOUT_TENSORS = frozenset({type(None), bool, int, float, Plan, Precision, Shard, Wanted})
+_WITHOUT_TENSORS = (Plan, Precision, Shard, Wanted)
 
-# A tuple's type, its items without the tensors, and where saved tensors or other templates go.
-_Template = tuple[type, list[Any], list[tuple[int, "int | _Template"]]]
+
+class _Saved(int):
+    """A tensor's place among those that autograd holds."""
 
 
 def save(ctx: Any, state: tuple) -> None:
     """Hand every tensor in nested tuples to autograd, which frees, offloads and guards it."""
-    tensors: list[Tensor] = []
-    ctx.template, ctx.samples = _template(state, tensors, {}), {}
+    leaves, structure = tree_flatten(state, _is_leaf)
+    tensors = [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values()]
+    places = {id(tensor): _Saved(index) for index, tensor in enumerate(tensors)}
+    ctx.template, ctx.samples = ([places.get(id(leaf), leaf) for leaf in leaves], structure), {}
     for index, tensor in enumerate(tensors):
         if tensor.is_inference():  # which has no version that would show a write
             tensors[index], ctx.samples[index] = _savable(tensor), sample_of(tensor)
@@ -32,8 +40,9 @@ def save(ctx: Any, state: tuple) -> None:
 
 def restore(ctx: Any) -> tuple[Any, tuple[Tensor, ...]]:
     """The state, and the tensors in it. A checkpoint lets them be unpacked only once."""
-    tensors = ctx.saved_tensors
-    return _fill(ctx.template, tensors), tensors
+    (leaves, structure), tensors = ctx.template, ctx.saved_tensors
+    filled = [tensors[leaf] if type(leaf) is _Saved else leaf for leaf in leaves]
+    return tree_unflatten(filled, structure), tensors
 
 
 def private_graph() -> AbstractContextManager[None]:
@@ -46,36 +55,14 @@ def without_selective_checkpointing() -> AbstractContextManager[object]:
 
     Otherwise it replays the outputs of single operations, which kernels have since overwritten.
     """
-    for mode in _python_dispatch._get_current_dispatch_mode_stack():
+    for mode in dispatch_modes():
         if type(mode).__module__ == "torch.utils.checkpoint":
-            return _python_dispatch._disable_current_modes()
+            return disable_dispatch_modes()
     return _OUTSIDE
 
 
-def _template(tree: tuple, tensors: list[Tensor], places: dict[int, int]) -> _Template:
-    items = list(tree)
-    holes: list[tuple[int, Any]] = []
-    for index, item in enumerate(tree):
-        if type(item) in _WITHOUT_TENSORS:
-            continue
-        if isinstance(item, tuple):
-            holes.append((index, _template(item, tensors, places)))
-            items[index] = None
-        elif isinstance(item, Tensor):
-            if id(item) not in places:
-                places[id(item)] = len(tensors)
-                tensors.append(item)
-            holes.append((index, places[id(item)]))
-            items[index] = None
-    return type(tree), items, holes
-
-
-def _fill(template: _Template, tensors: tuple[Tensor, ...]) -> tuple:
-    kind, blank, holes = template
-    items = blank.copy()
-    for index, hole in holes:
-        items[index] = tensors[hole] if isinstance(hole, int) else _fill(hole, tensors)
-    return tuple.__new__(kind, items)
+def _is_leaf(item: object) -> bool:
+    return isinstance(item, _WITHOUT_TENSORS) or not isinstance(item, tuple)
 
 
 def _savable(tensor: Tensor) -> Tensor:

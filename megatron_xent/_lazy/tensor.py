@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_xent._call.arguments import FLOATS
 from megatron_xent._call.logits import LinearLogits
@@ -17,6 +16,14 @@ from megatron_xent._call.tensor_kinds import LazyTensor
 from megatron_xent._lazy.source import Source
 from megatron_xent._lazy.token_view import RESHAPES, VIEWS, TokenView, as_index, shares_storage
 from megatron_xent._lazy.values import real_logits
+from megatron_xent._torch_private import (
+    forbid_data_pointer,
+    make_wrapper_subclass,
+    tree_leaves,
+    tree_map_only,
+    without_subclass_functions,
+    without_torch_function,
+)
 
 NO_VALUES = (
     "needs the values of LazyLogits, which have none. Give them to a loss of megatron_xent, or "
@@ -105,7 +112,7 @@ class LazyLogits(LazyTensor):
         if name == "__get__":
             name = _PROPERTIES.get(function.__self__.__name__, name)  # type: ignore[attr-defined]
         if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_functions():
                 return function(*args, **kwargs)
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
@@ -120,7 +127,7 @@ class LazyLogits(LazyTensor):
             if result is not NotImplemented:
                 return result
         elif name in _CASTS or name in RESHAPES:  # a real tensor that takes their dtype or shape
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_functions():
                 return function(*args, **kwargs)
         _refuse_first(name, args, kwargs)
 
@@ -171,8 +178,8 @@ def _make(
     source: Source, view: TokenView, formula: _Formula, dtype: torch.dtype, trains: bool
 ) -> LazyLogits:
     layout = view.layout
-    with torch._C.DisableTorchFunction():
-        logits = Tensor._make_wrapper_subclass(
+    with without_torch_function():
+        logits = make_wrapper_subclass(
             LazyLogits,
             layout.shape,
             layout.stride(),
@@ -182,9 +189,7 @@ def _make(
         )
         vars(logits).update(_source=source, _view=view, _formula=formula, _trains=trains)
         if source.linear._stamp is not None:  # then code other than ours and Megatron's sees them
-            storage = logits.untyped_storage()._cdata
-            message = f"megatron_xent: `compiled code` {NO_VALUES}"
-            torch._C._set_storage_data_ptr_access_error_msg(storage, message)
+            forbid_data_pointer(logits, f"megatron_xent: `compiled code` {NO_VALUES}")
             if trains:
                 logits.register_hook(_refuse_gradient)
     if source.made is not None:
@@ -288,7 +293,7 @@ def _derive(
 
 
 def require_intact(logits: LazyLogits) -> None:
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         node = logits.grad_fn
     # `Function.apply` gets past `__torch_function__`, and a fused loss would skip its backward.
     if node is not None:

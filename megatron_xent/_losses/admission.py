@@ -3,19 +3,20 @@
 import copy
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor, is_fake
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from megatron_xent._call.logits import LOGITS, LinearLogits, per_token_input
 from megatron_xent._call.tensor_kinds import readable
 from megatron_xent._lazy.tensor import LazyLogits, describe
 from megatron_xent._losses.call_encoding import RECORDS
-
-_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+from megatron_xent._torch_private import (
+    FakeTensor,
+    detect_fake_mode,
+    is_fake,
+    is_in_fake_mode,
+    is_in_forward_ad,
+)
 
 
 def admitted(name: str, value: Any) -> Any:
@@ -43,7 +44,7 @@ def admitted(name: str, value: Any) -> Any:
 
 def is_symbolic(logits: object) -> bool:
     """Whether a call is being recorded, as by make_fx or torch.export, or is for shapes alone."""
-    if get_proxy_mode() is not None or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
+    if get_proxy_mode() is not None or is_in_fake_mode():
         return True
     if not isinstance(logits, LOGITS):
         return False
@@ -55,7 +56,7 @@ def graph_obstacle(logits: object) -> str | None:
     """Why a call can't be an operator. torch.compile can trace this."""
     if isinstance(logits, LinearLogits) and logits.accumulate_into_main_grad:
         return "accumulate_into_main_grad=True writes to weight.main_grad, which a graph can't see"
-    if forward_ad._current_level >= 0:
+    if is_in_forward_ad():
         return "under forward-mode AD a call looks for tangents, which a graph would drop"
     return None
 

@@ -22,6 +22,7 @@ from megatron_xent._call.tensor_kinds import IS_BATCHED, LazyTensor, check_trans
 from megatron_xent._engine.saved import private_graph, without_selective_checkpointing
 from megatron_xent._losses.admission import admitted, check_all_fake, graph_obstacle, is_symbolic
 from megatron_xent._losses.call_encoding import decode, encode
+from megatron_xent._torch_private import graph_break
 from megatron_xent.kernels.tables import accumulator_dtype
 
 DIFFERENTIABLE, DETACHED, IDS = "differentiable", "detached", "ids"  # the kinds of output
@@ -92,7 +93,7 @@ def _call_traced(
     if obstacle := graph_obstacle(logits):
         if not is_compiling:
             raise ValueError(f"megatron_xent: {obstacle}, so it needs real tensors and no tracer")
-        torch._dynamo.graph_break(obstacle)
+        graph_break(obstacle)
         return _fields(torch.compiler.disable(_FUNCTIONS[function])(**arguments))
 
     own: list[Tensor] = []

@@ -17,13 +17,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.exc import TorchDynamoException
 
 from megatron_xent import LazyLogits
 from megatron_xent._call.read_back import is_capturing
 from megatron_xent._call.stamp import check_now, stamped
 from megatron_xent._lazy.source import Source
 from megatron_xent._lazy.tensor import NO_VALUES, lazy_logits
+from megatron_xent._torch_private import TorchDynamoException, checkpoint_hook
 from megatron_xent.mcore import _obstacles, _product
 from megatron_xent.mcore._head import CURRENT, DESCRIBED, Head
 from megatron_xent.mcore._labels import (
@@ -94,7 +94,7 @@ class Call:
         obstacle = obstacle or (survey.loss_obstacle if needs_loss else None)
         wants_lazy = reaches_the_layer and (labels is not None or self.returns_lazy)
         route = self.route = Route(model, head, survey, wants_lazy, obstacle)
-        self.checkpoint = _obstacles.checkpoint_hook()
+        self.checkpoint = checkpoint_hook()
         if not wants_lazy:
             return
 
@@ -193,7 +193,7 @@ class Call:
             self.guard.start()
         if not route.is_lazy:
             return None
-        if route.is_watched and _obstacles.checkpoint_hook() not in (None, self.checkpoint):
+        if route.is_watched and checkpoint_hook() not in (None, self.checkpoint):
             # Backward would run the layer again outside this call, and must save the same tensors.
             suspects = " or ".join(self.survey.after_layer) or "the model"
             return route.stay_stock(f"{suspects} checkpoints the output layer")

@@ -14,6 +14,7 @@ from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.stream import Guess
 from megatron_xent._lazy.tensor import describe
 from megatron_xent._losses.admission import admitted
+from megatron_xent._torch_private import current_backward
 from megatron_xent.mcore._call import Call
 from megatron_xent.mcore._head import CURRENT, HEAD
 from megatron_xent.mcore._labels import (
@@ -110,7 +111,6 @@ def _compute_loss_after_the_call(
         CURRENT.reset(token)
     _require_terms(call, None)
     if call.regularised is not None and call.regularised.requires_grad:
-        current_backward = torch._C._current_graph_task_id
         note = vars(head).update
         call.regularised.register_hook(lambda _: note(backward_with_terms=current_backward()))
     if call.plan is not None:
@@ -207,7 +207,7 @@ def _refuse_training_without_terms(call: Call, logits: Tensor) -> None:
     )
 
     def refuse(gradient: Tensor) -> None:
-        if head.backward_with_terms != torch._C._current_graph_task_id():
+        if head.backward_with_terms != current_backward():
             raise RuntimeError(message)
 
     if call.returns_lazy:

@@ -18,10 +18,10 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, layers
 from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from torch.nn.modules import module as torch_module
 
 from megatron_xent._call.read_back import is_capturing
 from megatron_xent._engine.saved import private_graph
+from megatron_xent._torch_private import global_forward_hooks
 from megatron_xent.patching import Host, is_from, unwrapped
 
 MEGATRON = Host("megatron-core", "0.16 to 0.21, and the dev branch")
@@ -69,7 +69,7 @@ def fingerprint(
         (id(layer), ColumnParallelLinear.forward, getattr(language_module.LanguageModule, LOSS)),
         frozenset(layer._forward_hooks.keys() - {own_hook}),
         (*layer._backward_hooks, *layer._backward_pre_hooks),
-        (*torch_module._global_forward_hooks, *(model._forward_hooks if returns_lazy else ())),
+        (*global_forward_hooks, *(model._forward_hooks if returns_lazy else ())),
         (*map(vars(layers).get, PRODUCTS), *map(id, vars(_CROSS_ENTROPY).values())),
         *[id(vars(module).get(name)) for module, name in _LOSS_FUNCTIONS],
     )
@@ -80,7 +80,7 @@ def take_survey(model: Any, layer: Any, needs_loss: bool, returns_lazy: bool) ->
     in_layer = [_custom_method(layer, name) for name in _LAYER_METHODS]
     if not is_ours(ColumnParallelLinear.forward):
         in_layer.append(name_of(ColumnParallelLinear.forward))
-    hooks = [*layer._forward_hooks.values(), *torch_module._global_forward_hooks.values()]
+    hooks = [*layer._forward_hooks.values(), *global_forward_hooks.values()]
     hooks += model._forward_hooks.values() if returns_lazy else ()
     after_layer = [f"the hook {name_of(hook)}" for hook in hooks if not is_ours(hook)]
     return Survey(
@@ -167,12 +167,6 @@ def _custom_method(owner: Any, name: str) -> str | None:
     definer = next((kind for kind in type(owner).__mro__ if name in vars(kind)), None)
     is_custom = definer is not None and not is_ours(getattr(definer, name))
     return f"{definer.__name__}.{name}" if definer and is_custom else None
-
-
-def checkpoint_hook() -> Callable | None:
-    """What saves tensors for the innermost non-reentrant checkpoint, if one is under way."""
-    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
-    return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
 
 
 def is_ours(function: Any) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from megatron_xent._call.read_back import is_capturing
+from megatron_xent._torch_private import tree_map_only
 from megatron_xent.mcore._call import Arguments
 from megatron_xent.patching import assigned
 
