@@ -100,7 +100,7 @@ class MainGrad:
         return None if backward_keeps_graph() else queue
 
     def mark_added(self, weight: Tensor) -> Tensor:
-        """Tell Megatron's DDP, and return the stand-in gradient that makes its hook run."""
+        """Tell Megatron's DDP, and return the placeholder gradient that makes its hook run."""
         parameter = self._parameter
         parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
         # Without this, DDP drops a gradient that reaches a tied weight from its other use.
