@@ -11,6 +11,7 @@ import gc
 import itertools
 import json
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -29,7 +30,6 @@ from verl.workers.engine.megatron import MegatronEngineWithLMHead
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_padding
 
-from megatron_xent.frameworks._verl_engine import DROPS_RESULTS
 from scripts import verl_without_te
 
 VOCABULARY = 151936
@@ -123,7 +123,9 @@ def passes(engine: Any, batch: Any) -> Iterator[dict[str, Any]]:
     update = functools.partial(
         engine.forward_backward_batch, batch, functools.partial(ppo_loss, actor)
     )
-    setattr(engine, DROPS_RESULTS, True)  # as in a worker's train_batch, less its optimizer step
+    # As in a worker's train_batch, less its optimizer step. An import would turn the switch on.
+    if switch := sys.modules.get("megatron_xent.frameworks.verl._engine"):
+        setattr(engine, switch.DROPS_RESULTS, True)
     for name, entropy in (("update", False), ("update with entropy", True)):
         tensordict_utils.assign_non_tensor(batch, calculate_entropy=entropy)
         with engine.train_mode():

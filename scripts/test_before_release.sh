@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # All that CI has no time for. Takes hours on two cores, and needs no GPU.
 #   scripts/test_before_release.sh [path ...]    with Megatron-LM checkouts to test too
-# slime and miles are tested if their checkouts are named: see test_framework.sh.
+# slime, miles and NeMo-RL are tested if their checkouts are named: see test_framework.sh.
 set -euo pipefail
 
 scripts=$(dirname "${BASH_SOURCE[0]}")
@@ -32,7 +32,7 @@ stage "The Hugging Face recipe, on real models"
 for environment in $(basename -s .txt "$scripts"/requirements/*.txt); do
   stage "The switch, in $environment"
   checkout=MEGATRON_XENT_${environment^^}
-  if [[ $environment =~ ^(slime|miles)$ && ! ${!checkout:-} ]]; then
+  if [[ $environment =~ ^(slime|miles|nemo_rl)$ && ! ${!checkout:-} ]]; then
     skipped+=" $environment"
     continue
   fi

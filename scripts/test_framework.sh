@@ -5,6 +5,7 @@
 # a folder of their own, over the torch of scripts/setup.sh. MEGATRON_XENT_RANKS is 2 by default.
 # slime and miles run from the checkout that MEGATRON_XENT_SLIME or MEGATRON_XENT_MILES names, on
 # their own patched Megatron-LM, which MEGATRON_XENT_SLIME_MEGATRON or ..._MILES_MEGATRON names.
+# nemo_rl tests the adapter in docs/frameworks.md, on the checkout that MEGATRON_XENT_NEMO_RL names.
 set -euo pipefail
 
 fail() {
@@ -18,12 +19,15 @@ framework=${environment%%-*}
 [[ -f $scripts/requirements/$environment.txt ]] ||
   fail "name one of: $(basename -s .txt "$scripts"/requirements/*.txt | xargs)"
 
-checkout=
-if [[ $framework == slime || $framework == miles ]]; then
-  own=MEGATRON_XENT_${framework^^} megatron=MEGATRON_XENT_${framework^^}_MEGATRON
+checkout= own=MEGATRON_XENT_${framework^^}
+if [[ $framework =~ ^(slime|miles|nemo_rl)$ ]]; then
   [[ -d ${!own:-}/$framework ]] || fail "set $own to a checkout of $framework"
+  checkout=$(realpath "${!own}")
+fi
+if [[ $framework =~ ^(slime|miles)$ ]]; then
+  megatron=${own}_MEGATRON
   [[ -d ${!megatron:-}/megatron ]] || fail "set $megatron to the Megatron-LM of its Dockerfile"
-  checkout=$(realpath "${!own}"):$(realpath "${!megatron}")
+  checkout+=:$(realpath "${!megatron}")
 fi
 
 python=$("$scripts/setup.sh")

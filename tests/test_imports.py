@@ -73,12 +73,23 @@ def test_a_layer_imports_only_those_below_it(layer):
             assert {f"{it}.".split(".")[1] for it in ours} <= allowed, name
 
 
-def test_a_frameworks_switch_needs_only_the_public_api_and_mcore():
-    for name, tree in TREES.items():
-        if is_within(name, "megatron_xent.frameworks"):
-            ours = (it for it in imported_by(ast.walk(tree)) if is_within(it, "megatron_xent"))
-            allowed = {"", "compat", "frameworks", "mcore"}
-            assert {f"{it}.".split(".")[1] for it in ours} <= allowed, name
+def public_names(module):
+    for node in TREES[module].body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            return set(ast.literal_eval(node.value))
+
+
+def test_a_frameworks_switch_uses_only_public_names():
+    public = {f"megatron_xent{it}" for it in ("", ".compat", ".mcore", ".patching")}
+    switches = [name for name in TREES if is_within(name, "megatron_xent.frameworks")]
+    nodes = [(name, node) for name in switches for node in ast.walk(TREES[name])]
+    for name, node in nodes:
+        if isinstance(node, ast.Import):  # whose attributes would go unchecked
+            assert not any(is_within(it.name, "megatron_xent") for it in node.names), name
+        elif isinstance(node, ast.ImportFrom) and node.module in public:
+            assert {it.name for it in node.names} <= public_names(node.module), name
+        elif isinstance(node, ast.ImportFrom) and is_within(node.module, "megatron_xent"):
+            assert node.module in switches, name
 
 
 def test_there_is_no_cycle():

@@ -19,6 +19,11 @@ def head_options() -> dict[str, Any]:
     return options
 
 
+def may_read_logits(reader: str) -> str:
+    """Why a head stays stock where only a run could show whether lazy logits would do."""
+    return f"{reader} may read the logits. If it doesn't, set {STRICT}=1 to fuse it"
+
+
 def _in_bytes(mebibytes: str) -> int:
     try:
         if (size := math.ceil(float(mebibytes) * 2**20)) > 0:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from megatron_xent.frameworks._environment import BUDGET, STRICT, head_options
-from megatron_xent.frameworks._hooks import Framework
+from megatron_xent.patching import Host
 from tests.support import jobs
 
 TRAINER = """
@@ -50,7 +50,7 @@ def framework(tmp_path, monkeypatch):
     (tmp_path / "toy" / "trainer.py").write_text(TRAINER)
     (tmp_path / "toy" / "rollout.py").write_text("import to")
     monkeypatch.syspath_prepend(tmp_path)
-    yield Framework("toy", "1.2 and 1.3")
+    yield Host("toy", "1.2 and 1.3")
     for name in ("toy", "toy.trainer"):
         sys.modules.pop(name, None)
 

@@ -4,6 +4,6 @@ import sys
 
 # `swift infer` and `swift deploy` load a checkpoint's plugins too, and may have no Megatron.
 if "swift.megatron" in sys.modules:
-    from megatron_xent.frameworks._swift_adapter import register
+    from megatron_xent.frameworks.swift._adapter import register
 
     register()

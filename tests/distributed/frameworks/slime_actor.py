@@ -9,8 +9,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-import importlib.abc
-import importlib.machinery
 import inspect
 import io
 import os
@@ -24,6 +22,7 @@ import torch.distributed as dist
 import torch.distributed.nn
 
 from scripts import cpu_megatron
+from tests.distributed.frameworks.absent import mock_packages
 
 VOCABULARY = 1024
 ROLLOUTS = 2
@@ -47,18 +46,6 @@ MIXED = [(5, 11), (9, 4), (1, 18), (12, 1), (3, 7), (14, 9), (6, 6), (2, 13)]
 LONG = [(40, 150 + 7 * sample) for sample in range(8)]
 # In each layout of context parallelism, some micro-batch leaves a rank without a response token.
 PROMPT_HEAVY = [(30, 2), (4, 0), (3, 2), (29, 0), (5, 11), (9, 4), (31, 1), (14, 2)]
-
-
-class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ABSENT:
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-
-    def create_module(self, spec):
-        return mock.MagicMock(__name__=spec.name, __path__=[], __spec__=spec)
-
-    def exec_module(self, module):
-        pass
 
 
 class Mixer(torch.nn.Module):
@@ -154,7 +141,7 @@ class Driver:
 
         if "mtp_kwargs" not in inspect.signature(GPTModel.forward).parameters:
             pytest.fail(f"this Megatron-LM lacks the patches of {self.name}'s Dockerfile")
-        sys.meta_path.insert(0, _Absent())
+        mock_packages(ABSENT)
         # Before the tests' layouts take note of `new_group`, so that their groups are wrapped.
         self.module("utils.reloadable_process_group").monkey_patch_torch_dist()
         self.actor = self.module("backends.megatron_utils.actor")
@@ -260,7 +247,7 @@ class Driver:
 
     @contextlib.contextmanager
     def _recording(self, actor, seen):
-        from megatron_xent.mcore import _lazy
+        from megatron_xent.frameworks.slime import _responses
 
         def spy(owner, name, note):
             @functools.wraps(real := getattr(owner, name))
@@ -282,7 +269,9 @@ class Driver:
             mock.patch.object(actor.optimizer, "step", step),
             spy(self.actor, "forward_only", lambda result, *_: seen.passes.append(result)),
             spy(self.steps, "train_one_step", lambda result, *_: seen.metrics.append(result[0])),
-            spy(_lazy, "token_stats", lambda _, args, kw: seen.fused_calls.append((*args, kw))),
+            spy(
+                _responses, "token_stats", lambda _, args, kw: seen.fused_calls.append((*args, kw))
+            ),
         ):
             yield
 

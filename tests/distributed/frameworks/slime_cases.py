@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_xent import LazyLogits
 from tests.distributed.frameworks import slime_actor
 from tests.distributed.frameworks.slime_actor import LONG, MIXED, PROMPT_HEAVY, ROLLOUTS, VOCABULARY
 
@@ -61,6 +62,27 @@ def loss_that_logs_on_one_rank(args, batch, logits, reduce):
     return result
 
 
+def loss_that_scales_the_sum(args, batch, logits, reduce):
+    loss, metrics = policy_loss(args, batch, logits, reduce)
+    return loss + 1e-3 * logits.sum(), metrics
+
+
+def loss_that_adds_the_sum(args, batch, logits, reduce):
+    loss, metrics = policy_loss(args, batch, logits, reduce)
+    return loss + logits.sum(), metrics
+
+
+def loss_that_sums_rows(args, batch, logits, reduce):
+    loss, metrics = policy_loss(args, batch, logits, reduce)
+    return loss + (0 * logits.sum(-1)).mean(), metrics
+
+
+def loss_that_materializes(args, batch, logits, reduce):
+    real = logits.materialize() if isinstance(logits, LazyLogits) else logits
+    loss, metrics = policy_loss(args, batch, logits, reduce)
+    return loss + real.square().mean(), metrics
+
+
 @contextlib.contextmanager
 def images_where(is_image, image_id=VOCABULARY):
     """Puts that id in each prompt, and where `is_image` holds of the response's mask."""
@@ -100,7 +122,9 @@ def assert_fused(fused, stock, budget=4096):
     assert (stock.logits_made > 0) == stock.has_head, "the watch for logits does not work"
     assert (fused.logits_made, fused.warnings, stock.lines) == (0, [], [])
     (line,) = fused.lines
-    assert "the LM head is fused" in line and f"{budget} MiB" in line
+    assert "the LM head is fused" in line
+    has_top_p = any(asked["support"] for *_, asked in fused.fused_calls)
+    assert f"{budget} MiB" in line or has_top_p and "no pass over the vocabulary" in line
     sweeps = len(stock.passes) + ROLLOUTS
     assert len(fused.fused_calls) == sweeps * stock.micro_batches * stock.has_head
 
@@ -144,7 +168,6 @@ class Cases:
             pytest.param(f"{TP} {GRPO} {RECOMPUTE}", {}, id="recompute"),
             pytest.param(f"{TP} {GRPO}", {"offload_train": True}, id="groups are reloaded"),
             pytest.param(f"{TP} {SFT}", {}, id="sft"),
-            pytest.param(f"{TP} {custom_loss('loss_of_log_probs')}", {}, id="custom loss"),
             pytest.param(f"{PP} {GRPO}", {}, id="pp"),
             pytest.param(f"{PP} {GRPO} {INTERLEAVED}", {}, id="interleaved"),
             pytest.param(f"{TP} {GRPO} {MTP}", {}, id="mtp"),
@@ -209,20 +232,20 @@ class Cases:
             driver.run(f"{TP} {GRPO} {driver.both_flags}")
 
     def test_hidden_states_are_freed_without_the_garbage_collector(self, driver):
-        from megatron_xent.frameworks import _slime_responses
+        from megatron_xent.frameworks.slime import _responses
 
-        held, lazy_stats = [], _slime_responses.lazy_stats
+        held, score = [], _responses.Responses.score
 
-        def noting(logits, *args, **kwargs):
+        def noting(responses, logits, *args, **kwargs):
             assert not any(
                 earlier() is not None for earlier in held[:-1]
             )  # the schedule may hold one
             held.append(weakref.ref(logits))
-            return lazy_stats(logits, *args, **kwargs)
+            return score(responses, logits, *args, **kwargs)
 
         gc.disable()
         try:
-            with mock.patch.object(_slime_responses, "lazy_stats", noting):
+            with mock.patch.object(_responses.Responses, "score", noting):
                 driver.run(f"{CP} {GRPO} {driver.both_flags}", **ALL_GATHER)
         finally:
             gc.enable()
@@ -245,24 +268,51 @@ class Cases:
         flags = f"{TP} {SFT}"
         assert_fused(driver.run(f"{flags} {driver.step_flag}"), driver.run(flags))
 
-    @pytest.mark.parametrize("loss", ["loss_that_reads_first", "loss_that_sums_last"])
+    @pytest.mark.parametrize(
+        "loss",
+        [
+            *("loss_that_reads_first", "loss_that_sums_last", "loss_that_logs_on_one_rank"),
+            f"loss_that_reads_first {RECOMPUTE}",
+        ],
+    )
     def test_a_custom_loss_gets_real_logits(self, driver, loss):
         fused, _ = compare(driver, f"{TP} {custom_loss(loss)}")
-        (warning,) = fused.warnings
-        assert "needs the logits" in warning
+        assert_stock(fused, "a custom loss may read the logits")
 
-    def test_all_ranks_follow_one_that_reads_the_logits(self, driver):
-        fused, _ = compare(driver, f"{TP} {custom_loss('loss_that_logs_on_one_rank')}")
-        assert len(fused.warnings) == (dist.get_rank() == 0)
-
-    def test_passes_follow_a_custom_loss_to_the_self_check(self, driver):
+    def test_passes_follow_a_custom_loss_to_the_stock_head(self, driver):
         run = driver.run(f"{TP} {custom_loss('loss_that_reads_first')} {driver.both_flags}", **BF16)
-        first, second = on_policy_kls(run)
-        assert first != 0 and second == 0
+        assert on_policy_kls(run) == [0, 0]
 
-    def test_a_recomputed_custom_loss_stays_stock(self, driver):
-        fused, _ = compare(driver, f"{TP} {custom_loss('loss_that_reads_first')} {RECOMPUTE}")
-        assert_stock(fused, RECOMPUTE)
+    @pytest.mark.parametrize("flags", ["", RECOMPUTE])
+    def test_strict_fuses_a_custom_loss(self, driver, monkeypatch, flags):
+        monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+        assert_fused(*compare(driver, f"{TP} {custom_loss('loss_of_log_probs')} {flags}"))
+
+    def test_under_strict_a_custom_loss_may_materialize(self, driver, monkeypatch):
+        monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+        fused, _ = compare(driver, f"{TP} {custom_loss('loss_that_materializes')}")
+        assert fused.fused_calls and not fused.warnings
+
+    @pytest.mark.parametrize(
+        "loss",
+        [
+            *("loss_that_reads_first", "loss_that_scales_the_sum"),
+            *("loss_that_adds_the_sum", "loss_that_sums_rows"),
+        ],
+    )
+    def test_under_strict_any_other_read_is_an_error(self, driver, monkeypatch, loss):
+        monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+        with pytest.raises(RuntimeError, match="materialize"):
+            driver.run(f"{TP} {custom_loss(loss)} {driver.both_flags}")
+
+    def test_a_custom_callback_of_a_pass_gets_real_logits(self, driver, monkeypatch):
+        def scorer(logits, stock=driver.scorers.get_log_probs_and_entropy, **arguments):
+            return stock(logits.clamp(min=-1e4), **arguments)
+
+        monkeypatch.setattr(driver.actor, "get_log_probs_and_entropy", scorer)
+        fused, _ = compare(driver, f"{TP} {GRPO}")
+        (warning,) = fused.warnings
+        assert "callback of forward_only may read" in warning
 
     def test_a_schedule_plan_stays_stock(self, driver):
         """The plan itself needs a GPU, so the ordinary schedule runs in its place."""
@@ -289,24 +339,16 @@ class Cases:
         monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
         assert_fused(*compare(driver, f"{CP} {GRPO}", **ALL_GATHER, **EMPTY_RANK))
 
-    @pytest.mark.parametrize(
-        ("flags", "cause"),
-        [
-            (custom_loss("loss_that_sums_last"), "needs the logits"),
-            (f"{custom_loss('loss_of_log_probs')} {RECOMPUTE}", RECOMPUTE),
-        ],
-        ids=["reads", "recomputed"],
-    )
-    def test_strict_refuses_the_self_check(self, driver, monkeypatch, flags, cause):
+    def test_strict_refuses_the_stock_head(self, driver, monkeypatch):
         monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
-        with pytest.raises(RuntimeError, match=f"would stay stock.*{cause}"):
-            driver.run(f"{TP} {flags} {driver.both_flags}")
+        with pytest.raises(RuntimeError, match="would stay stock.*first rollout"):
+            driver.run(f"{TP} {GRPO} {driver.step_flag}")
 
     def test_the_budget_reaches_the_head(self, driver, monkeypatch):
         monkeypatch.setenv("MEGATRON_XENT_BUDGET_MB", "0.5")
         fused, stock = compare(driver, f"{TP} {GRPO}", lengths=LONG)
         assert_fused(fused, stock, budget=0.5)
-        assert {logits.memory_budget for logits, *_ in fused.fused_calls} == {2**19}
+        assert {logits._source.linear.memory_budget for logits, *_ in fused.fused_calls} == {2**19}
         assert all(
             4 * labels.numel() * VOCABULARY // 2 > 2**19 for _, labels, _ in fused.fused_calls
         )

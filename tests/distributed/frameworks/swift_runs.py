@@ -241,7 +241,7 @@ def rollouts_of(folder, line):
     return steps
 
 
-def as_ray_worker(steps, arguments):
+def as_ray_worker(steps, arguments, loss="swift.ray.megatron.loss.grpo.GRPOLoss"):
     """Stands for Ray and for swift's driver, which hands a worker its micro-batches."""
     with pytest.MonkeyPatch.context() as patch:
         weight_transfer = "swift.ray.megatron.checkpoint_engine"
@@ -251,7 +251,7 @@ def as_ray_worker(steps, arguments):
         from swift.ray.megatron.megatron_worker import MegatronWorker
     worker = MegatronWorker()
     with mock.patch("swift.ray.megatron.driver_utils._dict_to_argv", lambda config: arguments):
-        worker.init_actor({}, "swift.ray.megatron.loss.grpo.GRPOLoss")
+        worker.init_actor({}, loss)
     passes = {"old": worker.compute_logps, "ref": worker.compute_ref_logps}
     if "--teacher_model" in arguments:
         worker.init_teacher_model(None)

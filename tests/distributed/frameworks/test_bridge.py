@@ -1,4 +1,8 @@
-"""Megatron-Bridge's own `pretrain`, `finetune` and `distill`, stock against fused."""
+"""Megatron-Bridge's own `pretrain`, `finetune` and `distill`, stock against fused.
+
+Every logged metric and every gradient is compared. CUDA, Transformer Engine, the resiliency
+extension and TensorBoard are stubbed. DPO is Bridge's step and loss under `pretrain`.
+"""
 
 import dataclasses
 import functools
@@ -53,9 +57,9 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from modelopt.torch import quantization
 from modelopt.torch.distill.plugins.megatron import LogitsKLLoss
 
+from megatron_xent import distillation_loss
 from megatron_xent._engine.masked import WithMasked
-from megatron_xent.frameworks import _modelopt
-from megatron_xent.frameworks.bridge import FusedLMHead
+from megatron_xent.frameworks.bridge import FusedLMHead, _modelopt
 
 slow = pytest.mark.slow
 BF16 = torch.bfloat16
@@ -325,10 +329,16 @@ def test_distillation_forms_neither_models_logits(model):
 @pytest.mark.parametrize("skips", [True, False])
 def test_distillation_takes_the_budget_and_the_mask(skips):
     options = {"memory_budget": 2**16, "skip_masked_tokens": skips}
-    with mock.patch.object(_modelopt, "token_kls", wraps=_modelopt.token_kls) as kl:
+    with mock.patch.object(_modelopt, "distillation_loss", wraps=distillation_loss) as kl:
         check_masked_tokens(lambda: configure(distilling(**MIXED)), skips, options=options)
-    assert {call.args[0].memory_budget for call in kl.call_args_list} == {2**16}
-    assert any(call.args[3] is not None for call in kl.call_args_list) == skips
+    students = [call.args[0]._source for call in kl.call_args_list]
+    assert {source.linear.memory_budget for source in students} == {2**16}
+    assert any(source.masked is not None for source in students) == skips
+
+
+@slow
+def test_the_mask_reaches_a_hybrid_student():
+    check_masked_tokens(lambda: configure(DISTILLATIONS["hybrid"](), steps=1))
 
 
 @slow
@@ -423,16 +433,19 @@ def test_top_k_distillation_stays_stock():
 
 @slow
 @pytest.mark.parametrize("watched", ["student", "teacher"])
-def test_a_hook_on_one_head_leaves_the_other_fused(watched):
+def test_a_hook_that_reads_one_head_leaves_the_other_fused(watched):
+    def read(layer, args, output):
+        output[0].abs()
+
     def add_hook(student):
         model = student if watched == "student" else student.teacher_model
-        model.output_layer.register_forward_hook(lambda *args: None)
+        model.output_layer.register_forward_hook(read)
 
     def config():
         no_evaluation = configs.ValidationConfig(eval_iters=0, eval_interval=9)
         return configure(distilling(logit_kl_temperature=2.0), steps=1, validation=no_evaluation)
 
-    run = check_stays_stock(config, "has a hook", AtStart(add_hook))
+    run = check_stays_stock(config, "needs the logits for `abs`", AtStart(add_hook))
     assert run.logits_made == 2  # one for each micro-batch
     assert len(run.lines) == (watched == "teacher")
 
@@ -506,7 +519,7 @@ def test_the_manuals_lines():
     def entry(*_, callbacks):
         runs.append(train(configure(provider(), steps=1), *callbacks))
 
-    (text,) = (text for language, text in fenced_blocks(FRAMEWORKS) if language == "python")
+    (text,) = (text for _, text in fenced_blocks(FRAMEWORKS) if "FusedLMHead" in text)
     entries = dict.fromkeys(("pretrain", "finetune", "distill"), entry)
     run_sample(text, config=None, forward_step=None, **entries)
     assert [(run.logits_made, len(run.lines)) for run in runs] == [(0, 1)] * 3

@@ -23,11 +23,9 @@ from tests.distributed.frameworks.slime_cases import (  # noqa: E402
     assert_fused,
     assert_stock,
     compare,
-    on_policy_kls,
 )
 
 BSHD = "--qkv-format bshd"
-TOP_P = "--rollout-top-p 0.9 --rollout-top-k 1000"
 LAYOUTS = [
     pytest.param(f"{TP} --sequence-parallel", {}, id="sp"),
     pytest.param(f"{TP} {BSHD}", {}, id="bshd"),
@@ -50,8 +48,12 @@ def nuclei(all_tokens, response_lengths):
 
 
 def loss_with_records(args, batch, logits, reduce):
-    """For a version whose log-probs take the records, although its own losses pass none yet."""
+    """Commit c602bcd8c takes the records, although its own losses pass none."""
     from miles.backends.training_utils.loss_hub import logit_processors
+
+    class Record(logit_processors.RolloutSamplingMask):
+        def _as_tensors(self):  # as in later commits
+            return self.ids, self.offsets
 
     names = ("unconcat_tokens", "total_lengths", "response_lengths", "max_seq_lens")
     sets = nuclei(batch["unconcat_tokens"], batch["response_lengths"])
@@ -59,19 +61,10 @@ def loss_with_records(args, batch, logits, reduce):
         logits,
         args=args,
         **{name: batch.get(name) for name in names},
-        rollout_sampling_mask=[logit_processors.RolloutSamplingMask(*own) for own in sets],
+        rollout_sampling_mask=[Record(*own) for own in sets],
     )
     loss = reduce(torch.cat(results["log_probs"]).sin()) + 0 * logits.sum()
     return loss, {"loss": loss.detach()}
-
-
-def parameters(driver):
-    return inspect.signature(driver.scorers.get_log_probs_and_entropy).parameters
-
-
-def needs_parameter(driver, name):
-    if name not in parameters(driver):
-        pytest.skip(f"needs a miles whose log-probs take {name}")
 
 
 class Miles(Driver):
@@ -96,10 +89,6 @@ class Miles(Driver):
             return real(*args, group=getattr(group, "group", group), **kwargs)
 
         def fetch(args, data, *_, **__):
-            if args.rollout_top_p < 1:
-                ids, offsets = zip(*nuclei(data["tokens"], data["response_lengths"]), strict=True)
-                data["rollout_sampling_mask_ids"] = [*ids]
-                data["rollout_sampling_mask_offsets"] = [*offsets]
             return data, contextlib.nullcontext()
 
         yield self.module("backends.training_utils.data"), "process_rollout_data", fetch
@@ -144,23 +133,15 @@ class TestMiles(Cases):
         assert_fused(*compare(driver, f"{TP} {GRPO} {flags}"))
 
     @pytest.mark.parametrize(("flags", "options"), LAYOUTS)
-    def test_top_p_is_replayed(self, driver, flags, options):
-        needs_parameter(driver, "rollout_sampling_mask_ids")
-        fused, stock = compare(driver, f"{GRPO} {TOP_P} {flags}", **options)
-        assert_fused(fused, stock)
-        assert on_policy_kls(fused) == [0, 0]
-        assert any(asked["support"] for *_, asked in fused.fused_calls)
-
-    @pytest.mark.parametrize(("flags", "options"), LAYOUTS)
-    def test_top_p_is_replayed_from_records(self, driver, flags, options):
-        needs_parameter(driver, "rollout_sampling_mask")
+    def test_top_p_is_replayed(self, driver, monkeypatch, flags, options):
+        scorer = driver.scorers.get_log_probs_and_entropy
+        if "rollout_sampling_mask" not in inspect.signature(scorer).parameters:
+            pytest.skip("needs a miles whose log-probs take rollout_sampling_mask")
+        monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
         loss = f"--loss-type custom_loss --custom-loss-function-path {__name__}.loss_with_records"
-        assert_fused(*compare(driver, f"{GRPO} {loss} {flags}", **options))
-
-    def test_a_critic_only_warns_even_under_strict(self, driver, monkeypatch):
-        if "rollout_sampling_mask_ids" in parameters(driver):
-            pytest.skip("this miles passes masks to its critic, which takes none")
-        super().test_a_critic_only_warns_even_under_strict(driver, monkeypatch)
+        fused, stock = compare(driver, f"{GRPO} {loss} {flags}", **options)
+        assert_fused(fused, stock)
+        assert any(asked["support"] for *_, asked in fused.fused_calls)
 
     def test_true_on_policy_stays_stock(self, driver):
         fused, _ = compare(driver, f"{TP} {GRPO}", true_on_policy_mode=True, lengths=LONG, **BF16)

@@ -1,4 +1,8 @@
-"""ms-swift's own pipelines, from the command line to the optimizer, stock against fused."""
+"""ms-swift's own pipelines, from the command line to the optimizer, stock against fused.
+
+Transformer Engine's layers are plain torch, whose attention ignores packing's borders and other
+ranks' tokens. vLLM is stubbed, and so are Ray and swift's Ray driver, around its real worker.
+"""
 
 import functools
 import json
@@ -41,6 +45,7 @@ from tests.support.megatron_training import (
 slow = pytest.mark.slow
 
 SFT = "sft --dataset {0}/chat.jsonl"
+WITH_PROMPTS = f"{SFT} --loss_scale all"  # so many tokens that a small budget can't keep them
 DPO = "rlhf --rlhf_type dpo --dataset {0}/pairs.jsonl"
 KTO = "rlhf --rlhf_type kto --dataset {0}/rated.jsonl"
 GKD = """
@@ -189,7 +194,7 @@ def test_a_sharded_head_at_the_end_of_a_pipeline(folder, line):
 def test_only_swifts_grpo_trainer_skips_the_prompts_entropy(folder, is_own, monkeypatch):
     from swift.megatron import trainers
 
-    from megatron_xent.mcore import _lazy
+    from megatron_xent.frameworks.swift import _adapter
 
     class OnPromptsToo(trainers.MegatronGRPOTrainer):
         def loss_func(self, output_tensor, data):
@@ -198,10 +203,44 @@ def test_only_swifts_grpo_trainer_skips_the_prompts_entropy(folder, is_own, monk
 
     if is_own:
         monkeypatch.setattr(trainers, "MegatronGRPOTrainer", OnPromptsToo)
-    with mock.patch.object(_lazy, "token_stats", wraps=_lazy.token_stats) as calls:
+    with mock.patch.object(_adapter, "token_stats", wraps=_adapter.token_stats) as calls:
         check_parity(folder, f"{GRPO} {REFERENCE}")
     skips = {(it.kwargs["entropy"], bool((it.args[1] < 0).any())) for it in calls.call_args_list}
     assert skips == {(False, True), (True, not is_own)}
+
+
+@slow
+@pytest.mark.parametrize("under_ray", [False, True], ids=["trainer", "ray"])
+def test_a_custom_forward_step_is_fused_only_under_strict(folder, under_ray, monkeypatch):
+    from swift.megatron import trainers
+
+    class Custom(trainers.MegatronGRPOTrainer):
+        def forward_step(self, data_iterator, model):
+            return super().forward_step(data_iterator, model)
+
+    line, main = f"{GRPO} {REFERENCE}", None
+    if under_ray:
+        loss = f"{__name__}.CustomRayLoss"
+        main = functools.partial(as_ray_worker, rollouts_of(folder, line), loss=loss)
+    else:
+        monkeypatch.setattr(trainers, "MegatronGRPOTrainer", Custom)
+    stock, unsure = train(folder, line, plugins=(), main=main), train(folder, line, main=main)
+    assert_stock_because(unsure, "a custom forward_step may read")
+    assert_same_training(unsure, stock)
+    monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+    strict = train(folder, line, main=main)
+    assert_fused(strict, stock)
+    assert_same_training(strict, stock)
+
+
+class CustomRayLoss:
+    def __init__(self, args):
+        from swift.ray.megatron.loss.grpo import GRPOLoss
+
+        self.swifts = GRPOLoss(args)
+
+    def forward_step(self, data_iterator, model):
+        return self.swifts.forward_step(data_iterator, model)
 
 
 @slow
@@ -238,7 +277,9 @@ def test_grpo_in_bf16(folder, monkeypatch):
 
 @slow
 @pytest.mark.parametrize(
-    "line", [SFT, f"{SFT} --enable_dft_loss true", GRPO], ids=["sft", "dft", "grpo"]
+    "line",
+    [WITH_PROMPTS, f"{WITH_PROMPTS} --enable_dft_loss true", GRPO],
+    ids=["sft", "dft", "grpo"],
 )
 def test_a_small_budget(folder, line, monkeypatch):
     monkeypatch.setenv("MEGATRON_XENT_BUDGET_MB", "0.25")
@@ -344,7 +385,7 @@ def test_a_moved_hook_is_refused(folder, line, place, monkeypatch):
     path = f"swift.megatron.trainers.{place}"
     monkeypatch.setattr(path, moved(pkgutil.resolve_name(path)))
     with (
-        mock.patch("megatron_xent.mcore._switch.patch_model") as patch_model,
+        mock.patch("megatron_xent.frameworks.swift._adapter.patch_model") as patch_model,
         pytest.raises(RuntimeError, match=rf"{place.rpartition('.')[2]}.*tried with ms-swift 4\.6"),
     ):
         train(folder, line)

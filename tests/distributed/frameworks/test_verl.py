@@ -44,7 +44,7 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.utils.losses import ppo_loss, sft_loss, value_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
-from megatron_xent.mcore import _lazy
+import megatron_xent
 from scripts import verl_without_te
 
 slow = pytest.mark.slow
@@ -202,14 +202,14 @@ def batch_for(loss, **settings):
 @contextlib.contextmanager
 def counting_tokens():
     """Yields a list that gets the number of tokens that each fused call computes."""
-    counts, token_stats = [], _lazy.token_stats
+    counts, token_stats = [], megatron_xent.token_stats
 
     def counting(*args, **kwargs):
         stats = token_stats(*args, **kwargs)
         counts.append(int(stats.logsumexp.count_nonzero()))
         return stats
 
-    with mock.patch.object(_lazy, "token_stats", counting):
+    with mock.patch.object(megatron_xent, "token_stats", counting):  # each run imports it anew
         yield counts
 
 
@@ -385,16 +385,38 @@ def own_distillation(student_logits=None, **arguments):
 @slow
 def test_a_distillation_loss_of_ones_own_gets_real_logits(run):
     work = update(own_distillation, distillation_use_topk=True)
-    stock, ours = (run(Job(), work, fused) for fused in (False, True))
+    lazy = megatron_xent.LazyLogits
+    with mock.patch.object(
+        lazy, "materialize", autospec=True, side_effect=lazy.materialize
+    ) as made:
+        stock, ours = (run(Job(), work, fused) for fused in (False, True))
     (warning,) = ours.warnings
     assert "not verl's own" in warning and not ours.lines
-    assert ours.logits_made == stock.logits_made
+    assert made.call_count == stock.logits_made
     assert_same_update(ours, stock)
     with (
         mock.patch.dict(os.environ, MEGATRON_XENT_STRICT="1"),
         pytest.raises(RuntimeError, match="strict.*not verl's own"),
     ):
         run(Job(), work, True)
+
+
+@slow
+@pytest.mark.parametrize("name", ["forward_step", "_lm_head_logits_processor"])
+def test_a_custom_method_that_gets_the_logits_is_fused_only_under_strict(run, name):
+    class Custom(Engine):
+        pass
+
+    setattr(Custom, name, lambda *args, **kwargs: getattr(Engine, name)(*args, **kwargs))
+    with mock.patch.object(EngineRegistry, "get_engine_cls", lambda *_: Custom):
+        stock, unsure = (run(Job(), update(ppo()), fused) for fused in (False, True))
+        with mock.patch.dict(os.environ, MEGATRON_XENT_STRICT="1"):
+            strict = run(Job(), update(ppo()), True)
+    (warning,) = unsure.warnings
+    assert f"a custom {name} may read" in warning and unsure.logits_made == stock.logits_made
+    assert_fused(strict, stock)
+    for ours in (unsure, strict):
+        assert_same_update(ours, stock)
 
 
 @slow
@@ -490,10 +512,12 @@ def test_a_process_without_megatron_can_import_it():
 @slow
 def test_verls_environment_variable_switches_it_on_too():
     show = (
-        "import verl.workers.engine as e; print(e.MegatronEngineWithLMHead.initialize.__module__)"
+        "from verl.workers.engine import MegatronEngineWithLMHead as Engine;"
+        "from megatron_xent.patching import unwrapped;"
+        "print('wrapped:', unwrapped(Engine.initialize) is not Engine.initialize)"
     )
     result = jobs.python("-c", show, VERL_USE_EXTERNAL_MODULES=SWITCH)
-    assert "megatron_xent.frameworks._verl_engine" in result.output.splitlines(), result.output
+    assert "wrapped: True" in result.output.splitlines(), result.output
 
 
 @pytest.fixture

@@ -1,4 +1,8 @@
-"""verl's training worker on a tiny Qwen3, and batches as its trainers make them."""
+"""verl's training worker on a tiny Qwen3, and batches as its trainers make them.
+
+Transformer Engine's layers are replaced by torch's, whose attention ignores other ranks' tokens.
+There is no Ray cluster and no rollout server.
+"""
 
 import contextlib
 import dataclasses
@@ -78,8 +82,8 @@ def fresh_process():
         try:
             yield
         finally:
-            for name in ("verl", "_verl_batch", "_verl_engine"):
-                sys.modules.pop(f"megatron_xent.frameworks.{name}", None)
+            for name in [name for name in sys.modules if name.startswith(SWITCH)]:
+                del sys.modules[name]
 
 
 @dataclasses.dataclass

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_xent.frameworks._hooks import is_from
-from megatron_xent.frameworks._verl_version import VERL
-from megatron_xent.mcore._labels import drop_masked_outliers
+from megatron_xent.frameworks._hosts import VERL
+from megatron_xent.mcore import drop_masked_outliers
+from megatron_xent.patching import is_from
 
 _DISTILLATION = "verl.trainer.distillation"
 _slice_responses = VERL.require("verl.workers.utils.padding:no_padding_2_padding")

@@ -1,29 +1,29 @@
 """Takes the place of the logits processor in verl's Megatron engine."""
 
-import functools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_xent.compat._labels import score_around
-from megatron_xent.frameworks._environment import head_options
-from megatron_xent.frameworks._hooks import is_from
-from megatron_xent.frameworks._verl_batch import (
+from megatron_xent import LazyLogits, token_stats
+from megatron_xent.compat import score_around
+from megatron_xent.frameworks._environment import head_options, may_read_logits
+from megatron_xent.frameworks._hosts import VERL
+from megatron_xent.frameworks.verl._batch import (
     is_verls_distillation,
     tokens_read_by,
     without_masked_outliers,
 )
-from megatron_xent.frameworks._verl_distillation import top_k_outputs
-from megatron_xent.frameworks._verl_version import VERL
-from megatron_xent.mcore._lazy import formed, is_lazy, lazy_stats
-from megatron_xent.mcore._override import assigned
-from megatron_xent.mcore._patch import language_models
-from megatron_xent.mcore._switch import leave_stock, switch_on
+from megatron_xent.frameworks.verl._distillation import top_k_outputs
+from megatron_xent.mcore import language_models, leave_stock, patch_model
+from megatron_xent.patching import assigned, is_from, unwrapped, wrap_once
 
 _ENGINE = "verl.workers.engine.megatron.transformer_impl:MegatronEngineWithLMHead"
 _WORKER = "verl.workers.engine_workers:TrainingWorker"
 _REGISTRY = "verl.models.mcore.registry"
+_PROCESSOR, _FORWARD = "_lm_head_logits_processor", "gptmodel_forward_model_engine"
 _GREEDY = 1e-8  # what verl takes for a temperature of 0
 DROPS_RESULTS = "_megatron_xent_drops_results"
 # The engine's methods that a training step's per-token results pass through.
@@ -32,52 +32,47 @@ _SEE_RESULTS = (
     *("prepare_model_outputs", "postprocess_micro_batch_func"),
 )
 
-_worker = VERL.require(_WORKER)
-_stock_train_batch = VERL.require(f"{_WORKER}.train_batch", uses=["train_batch", "pop"])
-_engine = VERL.require(_ENGINE)
 _unwrap = VERL.require("verl.utils.megatron_utils:unwrap_model")
-_stock_initialize = VERL.require(f"{_ENGINE}.initialize", uses=["module", "forward_only"])
-_stock_processor = VERL.require(
-    f"{_ENGINE}._lm_head_logits_processor",
-    takes=[
-        *("logits", "label", "temperature", "calculate_sum_pi_squared", "calculate_entropy"),
-        *("distillation_use_topk", "distillation_only", "logits_processor_func", "batch"),
-    ],
-)
-_stock_forward = VERL.require(
-    f"{_REGISTRY}:gptmodel_forward_model_engine",
-    takes=["logits_processor", "logits_processor_args"],
-)
-VERL.require(f"{_REGISTRY}:get_mcore_engine_forward_fn", uses=["gptmodel_forward_model_engine"])
-VERL.require(
-    f"{_ENGINE}.forward_step", uses=["_lm_head_logits_processor", "get_mcore_engine_forward_fn"]
-)
 
 
 def install() -> None:
-    _engine.initialize = _initialize
-    _worker.train_batch = _train_batch
-    _engine._lm_head_logits_processor = _process_logits
-    VERL.require(_REGISTRY).gptmodel_forward_model_engine = _forward
+    VERL.require(f"{_WORKER}.train_batch", uses=["train_batch", "pop"])
+    VERL.require(f"{_ENGINE}.initialize", uses=["module", "forward_only"])
+    VERL.require(
+        f"{_ENGINE}.{_PROCESSOR}",
+        takes=[
+            *("logits", "label", "temperature", "calculate_sum_pi_squared", "calculate_entropy"),
+            *("distillation_use_topk", "distillation_only", "logits_processor_func", "batch"),
+        ],
+    )
+    VERL.require(f"{_ENGINE}.forward_step", uses=[_PROCESSOR, "get_mcore_engine_forward_fn"])
+    VERL.require(f"{_REGISTRY}:get_mcore_engine_forward_fn", uses=[_FORWARD])
+    VERL.require(f"{_REGISTRY}:{_FORWARD}", takes=["logits_processor", "logits_processor_args"])
+
+    wrap_once(VERL.require(_WORKER), "train_batch", _train_batch)
+    wrap_once(VERL.require(_ENGINE), "initialize", _initialize)
+    wrap_once(VERL.require(_ENGINE), _PROCESSOR, _process_logits)
+    wrap_once(VERL.require(_REGISTRY), _FORWARD, _forward)
 
 
-def _initialize(engine: Any) -> None:
+def _initialize(stock: Callable, engine: Any) -> None:
     options = head_options()
     # verl's own fused kernels would replace the model's forward, and pass the head by.
     engine.engine_config.use_fused_kernels = False
-    _stock_initialize(engine)
+    stock(engine)
     if engine.model_config.model_type == "value_model":
-        leave_stock(engine.module, "the critic has a value head")
-    else:
-        is_actor = not engine.engine_config.forward_only
-        switch_on(engine.module, lazy_logits=True, announces=is_actor, **options)
+        return leave_stock(engine.module, "the critic has a value head")
+    for name in ("forward_step", _PROCESSOR):
+        if not (options["strict"] or is_from("verl", getattr(engine, name))):
+            return leave_stock(engine.module, may_read_logits(f"a custom {name}"))
+    is_actor = not engine.engine_config.forward_only
+    patch_model(engine.module, lazy_logits=True, announce=is_actor, **options)
 
 
-@functools.wraps(_stock_train_batch)
-def _train_batch(worker: Any, *args: Any, **kwargs: Any) -> Any:
+def _train_batch(stock: Callable, worker: Any, *args: Any, **kwargs: Any) -> Any:
     """The one caller that drops the per-token results. Every other hands them to the user."""
-    with assigned(worker.engine, DROPS_RESULTS, is_from("verl", _stock_train_batch)):
-        return _stock_train_batch(worker, *args, **kwargs)
+    with assigned(worker.engine, DROPS_RESULTS, is_from("verl", stock)):
+        return stock(worker, *args, **kwargs)
 
 
 def _only_the_loss_reads(engine: Any) -> bool:
@@ -85,12 +80,12 @@ def _only_the_loss_reads(engine: Any) -> bool:
     return is_stock and getattr(engine, DROPS_RESULTS, False)
 
 
-def _forward(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _forward(stock: Callable, model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Adds per-token inputs, which verl then packs, pads and splits as it does the labels."""
     processor, inputs = kwargs.get("logits_processor"), kwargs.get("logits_processor_args", {})
     asked = getattr(processor, "keywords", {})
     if not (_unwrap(model).post_process and "batch" in asked and "label" in inputs):
-        return _stock_forward(model, input_ids, *args, **kwargs)
+        return stock(model, input_ids, *args, **kwargs)
     batch = asked["batch"]
     for head in language_models(model)[:1]:  # MTP takes these labels too
         inputs["label"] = without_masked_outliers(inputs["label"], batch, head.vocab_size)
@@ -101,15 +96,17 @@ def _forward(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         if asked["distillation_use_topk"] and is_verls_distillation(loss):
             inputs["teacher_ids"] = batch["teacher_ids"]
             inputs["teacher_log_probs"] = batch["teacher_logprobs"]
-    return _stock_forward(model, input_ids, *args, **kwargs)
+    return stock(model, input_ids, *args, **kwargs)
 
 
 def _engine_if_ours(processor: Any) -> Any:
     method = processor.func
-    return method.__self__ if getattr(method, "__func__", None) is _process_logits else None
+    function = getattr(method, "__func__", None)
+    return None if unwrapped(function) is function else method.__self__
 
 
 def _process_logits(
+    stock: Callable,
     engine: Any,
     logits: Tensor,
     label: Tensor,
@@ -121,19 +118,20 @@ def _process_logits(
     **asked: Any,
 ) -> dict[str, Tensor | None]:
     loss = asked["logits_processor_func"]
-    if asked["distillation_use_topk"] and teacher_ids is None:
-        logits = formed(logits, "the top-k distillation loss is not verl's own")
-    if not is_lazy(logits):
-        return _stock_processor(engine, logits, label, temperature, **asked)
+    if isinstance(logits, LazyLogits) and asked["distillation_use_topk"] and teacher_ids is None:
+        cause = "the top-k distillation loss is not verl's own"
+        leave_stock(engine.module, cause, head_options()["strict"])
+        logits = logits.materialize()
+    if not isinstance(logits, LazyLogits):
+        return stock(engine, logits, label, temperature, **asked)
 
     temperature = temperature.where(temperature > 0, _GREEDY)
     if teacher_ids is not None:  # verl leaves out the ids that the student lacks
         vocabulary = logits.shape[-1] * engine.engine_config.tensor_model_parallel_size
         teacher_ids = teacher_ids.where((teacher_ids >= 0) & (teacher_ids < vocabulary), -1)
-    score = functools.partial(
-        lazy_stats,
-        logits,
-        temperature=temperature,
+    score = partial(
+        token_stats,
+        logits.with_temperature(temperature),
         loss_mask=is_read,
         entropy=asked["calculate_entropy"],
         log_probs_at=teacher_ids,
@@ -142,7 +140,7 @@ def _process_logits(
     stats = score(None) if asked["distillation_only"] else score_around(label < 0, label, score)
     outputs = {"log_probs": stats.log_prob, "entropy": stats.entropy}
     if asked["calculate_sum_pi_squared"]:
-        squared = lazy_stats(logits, None, temperature=temperature / 2, loss_mask=is_read)
+        squared = token_stats(logits.with_temperature(temperature / 2), loss_mask=is_read)
         assert squared.logsumexp is not None and stats.logsumexp is not None
         outputs["sum_pi_squared"] = torch.exp(squared.logsumexp - 2 * stats.logsumexp)
     if teacher_ids is not None and teacher_log_probs is not None:

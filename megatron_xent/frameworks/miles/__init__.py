@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_xent.frameworks._hooks import Framework
-from megatron_xent.frameworks._slime_nuclei import Lists, nuclei
-from megatron_xent.frameworks._slime_responses import Responses
-from megatron_xent.frameworks._slime_switch import Switch
+from megatron_xent import LazyLogits
+from megatron_xent.frameworks._hosts import MILES
+from megatron_xent.frameworks.slime._responses import Responses
+from megatron_xent.frameworks.slime._switch import Switch
 
 __all__ = ["hook"]
 
@@ -32,7 +32,7 @@ def hook(args: Namespace, *_: object) -> None:
 
 
 def _log_probs_and_entropy(
-    logits: Tensor,
+    logits: LazyLogits,
     full_loss_masks: Tensor | None,
     *,
     args: Namespace,
@@ -43,10 +43,7 @@ def _log_probs_and_entropy(
     entropy_requires_grad: bool = True,
     non_loss_data: bool = True,
     max_seq_lens: list[int] | None = None,
-    # Versions that replay top-p pass either a record for each sample, or the two lists.
-    rollout_sampling_mask: Sequence[Any] | None = None,
-    rollout_sampling_mask_ids: Lists | None = None,
-    rollout_sampling_mask_offsets: Lists | None = None,
+    rollout_sampling_mask: Sequence[Any] | None = None,  # a RolloutSamplingMask for each sample
 ) -> dict[str, list[Tensor]]:
     processors = pkgutil.resolve_name(_PROCESSORS)
     layout = {
@@ -59,14 +56,15 @@ def _log_probs_and_entropy(
     responses = Responses.locate(
         logits, unconcat_tokens, get_responses, full_loss_masks, args.tensor_model_parallel_size
     )
-    ids, offsets, support = rollout_sampling_mask_ids, rollout_sampling_mask_offsets, None
+    support = None
     if rollout_sampling_mask is not None:
-        ids, offsets = zip(*map(_ids_and_offsets, rollout_sampling_mask), strict=True)
-    if ids is not None or offsets is not None:
-        if ids is None or offsets is None or [len(x) - 1 for x in offsets] != [*response_lengths]:
+        if not all(hasattr(mask, "_as_tensors") for mask in rollout_sampling_mask):
+            MILES.refuse("each rollout_sampling_mask to have _as_tensors")
+        ids, offsets = zip(*(mask._as_tensors() for mask in rollout_sampling_mask), strict=True)
+        if [len(own) - 1 for own in offsets] != [*response_lengths]:
             raise ValueError("a sampling mask needs a set of ids for each response token")
-        support = nuclei(
-            responses, ids, offsets, total_lengths, response_lengths, include_label=False
+        support = responses.top_p_sets(
+            ids, offsets, total_lengths, response_lengths, include_label=False
         )
     results = responses.score(
         logits,
@@ -81,10 +79,6 @@ def _log_probs_and_entropy(
     return results
 
 
-def _ids_and_offsets(mask: Any) -> tuple[Tensor, Tensor]:
-    return mask._as_tensors() if hasattr(mask, "_as_tensors") else (mask.ids, mask.offsets)
-
-
 def _obstacle(args: Namespace) -> str | None:
     if args.true_on_policy_mode or getattr(args, "true_on_policy_contract", None):
         return "--true-on-policy-mode asks for the sampler's own rounding"
@@ -92,7 +86,7 @@ def _obstacle(args: Namespace) -> str | None:
 
 
 _SWITCH = Switch(
-    Framework("miles", "0.1.0, at commits 31f1ca961a, 20884edbd and c602bcd8c"),
+    MILES,
     scorer_module=_PROCESSORS,
     losses_module="miles.backends.training_utils.loss_hub.losses",
     fused_scorer=_log_probs_and_entropy,

@@ -11,10 +11,8 @@ from pathlib import Path
 __all__ = ["PLUGIN"]
 
 # swift puts a plugin's folder first on sys.path, which spawned workers inherit. So the plugin has
-# a folder to itself: in this one, they would take this file for the swift package.
-PLUGIN = str(Path(__file__).absolute().parent / "_swift_plugin" / "megatron_xent_swift.py")
+# a folder to itself, where no name can hide a package.
+PLUGIN = str(Path(__file__).absolute().parents[1] / "_swift_plugin" / "megatron_xent_swift.py")
 
-if __name__ == "__main__":
-    print(PLUGIN)
-elif not __package__:
+if __name__ != "megatron_xent.frameworks.swift":
     raise ImportError(f"{__file__} is not the plugin. Pass --external_plugins {PLUGIN}")

@@ -11,10 +11,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from megatron_xent.frameworks._hooks import Framework
-from megatron_xent.frameworks._slime_nuclei import Lists, nuclei
-from megatron_xent.frameworks._slime_responses import Responses
-from megatron_xent.frameworks._slime_switch import Switch
+from megatron_xent import LazyLogits
+from megatron_xent.frameworks._hosts import SLIME
+from megatron_xent.frameworks.slime._responses import Lists, Responses
+from megatron_xent.frameworks.slime._switch import Switch
 
 __all__ = ["hook"]
 
@@ -33,7 +33,7 @@ def hook(args: Namespace, *_: object) -> None:
 
 
 def _log_probs_and_entropy(
-    logits: Tensor,
+    logits: LazyLogits,
     full_loss_masks: Tensor | None,
     *,
     args: Namespace,
@@ -53,8 +53,8 @@ def _log_probs_and_entropy(
     )
     support = None
     if top_p_token_ids is not None and top_p_token_offsets is not None:
-        support = nuclei(
-            responses, top_p_token_ids, top_p_token_offsets, **lengths, include_label=True
+        support = responses.top_p_sets(
+            top_p_token_ids, top_p_token_offsets, **lengths, include_label=True
         )
     results = responses.score(
         logits,
@@ -75,7 +75,7 @@ def _obstacle(args: Namespace) -> str | None:
 
 
 _SWITCH = Switch(
-    Framework("slime", "0.3.1, at commit 624b824a89"),
+    SLIME,
     scorer_module=_LOSS,
     losses_module=_LOSS,
     fused_scorer=_log_probs_and_entropy,
