@@ -39,6 +39,8 @@ def is_within(name, package):
         ("triton", ["kernels"]),
         ("megatron", ["mcore"]),
         ("transformer_engine", []),
+        ("unittest", []),
+        ("traceback", []),
         ("scripts", []),
         ("tests", []),
         ("megatron_xent.kernels.gpu", ["kernels"]),

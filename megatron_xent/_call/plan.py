@@ -1,6 +1,7 @@
 """Shape and budget in, schedule out. Pure, so that every rank gets the same answer."""
 
 import functools
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ _ROUND_CHUNK = 1024  # cuBLAS fills the GPU best with multiples of this
 # The flops that an H100's GEMM does meanwhile, at 680 TFLOP/s. Estimated, not measured.
 _FLOPS_PER_COLLECTIVE = 2e10  # 30 us of latency
 _FLOPS_PER_SENT_BYTE = 2000  # 340 GB/s, three quarters of NVLink's nominal rate
+# Set by the self-check, whose head is so small that several ranks would never stream it.
+FREE_COLLECTIVES = ContextVar("megatron_xent_free_collectives", default=False)
 
 
 class Scratch(NamedTuple):
@@ -247,7 +250,7 @@ def faster_stream(
     chunk = make_plan(demand._replace(rows=rows, budget=budget))
     overhead = (_SUMMING_COST if sum_bytes else _REREADING_COST) / rows
     overhead += plan.fp8_gain - chunk.fp8_gain
-    if traffic is not None:
+    if traffic is not None and not FREE_COLLECTIVES.get():
         overhead += _waiting_cost(plan, traffic, ceil_div(demand.rows, rows), sum_bytes > 0)
     if overhead + is_guess * _GUESSING_COST >= 1 - plan.kept_columns / demand.columns:
         return None

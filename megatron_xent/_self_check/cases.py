@@ -1,11 +1,11 @@
 """What the self-check compares: each loss, dtype and schedule, sharded over all ranks."""
 
+import contextvars
 import dataclasses
 import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -102,9 +102,9 @@ def _losses(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor
 
 
 def _streamed(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    # On several ranks, so small a head would recompute rather than wait for more collectives.
-    with mock.patch.multiple(plan, _FLOPS_PER_COLLECTIVE=0, _FLOPS_PER_SENT_BYTE=0):
-        return cross_entropy(logits, labels), F.cross_entropy(whole, labels)
+    context = contextvars.copy_context()
+    context.run(plan.FREE_COLLECTIVES.set, True)
+    return context.run(cross_entropy, logits, labels), F.cross_entropy(whole, labels)
 
 
 def _log_probs_and_entropy(

@@ -35,6 +35,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler, 
 from megatron.core.utils import get_attr_wrapped_model
 from torch.distributed.tensor import DTensor
 
+from megatron_xent._lazy.values import real_logits
 from megatron_xent.mcore import patch_model
 
 # Of a token's loss, and of a gradient's norm. Stock rounds 16-bit logits, which the fused head
@@ -61,7 +62,7 @@ class Run:
 
 @contextlib.contextmanager
 def watching(run, rows):
-    """Records the plugin's warnings, and each product of stock's with a weight of these rows."""
+    """Records the plugin's warnings, and each time that logits with these rows are formed."""
 
     def counting(product):
         def call(hidden, weight, *args, **kwargs):
@@ -70,7 +71,12 @@ def watching(run, rows):
 
         return call
 
+    def forming(*args):
+        run.logits_made += 1
+        return real_logits(*args)
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch("megatron_xent._lazy.tensor.real_logits", forming))
         for name in (
             "linear_with_grad_accumulation_and_async_allreduce",
             "linear_with_frozen_weight",

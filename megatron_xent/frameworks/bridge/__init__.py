@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from megatron_xent import LazyLogits
 from megatron_xent.frameworks._environment import head_options
 from megatron_xent.frameworks._hosts import BRIDGE
 from megatron_xent.frameworks.bridge._modelopt import distillation_model_in, fuse_distillation
@@ -55,12 +56,18 @@ class FusedLMHead(_Callback):
         for chunk in context.model:
             if (student := distillation_model_in(chunk)) is not None:
                 fuse_distillation(student, self._options)
+                chunk.register_forward_hook(_real_output)
             else:
                 patch_model(chunk, announce=True, **self._options)
         _fused_with[context.model[0]] = self
 
     # With `validation.skip_train`, these are the first events.
     on_eval_start = on_test_start = on_train_start
+
+
+def _real_output(chunk: Module, args: tuple, output: Any) -> Any:
+    """Only ModelOpt's loss asks for lazy logits. A call without labels still returns real ones."""
+    return output.materialize() if isinstance(output, LazyLogits) else None
 
 
 def _gpt_step_passes_mask() -> bool:

@@ -422,6 +422,21 @@ def test_a_masked_token_s_divergence_may_be_trained_on():
 
 
 @slow
+def test_a_distilled_model_gives_real_logits_to_a_call_without_labels():
+    class Sampling(callbacks.Callback):
+        @torch.no_grad()
+        def on_train_start(self, context):
+            tokens = torch.arange(16).view(2, 8)
+            results.append(context.model[0](tokens, tokens % 8, None))
+
+    results = []
+    for switch in ([], [FusedLMHead()]):
+        train(configure(distilling()), *switch, Sampling())
+    assert type(results[1]) is torch.Tensor
+    torch.testing.assert_close(*results)
+
+
+@slow
 def test_top_k_distillation_stays_stock():
     def config():
         return configure(distilling(logit_kl_topk=8), steps=1)
