@@ -25,7 +25,7 @@ from megatron_xent._lazy.source import Source
 from megatron_xent._lazy.tensor import NO_VALUES, lazy_logits
 from megatron_xent._torch_private import TorchDynamoException, checkpoint_hook
 from megatron_xent.mcore import _obstacles, _product
-from megatron_xent.mcore._head import CURRENT, DESCRIBED, Head
+from megatron_xent.mcore._head import DESCRIBED, Head
 from megatron_xent.mcore._labels import (
     EarlyCount,
     can_count_early,
@@ -72,12 +72,7 @@ class Call:
     plan: str | None = None  # of the first fused loss, if that is to be announced
 
     def __init__(
-        self,
-        model: Any,
-        head: Head,
-        named: dict[str, Any],
-        obstacle: str | None = None,
-        reaches_the_layer: bool = True,
+        self, model: Any, head: Head, named: dict[str, Any], reaches_the_layer: bool = True
     ) -> None:
         """Step 1, for a method with the `named` arguments. Nothing here waits for the GPU."""
         self.model, self.head, self.options = model, head, head.options
@@ -85,17 +80,16 @@ class Call:
         if labels is not None:
             self.labels, self.loss_mask = labels, loss_mask_of(labels, named)
         self.is_described = DESCRIBED.get() is model
-        asks = head.lazy_logits and named.get("inference_context") is None
-        self.returns_lazy = self.is_described or asks
+        generates = (named.get("inference_context") or named.get("inference_params")) is not None
+        self.returns_lazy = self.is_described or (head.lazy_logits and not generates)
+        self.wants_lazy = self._always_wants_lazy = labels is not None or self.returns_lazy
         self.backward_signals: list[Callable] = []
-        needs_loss = labels is not None and not self.is_described
-        survey = self.survey = head.survey(model, needs_loss, self.returns_lazy)
-        obstacle = obstacle or _obstacles.option_obstacle(model, head.layer) or survey.obstacle
-        obstacle = obstacle or (survey.loss_obstacle if needs_loss else None)
-        wants_lazy = reaches_the_layer and (labels is not None or self.returns_lazy)
-        route = self.route = Route(model, head, survey, wants_lazy, obstacle)
         self.checkpoint = checkpoint_hook()
-        if not wants_lazy:
+        survey = self.survey = head.survey(model, self.returns_lazy)
+        needs_loss = labels is not None and not self.is_described
+        may_fuse = reaches_the_layer and (self.wants_lazy or not generates)
+        route = self.route = Route(model, head, survey, needs_loss, may_fuse)
+        if not may_fuse:
             return
 
         # Other code could change the labels by a collective or through `.data`, and leave no trace.
@@ -105,25 +99,27 @@ class Call:
             assert labels is not None
             self.early = count_early(like, head, labels, self.loss_mask, model.config, route.note)
             route.census = self.early.tokens.read_back
-        elif head.ranks > 1:
+        elif head.ranks > 1:  # also without labels, which that code may yet get from another rank
             route.census = send_note(like, head, route.note | COUNTS_LATE)
 
     def take_labels(self, named: dict[str, Any]) -> None:
-        """Those that an inner method is given, which a subclass may have replaced."""
-        self.labels, self.loss_mask = named["labels"], loss_mask_of(named["labels"], named)
-        self.given_mask, self.has_clean_labels = named.get("loss_mask"), False
+        """Those that an inner method is given. A subclass may have replaced them, or kept them."""
+        if (labels := named.get("labels")) is not None:
+            self.labels, self.loss_mask = labels, loss_mask_of(labels, named)
+            self.given_mask, self.has_clean_labels = named.get("loss_mask"), False
+        self.wants_lazy = labels is not None or self._always_wants_lazy
 
-    def run(self, method: Callable, arguments: Arguments, is_head: bool) -> Any:
+    def run(self, method: Callable, arguments: Arguments, is_head: bool, is_outermost: bool) -> Any:
         """Steps 2 to 4 happen inside `method`. Step 5 starts here, with `NeedsLogits`."""
-        route, token = self.route, CURRENT.set(self)
+        route = self.route
         try:
             if is_head:
                 output = self.run_head(method, arguments)
             else:
                 output = method(*arguments.args, **arguments.kwargs)
-            if self.returns_lazy and self.head.is_logits(logits := first_of(output)):
-                route.meet(logits)
-            elif route.is_watched:
+            if is_outermost and self.returns_lazy and self.head.is_logits(first_of(output)):
+                route.meet(first_of(output))
+            elif route.is_watched and (is_outermost or route.is_first):
                 route.meet(None)
         except Exception as error:
             if NO_VALUES in str(error) or isinstance(error, TorchDynamoException):
@@ -132,18 +128,12 @@ class Call:
                 route.meet(None)
             raise
         finally:
-            CURRENT.reset(token)
             _product.MAKE_LAZY.set(None)
-            if self.guard is not None:
+            self.maxima, route.is_in_layer = None, False
+            if self.guard is not None and is_outermost:
                 self.guard.stop()
-            self.maxima = self.early = None
-        if route.is_first and route.is_lazy and not self.returns_lazy:
-            route.form_kept_logits()
-        if route.is_lazy and self.has_run_the_layer:
-            self.survey.is_new = False
-        else:
-            self.plan = None
-        route.is_lazy, self.is_over = False, True
+        if is_outermost and route.is_first and route.is_watched:
+            route.end_first_call(may_keep=self.returns_lazy)
         return output
 
     def run_head(self, method: Callable, arguments: Arguments) -> Any:
@@ -152,7 +142,7 @@ class Call:
         has_terms = self.options.has_terms and model.training
         if (processor := arguments.named.get("output_processor")) is not None:
             arguments.replace("output_processor", self._with_real_logits(processor))
-        elif labels is not None and (route.is_lazy or has_terms):
+        elif labels is not None and (route.may_fuse or has_terms):
             if self.early is not None and self.early.is_of(labels, self.loss_mask):
                 self.labels = self.early.labels
             else:
@@ -162,11 +152,11 @@ class Call:
 
         changes: dict[str, Any] = {}
         # On Megatron's dev branch, this option sends the labels to the layer, past the loss.
-        if vars(model).get("fuse_linear_cross_entropy"):
+        if vars(model).get("fuse_linear_cross_entropy") and self.wants_lazy:
             route.decide()
             if route.is_lazy or self.is_described or self.options.changes_logits or has_terms:
                 self.skips_linear_fusion, changes["cross_entropy_fusion_impl"] = True, "native"
-        if getattr(model.config, "mtp_loss_early_backward", False):
+        if getattr(model.config, "mtp_loss_early_backward", False) and self.wants_lazy:
             route.decide()
             if route.is_first and route.is_custom:  # a second run couldn't take a gradient back
                 changes["mtp_loss_early_backward"] = False
@@ -183,7 +173,10 @@ class Call:
     def before_layer(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Step 2."""
         route = self.route
-        route.decide()
+        if self.wants_lazy:
+            route.decide()
+        if self.labels is not None:
+            self.head.lm_widths.add(self.head.width)  # labels show that a narrow head is no other
         self.has_run_the_layer = route.is_in_layer = True
         self.regularised = self.maxima = None
         if kwargs.get("labels") is not None:  # a layer that makes its own losses
@@ -191,7 +184,7 @@ class Call:
         if self.options.softcap is not None:
             self.guard = self.guard or SecondCapGuard(self.head.is_lm_head, route.suspects)
             self.guard.start()
-        if not route.is_lazy:
+        if not (route.is_lazy and self.wants_lazy):
             return None
         if route.is_watched and checkpoint_hook() not in (None, self.checkpoint):
             # Backward would run the layer again outside this call, and must save the same tensors.
@@ -209,13 +202,16 @@ class Call:
         return (args, {**kwargs, "runtime_gather_output": False}) if gathers else None
 
     def _make_lazy(
-        self, function: Callable, hidden: Tensor, weight: Tensor, arguments: dict[str, Any]
+        self, hidden: Tensor, weight: Tensor, arguments: dict[str, Any]
     ) -> Tensor | None:
         """Step 3. None leaves the product to Megatron."""
         model, head, route = self.model, self.head, self.route
-        if not (route.is_lazy and head.is_lm_head(weight.shape[0], self.labels is not None)):
+        # An adapter's factors, or a projection in front, are products too.
+        if not (route.is_lazy and len(weight) * head.ranks == head.width):
             return None
-        obstacle = _product.obstacle(function, hidden, weight, arguments)
+        if not head.is_lm_head(len(weight)):
+            return None
+        obstacle = _product.obstacle(hidden, weight, arguments)
         if self.returns_lazy and hasattr(weight, "__fsdp_param__"):
             obstacle = _obstacles.MEGATRON_FSDP
         if obstacle:
@@ -227,7 +223,7 @@ class Call:
         linear = _product.describe(hidden, weight, arguments, model.config, self.options, is_untied)
         if route.is_custom or self.returns_lazy:
             linear = stamped(linear, self.note_plan if head.announces_now() else None)
-        source = Source(linear, self)
+        source, route.has_been_lazy = Source(linear, self), True
         if self.returns_lazy:
             forecast = self.options.forecast(self.loss_mask)
             source.masked = masked_tokens(linear, forecast, model.config)
@@ -246,13 +242,14 @@ class Call:
         if logits is None or isinstance(logits, LazyLogits):
             return
         trains = self.model.training and torch.is_grad_enabled()
-        if not self.head.is_lm_head(width := logits.shape[-1], self.labels is not None):
+        if not self.head.is_lm_head(width := logits.shape[-1]):
             route.is_lazy = False
             self.head.reporter.stays_stock(
                 f"output_layer is a value or classification head: its output has a width of {width}"
             )
-        elif trains and self.labels is None and not self.returns_lazy:
-            route.stay_stock("the model is trained without `labels` (see lazy_logits)")
+        elif trains and not self.wants_lazy:
+            cause = "the model is trained without `labels` (see lazy_logits)"
+            self.head.reporter.stays_stock(cause, self.options.strict)
 
     def answer(self, logits: Tensor, operation: str, operands: tuple) -> Any:
         """Two uses of the logits that need no values, though only Megatron's head can tell."""
@@ -264,7 +261,6 @@ class Call:
         if operation in ("max", "argmax") and self.maxima and self.maxima[0] is logits:
             wants_gradient = operation == "max" and logits.requires_grad and torch.is_grad_enabled()
             if operands == (-1,) and not wants_gradient:
-                self.route.meet(None)
                 maxima = torch.return_types.max(self.maxima[1])
                 return maxima if operation == "max" else maxima.indices
         self.route.note_read(f"needs the logits for `{operation}`")
@@ -280,7 +276,8 @@ class Call:
 
     def _with_real_logits(self, processor: Callable) -> Callable:
         """An output_processor gets the stock layer. The MTP heads before it are still fused."""
-        cause, was_lazy = "the model is given an output_processor", self.route.is_lazy
+        cause = "the model is given an output_processor"
+        was_lazy = self.wants_lazy and self.route.may_fuse
         if was_lazy:  # now, since MTP may run its backward before the processor
             self.head.reporter.stays_stock(cause, self.options.strict)
 

@@ -1,5 +1,6 @@
 """The lasting wrappers through which a patched model's calls come in. Other models pass through."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import MethodType
@@ -8,12 +9,14 @@ from typing import Any
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
 
+from megatron_xent._engine.saved import private_graph
 from megatron_xent.mcore import _product
 from megatron_xent.mcore._call import Arguments, Call
 from megatron_xent.mcore._head import CURRENT, HEAD
-from megatron_xent.mcore._loss import compute_loss, finish
+from megatron_xent.mcore._loss import MTP_READS_ARGMAX, compute_loss, finish
 from megatron_xent.mcore._obstacles import LOSS, is_ours
 from megatron_xent.mcore._options import first_of
 from megatron_xent.mcore._rerun import Recording
@@ -27,6 +30,8 @@ def install(model: Any) -> None:
         LanguageModule.__call__ = _call
     wrap_once(LanguageModule, LOSS, _loss)
     _product.install()
+    if MTP_READS_ARGMAX:
+        wrap_once(multi_token_prediction, "_compute_mtp_acceptance_counts", _acceptance_counts)
     # This method runs from the layer to the loss. The fine-grained 1F1B plan calls GPT's directly.
     head_method = "_postprocess" if isinstance(model, GPTModel) else "forward"
     for kind in type(model).__mro__:
@@ -38,7 +43,7 @@ def install(model: Any) -> None:
             break
 
 
-def _call(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = super(LanguageModule, model).__call__
     # Running all of the model eagerly would keep its decoder from being compiled.
     if HEAD not in model.__dict__ or torch.compiler.is_compiling():
@@ -46,23 +51,29 @@ def _call(model: Any, *args: Any, **kwargs: Any) -> Any:
     return _enter(model, call, Arguments(model.forward, args, kwargs))
 
 
-def _forward(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(stock: Callable, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if HEAD not in model.__dict__ or torch.compiler.is_compiling():
         return stock(model, *args, **kwargs)
     method = MethodType(stock, model)
     return _enter(model, method, Arguments(method, args, kwargs))
 
 
-def _head_method(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _head_method(stock: Callable, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if HEAD not in model.__dict__:
         return stock(model, *args, **kwargs)
     return _enter_head(stock, model, args, kwargs)
 
 
-def _loss(stock: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _loss(stock: Callable, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if HEAD not in model.__dict__ or getattr(model, "output_layer", None) is None:
         return stock(model, *args, **kwargs)
     return compute_loss(stock, model, *args, **kwargs)
+
+
+def _acceptance_counts(stock: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    if (call := CURRENT.get()) is not None:
+        call.route.meet(None)  # since it starts collectives
+    return stock(*args, **kwargs)
 
 
 @torch.compiler.disable(reason="lazy logits, and a write to main_grad, can't be traced")
@@ -71,53 +82,66 @@ def _enter_head(stock: Callable, model: Any, args: tuple, kwargs: dict[str, Any]
     return _enter(model, method, Arguments(method, args, kwargs), is_head=True)
 
 
-def _enter(
-    model: Any,
-    method: Callable,
-    arguments: Arguments,
-    is_head: bool = False,
-    obstacle: str | None = None,
-) -> Any:
+def _enter(model: Any, method: Callable, arguments: Arguments, is_head: bool = False) -> Any:
     """Run one of the model's methods, as a new `Call` or as part of the one under way."""
-    call, has_labels = CURRENT.get(), arguments.named.get("labels") is not None
-    is_inside = call is not None and call.model is model
-    if is_inside and (call.labels is not None or call.returns_lazy or not has_labels):
+    call = CURRENT.get()
+    if call is not None and call.model is model:
         named = arguments.named
-        is_same = named.get("labels") is call.labels and named.get("loss_mask") is call.given_mask
-        if has_labels and not is_same:
+        if named.get("labels") is not call.labels or named.get("loss_mask") is not call.given_mask:
             call.take_labels(named)
-        if is_head:
+        if not is_head:
+            return method(*arguments.args, **arguments.kwargs)
+        if not (call.route.is_first and call.wants_lazy):
             return call.run_head(method, arguments)
-        return method(*arguments.args, **arguments.kwargs)
+        # Running only this again leaves the model's own forward undisturbed.
+        return _run_or_rerun(call, method, arguments, is_head=True, is_outermost=False)
 
     head, layer = vars(model)[HEAD], getattr(model, "output_layer", None)
     if layer is not head.layer:
         head.follow(model, layer)
-    if layer is None:
+    if layer is None or not model.post_process:
         return method(*arguments.args, **arguments.kwargs)
-    call = Call(model, head, arguments.named, obstacle)
-    route, is_strict = call.route, call.options.strict
-    recording = Recording(model, arguments) if route.is_first and not is_strict else None
-    run = _run_for_logits if has_labels and call.is_described else Call.run
+    call = Call(model, head, arguments.named)
+    token = CURRENT.set(call)
     try:
-        return finish(call, run(call, method, arguments, is_head))
+        if call.is_described and call.labels is not None:
+            return finish(call, _run_for_logits(call, method, arguments, is_head))
+        return finish(call, _run_or_rerun(call, method, arguments, is_head))
+    finally:
+        CURRENT.reset(token)
+        call.route.is_lazy = call.route.is_watched = False
+        call.is_over, call.early, call.regularised = True, None, None
+
+
+def _run_or_rerun(
+    call: Call, method: Callable, arguments: Arguments, is_head: bool, is_outermost: bool = True
+) -> Any:
+    route, recording, rehearses = call.route, None, False
+    if route.is_first and call.wants_lazy and not call.options.strict:
+        if is_outermost and call.checkpoint is not None:
+            # A checkpoint must see what its own second forward will save, and nothing more.
+            route.decide()
+            rehearses = route.is_first and route.is_custom
+        recording = Recording(call.model, arguments.args, arguments.kwargs, not rehearses)
+    labels = call.labels, call.loss_mask, call.has_clean_labels
+    try:
+        with private_graph() if rehearses else contextlib.nullcontext():
+            output = call.run(method, arguments, is_head, is_outermost)
+        if not rehearses:
+            return output
+        del output
     except NeedsLogits as signal:
-        cause = str(signal)
+        route.stay_stock_for_good(str(signal), can_rerun=route.is_first and recording is not None)
     finally:
         if recording is not None:
             recording.stop()
 
-    if not (route.is_first or is_strict):
-        raise RuntimeError(
-            f"megatron_xent: {cause}, unlike in its first call. Code that reads the logits in its "
-            "first call keeps the head stock. Or call .materialize() on them, on every rank"
-        )
-    route.stay_stock(cause)
     assert recording is not None
-    call.survey.obstacle = cause
-    with recording.replaying():
-        again = Arguments(method if is_head else model.forward, *recording.arguments)
-        return _enter(model, method, again, is_head, cause)
+    route.is_first = False
+    call.labels, call.loss_mask, call.has_clean_labels = labels
+    again = Arguments(method if is_head else call.model.forward, recording.args, recording.kwargs)
+    with recording.replaying(is_outermost):
+        return call.run(method, again, is_head, is_outermost)
 
 
 def _run_for_logits(call: Call, method: Callable, arguments: Arguments, is_head: bool) -> Any:
@@ -132,7 +156,7 @@ def _run_for_logits(call: Call, method: Callable, arguments: Arguments, is_head:
         return handed[-1]
 
     with assigned(call.model, LOSS, hand_over):
-        output = call.run(method, arguments, is_head)
+        output = _run_or_rerun(call, method, arguments, is_head)
     if not handed:
         raise RuntimeError("the model's forward replaces `labels`, so do not pass any")
     if first_of(output) is not handed[-1]:

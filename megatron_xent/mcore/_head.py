@@ -6,14 +6,13 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.utils import get_pg_size
 from torch import Tensor
 
 from megatron_xent import LazyLogits
 from megatron_xent.mcore._deferred_dw import take_over_deferral
 from megatron_xent.mcore._layer import FusedOutputLayer
-from megatron_xent.mcore._obstacles import Survey, fingerprint, take_survey
+from megatron_xent.mcore._obstacles import Survey, fingerprint, take_survey, width_of
 from megatron_xent.mcore._options import HeadOptions, cap_and_mask, with_first
 from megatron_xent.mcore._reporter import reporter_of
 
@@ -44,61 +43,55 @@ class Head:
         # The last backward that came through a loss of ours on logits which the model had returned.
         self.backward_with_terms = -1
         self.layer: Any = None
-        self._undo: list[Any] = []  # hooks' handles, and modules with the attributes that they had
-        self._least_width = model.vocab_size
+        self._hooks: list[Any] = []
+        self._changed: list[tuple[Any, dict[str, Any]]] = []  # modules, and their old attributes
         self.follow(model, getattr(model, "output_layer", None))
-        if isinstance(self.layer, ColumnParallelLinear):
-            self.is_lm_head(self.layer.output_size // self.ranks, has_labels=True)
+        self.lm_widths = {self.width}  # that are known to be an LM head's, however narrow
 
     def follow(self, model: Any, layer: Any) -> None:
         """Move the hooks to the current `output_layer`, which PEFT may have wrapped since."""
-        self.release(keeps_buffers=True)
-        self.layer = layer
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.layer, self._vocab_size = layer, model.vocab_size
         # Over all ranks, with and without the padding.
-        self.width = self.real_size = getattr(layer, "output_size", model.vocab_size)
-        self._least_width = min(self._least_width, model.vocab_size)
+        self.width = self.real_size = model.vocab_size if layer is None else width_of(model, layer)
         if layer is None:
             return
         if model.config.defer_embedding_wgrad_compute:
-            self._undo[:0] = take_over_deferral(layer)
+            self._changed += take_over_deferral(layer)
         if isinstance(layer, FusedOutputLayer):
             self.options = dataclasses.replace(layer._options, **self._overrides)
-            self._undo.insert(0, (layer, layer._take_options(self.options, self.reporter)))
-        self._undo += [
+            self._changed.append((layer, layer._take_options(self.options, self.reporter)))
+        self._hooks = [
             layer.register_forward_pre_hook(self._before_layer, with_kwargs=True),
             layer.register_forward_hook(self._after_layer, prepend=True, with_kwargs=True),
         ]
 
-    def release(self, keeps_buffers: bool = False) -> None:
-        self.layer, undo, self._undo = None, self._undo, []
-        for step in undo:
-            if not isinstance(step, tuple):
-                step.remove()
-            elif keeps_buffers:
-                self._undo.append(step)
-            else:
-                step[0].__dict__.update(step[1])
+    def release(self, model: Any) -> None:
+        self.follow(model, None)
+        while self._changed:
+            module, attributes = self._changed.pop()
+            vars(module).update(attributes)
 
-    def survey(self, model: Any, needs_loss: bool, returns_lazy: bool) -> Survey:
+    def survey(self, model: Any, returns_lazy: bool) -> Survey:
         """What the model holds now. It is looked at closely only when something has changed."""
-        surveys, layer = self.reporter.surveys, self.layer
-        self.width = vars(layer).get("output_size", model.vocab_size)
-        self.real_size = self.options.vocab_size or self.width
-        state = model, layer, self._undo[-1].id, needs_loss, returns_lazy
+        surveys, state = self.reporter.surveys, (model, self.layer, self._hooks[1].id, returns_lazy)
         if (key := fingerprint(*state)) not in surveys:
             self._install(model)
             key = fingerprint(*state)
         if key not in surveys:
             if len(surveys) == _MOST_SURVEYS:
                 del surveys[next(iter(surveys))]
-            surveys[key] = take_survey(model, layer, needs_loss, returns_lazy)
+            surveys[key] = take_survey(model, self.layer, returns_lazy)
+        self.width, self._vocab_size = surveys[key].width, model.vocab_size
+        self.real_size = self.options.vocab_size or self.width
         return surveys[key]
 
-    def is_lm_head(self, columns: int, has_labels: bool = False) -> bool:
-        """False for a value or classification head. Labels show that a narrow one is neither."""
-        if has_labels and columns > 1 and columns * self.ranks < self._least_width:
-            self._least_width = columns * self.ranks
-        return columns * self.ranks >= self._least_width
+    def is_lm_head(self, columns: int) -> bool:
+        """By the width of this rank's output. False for a value or classification head."""
+        if columns * self.ranks >= self._vocab_size:
+            return True
+        return columns > 1 and not self.lm_widths.isdisjoint((columns, columns * self.ranks))
 
     def is_logits(self, output: Any) -> bool:
         if isinstance(output, LazyLogits):
@@ -129,7 +122,10 @@ class Head:
     def _after_layer(self, layer: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
         """Applies softcap and vocab_size, in a direct call of the layer too."""
         call = CURRENT.get()
-        call = call if call and call.head is self else None
+        if call is not None and call.head is not self:
+            if call.head.layer is layer:  # two models share it
+                return None
+            call = None
         logits = output[0] if isinstance(output, tuple) else output
         makes_losses = kwargs.get("labels") is not None and isinstance(output, Tensor)
         if call is not None:

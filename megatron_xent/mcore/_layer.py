@@ -8,12 +8,10 @@ from megatron.core.tensor_parallel import layers
 from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
-from megatron_xent import DenseLogits, LazyLogits
+from megatron_xent import DenseLogits
 from megatron_xent._call.arguments import INTEGERS, check_tensor
 from megatron_xent._call.logits import Logits
 from megatron_xent._call.tokens import MASK_DTYPES
-from megatron_xent._lazy.source import Source
-from megatron_xent._lazy.tensor import describe, lazy_logits
 from megatron_xent._losses.admission import admitted
 from megatron_xent.mcore import _product
 from megatron_xent.mcore._deferred_dw import take_over_deferral
@@ -99,31 +97,23 @@ class FusedOutputLayer(layers.ColumnParallelLinear):
             raise ValueError("weight is required, since the layer has skip_weight_param_allocation")
         if own.shape != (expected := (self.output_size_per_partition, self.input_size)):
             raise ValueError(f"weight must have shape {expected}, got {tuple(own.shape)}")
+        arguments = {
+            "bias": None if self.skip_bias_add else self.bias,
+            "tp_group": self.tp_group,
+            "sequence_parallel": self.sequence_parallel,
+            "allreduce_dgrad": not self.disable_grad_reduce,
+        }
         options, obstacle = self._options, option_obstacle(None, self)
-        for function in (layers.ColumnParallelLinear.forward, self._forward_impl):
-            if not (obstacle or is_ours(function)):
-                obstacle = f"{name_of(function)} replaces a method of ColumnParallelLinear"
-
-        def make_lazy(function: Any, *product: Any) -> Tensor | None:
-            _product.MAKE_LAZY.set(None)
-            if cause := _product.obstacle(function, *product):
-                self._reporter.stays_stock(cause, options.strict)
-                return None
-            hidden, weight, arguments = product
-            linear = _product.describe(hidden, weight, arguments, self.config, options, False)
-            return lazy_logits(Source(linear))
-
-        if obstacle:
+        for method in (layers.ColumnParallelLinear.forward, self._forward_impl):
+            if not (obstacle or is_ours(method)):
+                obstacle = f"{name_of(method)} replaces a method of ColumnParallelLinear"
+        if obstacle := obstacle or _product.obstacle(hidden, own, arguments):
             self._reporter.stays_stock(obstacle, options.strict)
-        _product.install()
-        token = _product.MAKE_LAZY.set(None if obstacle else make_lazy)
-        try:
-            logits = self._cap_and_mask(super().forward(hidden, weight, False)[0])
-        finally:
-            _product.MAKE_LAZY.reset(token)
-        if isinstance(logits, LazyLogits):
-            return describe(logits)
-        return DenseLogits(logits, vocab_size=options.vocab_size, group=self.tp_group)
+            values = self._cap_and_mask(super().forward(hidden, weight, False)[0])
+            return DenseLogits(values, vocab_size=options.vocab_size, group=self.tp_group)
+        return _product.describe(
+            hidden, own, arguments, self.config, options, softcap=options.softcap
+        )
 
     @torch.compiler.disable(reason="a write to main_grad can't be traced")
     def _losses(

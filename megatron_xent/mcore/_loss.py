@@ -28,34 +28,39 @@ from megatron_xent.mcore._reporter import replica_group
 from megatron_xent.mcore._training import stats
 
 # From 0.19 on, MTP logs how often each head's argmax is right.
-_MTP_READS_ARGMAX = hasattr(multi_token_prediction, "_compute_mtp_acceptance_counts")
+MTP_READS_ARGMAX = hasattr(multi_token_prediction, "_compute_mtp_acceptance_counts")
 
 
 @torch.compiler.disable(reason="lazy logits, and a write to main_grad, can't be traced")
 def compute_loss(
-    stock: Callable, model: Any, labels: Tensor, logits: Tensor, return_argmax: bool = False
+    stock: Callable, model: Any, /, labels: Tensor, logits: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """Megatron's `compute_language_model_loss`, for [b, s] labels and [s, b, V] logits."""
     call = CURRENT.get()
     if call is None or call.model is not model:
-        return _compute_loss_after_the_call(stock, model, labels, logits, return_argmax)
+        return _compute_loss_after_the_call(stock, model, labels, logits, args, kwargs)
     head, options, survey = call.head, call.options, call.survey
     if call.guard is not None:
         call.guard.stop()
-    call.route.meet(logits)
+    if call.wants_lazy:
+        if not call.route.is_decided:
+            call.route.decide()
+        call.route.meet(logits)
     is_main = labels is call.labels
     terms = options.loss_terms(model.training) if options.has_terms else {}
     mask = call.loss_mask if is_main else None  # MTP keeps its own to itself
     logs = head.logs_stats and model.training and torch.is_grad_enabled()
     logs = logs and (is_main or not model.config.mtp_num_layers)
     obstacle = survey.loss_obstacle or survey.replaced_in_loss
+    # Only a replacement of the method, which is an obstacle, has other arguments.
+    return_argmax = not obstacle and bool(args[0] if args else kwargs.get("return_argmax"))
 
     if isinstance(logits, LazyLogits) and not obstacle:
         linear = admitted("logits", describe(logits))
         tokens = _count(call, linear, labels, mask)
         if head.announces_now():
             tokens = tokens._replace(on_plan=call.note_plan)
-        finds_maxima = return_argmax or (_MTP_READS_ARGMAX and model.training and not is_main)
+        finds_maxima = return_argmax or (MTP_READS_ARGMAX and model.training and not is_main)
         losses = token_losses(
             linear,
             tokens,
@@ -83,7 +88,7 @@ def compute_loss(
         if not is_ours:
             if logs:
                 stats.STEP_STATS.add(losses, labels, mask, 0.0, replica_group(model))
-            return stock(model, labels, logits, *[True] * return_argmax)
+            return stock(model, labels, logits, *args, **kwargs)
 
     if logs:
         stats.STEP_STATS.add(losses, labels, mask, options.z_loss, replica_group(model))
@@ -94,19 +99,18 @@ def compute_loss(
 
 
 def _compute_loss_after_the_call(
-    stock: Callable, model: Any, labels: Tensor, logits: Tensor, return_argmax: bool
+    stock: Callable, model: Any, labels: Tensor, logits: Tensor, args: tuple, kwargs: dict[str, Any]
 ) -> Any:
     head = vars(model)[HEAD]
     if model.output_layer is not head.layer:
         head.follow(model, model.output_layer)
-    call = Call(model, head, {}, reaches_the_layer=False)
-    call.take_labels({"labels": labels})
+    call = Call(model, head, {"labels": labels}, reaches_the_layer=False)
     # A checkpoint that repeats a call which stayed stock needs no second warning.
     if not isinstance(logits, LazyLogits) and (head.options.strict or not head.reporter.causes):
         call.route.stay_stock("the model computes its loss outside Megatron's own head")
     token = CURRENT.set(call)
     try:
-        output = compute_loss(stock, model, labels, logits, return_argmax)
+        output = compute_loss(stock, model, labels, logits, *args, **kwargs)
     finally:
         CURRENT.reset(token)
     _require_terms(call, None)
@@ -173,8 +177,7 @@ def finish(call: Call, output: Any) -> Any:
             output = with_first(output, result := _masked_again(call, result))
         if options.loss_terms(call.model.training) and torch.is_grad_enabled():
             _refuse_training_without_terms(call, result)
-    call.regularised = None
-    if call.plan is not None:
+    if call.plan is not None and call.route.is_lazy:
         head.announce(call.plan)
     return output
 

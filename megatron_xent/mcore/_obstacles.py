@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -53,45 +54,64 @@ class Survey:
     in_layer: list[str]  # code other than Megatron's that sees the logits, by name
     after_layer: list[str]
     has_own_loss: bool
-    needs_loss: bool  # the call ends in Megatron's loss
-    is_new: bool = True  # no call has yet shown that this code leaves the logits unread
+    width: int  # of the layer's product over all ranks, padding included
+    obstacle_in_evaluation: str | None = None
+    # The kinds of call in which this code has left the logits unread.
+    unread_in: set[tuple] = dataclasses.field(default_factory=set)
 
 
-def fingerprint(
-    model: Any, layer: Any, own_hook: int, needs_loss: bool, returns_lazy: bool
-) -> tuple:
+def fingerprint(model: Any, layer: Any, own_hook: int, returns_lazy: bool) -> tuple:
     """All that a `Survey` depends on. It keeps no object of the model's alive."""
-    kind, own, layer_kind, layers_own = type(model), vars(model), type(layer), vars(layer)
+    kind, own = type(model), vars(model)
+    parts = [
+        (
+            (id(part), weakref.ref(type(part)), vars(part).get("output_size")),
+            *[(id(getattr(type(part), it, None)), id(vars(part).get(it))) for it in _LAYER_METHODS],
+            frozenset(part._forward_hooks.keys() - {own_hook}),
+            (*part._backward_hooks, *part._backward_pre_hooks),
+        )
+        for part in (layer.modules() if layer._modules else [layer])
+    ]
     return (
-        (needs_loss, returns_lazy, model.training, torch.is_grad_enabled(), kind, layer_kind),
-        *[(getattr(kind, name, None), id(own.get(name))) for name in (*_METHODS, _SLOT)],
-        *[(getattr(layer_kind, name, None), id(layers_own.get(name))) for name in _LAYER_METHODS],
-        (id(layer), ColumnParallelLinear.forward, getattr(language_module.LanguageModule, LOSS)),
-        frozenset(layer._forward_hooks.keys() - {own_hook}),
-        (*layer._backward_hooks, *layer._backward_pre_hooks),
+        (returns_lazy, weakref.ref(kind), model.vocab_size, *parts),
+        *[(id(getattr(kind, name, None)), id(own.get(name))) for name in (*_METHODS, _SLOT)],
+        (ColumnParallelLinear.forward, getattr(LanguageModule, LOSS)),
         (*global_forward_hooks, *(model._forward_hooks if returns_lazy else ())),
         (*map(vars(layers).get, PRODUCTS), *map(id, vars(_CROSS_ENTROPY).values())),
         *[id(vars(module).get(name)) for module, name in _LOSS_FUNCTIONS],
     )
 
 
-def take_survey(model: Any, layer: Any, needs_loss: bool, returns_lazy: bool) -> Survey:
+def take_survey(model: Any, layer: Any, returns_lazy: bool) -> Survey:
     methods = {name: _custom_method(model, name) for name in _METHODS}
-    in_layer = [_custom_method(layer, name) for name in _LAYER_METHODS]
+    linears = [part for part in layer.modules() if isinstance(part, ColumnParallelLinear)]
+    in_layer = [_custom_method(part, name) for part in (layer, *linears) for name in _LAYER_METHODS]
     if not is_ours(ColumnParallelLinear.forward):
         in_layer.append(name_of(ColumnParallelLinear.forward))
-    hooks = [*layer._forward_hooks.values(), *global_forward_hooks.values()]
-    hooks += model._forward_hooks.values() if returns_lazy else ()
-    after_layer = [f"the hook {name_of(hook)}" for hook in hooks if not is_ours(hook)]
+    inner = [
+        hook for it in layer.modules() if it is not layer for hook in it._forward_hooks.values()
+    ]
+    outer = [*layer._forward_hooks.values(), *global_forward_hooks.values()]
+    outer += model._forward_hooks.values() if returns_lazy else ()
+    obstacle = _layer_obstacle(model, layer) or replaced_product(model.pg_collection.tp)
     return Survey(
-        obstacle=_layer_obstacle(model, layer) or (_fsdp_obstacle(model) if returns_lazy else None),
+        obstacle=obstacle or (_fsdp_obstacle(model) if returns_lazy else None),
         loss_obstacle=_loss_obstacle(model),
         replaced_in_loss=_replaced_in_loss(),
-        in_layer=[*dict.fromkeys(filter(None, in_layer))],
-        after_layer=[*after_layer, *filter(None, methods.values())],
+        in_layer=[*dict.fromkeys(filter(None, in_layer)), *_custom_hooks(inner)],
+        after_layer=[*_custom_hooks(outer), *filter(None, methods.values())],
         has_own_loss=methods[LOSS] is not None,
-        needs_loss=needs_loss,
+        width=width_of(model, layer),
     )
+
+
+def width_of(model: Any, layer: Any) -> int:
+    if isinstance(layer, ColumnParallelLinear):
+        return layer.output_size
+    widths = [
+        part.output_size for part in layer.modules() if isinstance(part, ColumnParallelLinear)
+    ]
+    return max(widths, default=model.vocab_size)
 
 
 def option_obstacle(model: Any, layer: Any) -> str | None:
@@ -160,6 +180,10 @@ def _replaced_in_loss() -> str | None:
     return None
 
 
+def _custom_hooks(hooks: list[Callable]) -> list[str]:
+    return [f"the hook {name_of(hook)}" for hook in hooks if not is_ours(hook)]
+
+
 def _custom_method(owner: Any, name: str) -> str | None:
     if name in vars(owner):
         return name_of(vars(owner)[name])
@@ -183,14 +207,17 @@ def name_of(function: Any) -> str:
     return function.__qualname__ if getattr(function, "__name__", None) == name else name
 
 
-@functools.lru_cache(16)
-def replaced_product(function: Callable, group: Any) -> str | None:
+def replaced_product(group: Any) -> str | None:
+    functions = [unwrapped(getattr(layers, name)) for name in PRODUCTS]
+    causes = [_try_product(function, group) for function in functions if not is_ours(function)]
+    return next(filter(None, causes), None)
+
+
+def _try_product(function: Callable, group: Any) -> str | None:
     """Names a function in the place of Megatron's product, unless it only wraps that.
 
     It is tried on the CPU, since a CUDA graph may be being captured.
     """
-    if is_ours(function):
-        return None
     off = dict.fromkeys(("gradient_accumulation_fusion", "allreduce_dgrad", "sequence_parallel"))
     hidden, weight = _numbers("cpu", 2, 1, 8), _numbers("cpu", 1, 8)
 
@@ -231,13 +258,8 @@ def loss_is_cross_entropy(model: Any, vocabulary: int, group: Any) -> bool:
 
 def _numbers(device: torch.device | str, *shape: int) -> Tensor:
     with torch.inference_mode(False):
-        return (
-            torch.arange(torch.Size(shape).numel(), device=device)
-            .double()
-            .sin()
-            .float()
-            .view(shape)
-        )
+        places = torch.arange(torch.Size(shape).numel(), dtype=torch.float64, device=device)
+        return places.sin().float().view(shape)
 
 
 def _agree(function: Callable, expected: Callable, values: Tensor, tolerance: float) -> bool:

@@ -138,7 +138,7 @@ def attach_head(chunk: Any, options: dict[str, Any], announce: bool = False) -> 
 
 def detach_head(chunk: Any) -> None:
     if head := vars(chunk).pop(HEAD, None):
-        head.release()
+        head.release(chunk)
 
 
 def _unsupported(chunk: Any) -> str:

@@ -17,12 +17,11 @@ from megatron_xent import LinearLogits
 from megatron_xent._call.tensor_kinds import unsupported_transform, why_unreadable
 from megatron_xent.kernels.machine import machine_obstacle
 from megatron_xent.mcore._main_grad import claim_main_grad
-from megatron_xent.mcore._obstacles import PRODUCTS, replaced_product
+from megatron_xent.mcore._obstacles import PRODUCTS
 from megatron_xent.mcore._options import HeadOptions
 from megatron_xent.patching import wrap_once
 
-# Set while an output layer runs. It takes a product function and its arguments, and gives the
-# result in its place, or None.
+# Set while an output layer runs. It takes a product's arguments, and gives its result, or None.
 MAKE_LAZY: ContextVar[Callable | None] = ContextVar("megatron_xent_product", default=None)
 
 # The kernels never round the logits, so they meet any output_dtype.
@@ -35,16 +34,16 @@ def install() -> None:
         wrap_once(layers, name, _multiply)
 
 
-def _multiply(stock: Callable, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _multiply(
+    stock: Callable, /, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     # Megatron's own call names the other arguments.
     make_lazy = None if args or torch.compiler.is_compiling() else MAKE_LAZY.get()
-    logits = None if make_lazy is None else make_lazy(stock, input, weight, kwargs)
+    logits = None if make_lazy is None else make_lazy(input, weight, kwargs)
     return stock(input, weight, *args, **kwargs) if logits is None else logits
 
 
-def obstacle(
-    function: Callable, hidden: Tensor, weight: Tensor, arguments: dict[str, Any]
-) -> str | None:
+def obstacle(hidden: Tensor, weight: Tensor, arguments: dict[str, Any]) -> str | None:
     """Why only Megatron's own function can give this product."""
     for name, value in arguments.items():
         if name not in _UNDERSTOOD and value is not None and value is not False:
@@ -53,11 +52,7 @@ def obstacle(
     for name, operand in operands.items():
         if operand is not None and why_unreadable(name, operand):
             return f"the kernels can't read {name} ({type(operand).__name__} on {operand.device})"
-    return (
-        machine_obstacle(hidden)
-        or unsupported_transform()
-        or replaced_product(function, arguments.get("tp_group"))
-    )
+    return machine_obstacle(hidden) or unsupported_transform()
 
 
 def describe(
@@ -66,15 +61,17 @@ def describe(
     arguments: dict[str, Any],
     config: Any,
     options: HeadOptions,
-    is_untied: bool,
+    is_untied: bool = False,
+    softcap: float | None = None,
 ) -> LinearLogits:
-    group, is_sliced = arguments.get("tp_group"), bool(arguments.get("sequence_parallel"))
+    is_sliced = bool(arguments.get("sequence_parallel"))
     return LinearLogits(
         hidden,
         weight,
         bias=arguments.get("bias"),
+        softcap=softcap,
         vocab_size=options.vocab_size,
-        group=get_tensor_model_parallel_group_if_none(None) if group is None else group,
+        group=get_tensor_model_parallel_group_if_none(arguments.get("tp_group")),
         sequence_parallel=is_sliced,
         reduce_hidden_grad=is_sliced or arguments["allreduce_dgrad"],
         accumulate_into_main_grad=claim_main_grad(weight, config, is_untied),

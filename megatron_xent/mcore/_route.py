@@ -15,7 +15,7 @@ from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._call.shard import Shard
 from megatron_xent._lazy.tensor import require_intact
 from megatron_xent.mcore._head import Head
-from megatron_xent.mcore._obstacles import Survey, loss_is_cross_entropy
+from megatron_xent.mcore._obstacles import Survey, loss_is_cross_entropy, option_obstacle
 
 # The bits of the note that each rank sends before the decoder.
 _STOCK, _FIRST, _CUSTOM, _TRIES_LOSS, COUNTS_LATE = 1, 2, 4, 8, 16
@@ -29,23 +29,32 @@ class NeedsLogits(BaseException):
 
 class Route:
     census: ReadBack | None = None  # which carries the notes
+    is_lazy = False  # the layer's next product will be
+    has_been_lazy = False
     counts_late = False  # on any rank, the labels could not be counted before the decoder
     is_custom = False  # on any rank, code other than Megatron's sees the logits
     is_watched = False  # the ranks meet before each loss, in case one has read the logits
     is_in_layer = False
     read: str | None = None  # who has needed the logits' values on this rank
+    cause: str | None = None  # that the user has been told in this call
 
     def __init__(
-        self, model: Any, head: Head, survey: Survey, wants_lazy: bool, obstacle: str | None
+        self, model: Any, head: Head, survey: Survey, needs_loss: bool, may_fuse: bool
     ) -> None:
-        self._model, self._head, self._survey, self._obstacle = model, head, survey, obstacle
-        self.is_lazy = wants_lazy  # the layer's next product will be
-        self.is_first = wants_lazy and survey.is_new and not obstacle  # with this code in the model
+        self._model, self._head, self._survey, self._needs_loss = model, head, survey, needs_loss
+        self._kind = needs_loss, model.training, torch.is_grad_enabled()
+        self._obstacle = obstacle = (
+            option_obstacle(model, head.layer)
+            or survey.obstacle
+            or (None if model.training else survey.obstacle_in_evaluation)
+            or (survey.loss_obstacle if needs_loss else None)
+        )
+        self.is_decided, self.may_fuse = not may_fuse, may_fuse and not obstacle
+        self.is_first = self.may_fuse and self._kind not in survey.unread_in
         self.made: list[weakref.ref[LazyLogits]] = []  # in a first call
-        note = _STOCK * bool(obstacle) | _FIRST * self.is_first
-        note |= _CUSTOM * bool(survey.in_layer or survey.after_layer)
-        note |= _TRIES_LOSS * bool(survey.replaced_in_loss)
-        self.note, self.is_decided = note, not wants_lazy
+        self.note = _STOCK * bool(obstacle) | _FIRST * self.is_first
+        self.note |= _CUSTOM * bool(survey.in_layer or survey.after_layer)
+        self.note |= _TRIES_LOSS * bool(survey.replaced_in_loss)
 
     def decide(self) -> None:
         """Read the ranks' notes. That waits only for the work that was queued before them."""
@@ -61,11 +70,13 @@ class Route:
             names = " or ".join(survey.in_layer + survey.after_layer) or survey.replaced_in_loss
             if is_stock and self.is_first and names:
                 cause = survey.obstacle = f"{names} is new on only some of the ranks"
+            elif not is_stock:
+                survey.unread_in.add(self._kind)
         self.is_first, self.counts_late = bool(of_all & _FIRST), bool(of_any & COUNTS_LATE)
         if is_stock:
             self.stay_stock(cause if cause and of_all & _STOCK else self._of_any_rank(cause))
             return
-        self.is_custom = bool(of_any & _CUSTOM)
+        self.is_lazy, self.is_custom = True, bool(of_any & _CUSTOM)
         self.is_watched = self.is_custom or self.is_first
         if self.is_first and of_any & _TRIES_LOSS:
             self._try_loss()
@@ -75,12 +86,8 @@ class Route:
 
         A rank on which code has read them has left the model by an exception, and comes here too.
         """
-        if not self.is_decided:
-            self.decide()
-        if not self.is_lazy:
-            return
         state, cause = _LAZY, None
-        if logits is not None and not isinstance(logits, LazyLogits):
+        if self.is_lazy and logits is not None and not isinstance(logits, LazyLogits):
             maker = " or ".join(self._survey.in_layer or self._survey.after_layer) or "output_layer"
             state, cause = _REAL, f"{maker} does not pass on the product of ColumnParallelLinear"
         states = [state]
@@ -94,14 +101,30 @@ class Route:
             return
         cause = self._of_any_rank(cause) if len(states) > 1 else str(cause)
         if set(states) != {_REAL}:
-            self.is_lazy = False
+            self.is_lazy = self.is_watched = False
             raise NeedsLogits(cause)
         self.stay_stock(cause)
 
     def stay_stock(self, cause: str) -> None:
-        """For a cause that every rank has."""
-        self.is_lazy = False
-        self._head.reporter.stays_stock(cause, self._head.options.strict)
+        """For a cause that every rank has. Lazy logits that exist by now may still be read."""
+        self.is_decided, self.is_lazy, self.may_fuse = True, False, False
+        self.is_watched &= self.has_been_lazy
+        self.cause = self.cause or cause
+        self._head.reporter.stays_stock(self.cause, self._head.options.strict)
+
+    def stay_stock_for_good(self, cause: str, can_rerun: bool) -> None:
+        if not (can_rerun or self._head.options.strict):
+            raise RuntimeError(
+                f"megatron_xent: {cause}, unlike in its first call. Code that reads the logits in "
+                "its first call keeps the head stock. Or call .materialize() on them, on every rank"
+            ) from None
+        self.stay_stock(cause)
+        self.is_watched = False
+        # Metrics that only evaluation computes need not cost training its fusion.
+        if self._model.training:
+            self._survey.obstacle = self.cause
+        else:
+            self._survey.obstacle_in_evaluation = self.cause
 
     def note_read(self, what: str) -> None:
         self.read = self.read or f"{self.suspects()} {what}"
@@ -111,20 +134,21 @@ class Route:
         names = self._survey.in_layer if self.is_in_layer else self._survey.after_layer
         return " or ".join(names or self._survey.in_layer) or "code in the model"
 
-    def form_kept_logits(self) -> None:
-        """Give values to logits that outlive a first call. A second run would keep them twice."""
+    def end_first_call(self, may_keep: bool) -> None:
+        """Logits that outlive it are given their values. A second run would keep them twice."""
         if any(made() is not None for made in self.made):
             gc.collect()
         kept = [logits for made in self.made if (logits := made()) is not None]
         self.made.clear()
-        if not any(counts := self._of_each_rank(len(kept))):
+        if may_keep or not any(counts := self._of_each_rank(len(kept))):
+            if self.is_lazy and self.has_been_lazy:
+                self._survey.unread_in.add(self._kind)
             return
         names = " or ".join(self._survey.in_layer + self._survey.after_layer) or self.suspects()
         cause = self._of_any_rank(f"{names} keeps the logits, or returns them" if kept else None)
         if len(set(counts)) > 1:  # forming them is a collective
             raise NeedsLogits(cause)
-        self.stay_stock(cause)
-        self._survey.obstacle = cause
+        self.stay_stock_for_good(cause, can_rerun=True)
         for logits in kept:
             torch.utils.swap_tensors(logits, logits.materialize())
 
@@ -135,7 +159,7 @@ class Route:
             replaced = self._of_any_rank(survey.replaced_in_loss)
             survey.loss_obstacle = f"{replaced} changes Megatron's loss"
         survey.replaced_in_loss = None
-        if survey.loss_obstacle and survey.needs_loss:
+        if survey.loss_obstacle and self._needs_loss:
             self.stay_stock(survey.loss_obstacle)
 
     def _of_each_rank(self, number: int) -> list[int]:

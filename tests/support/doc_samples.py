@@ -33,7 +33,7 @@ def run_sample(text, **given):
     names = dict(given)
     exec(text, names)
     made = {name: value for name, value in names.items() if value is not given.get(name)}
-    assert all(x.isfinite().all() for x in made.values() if isinstance(x, torch.Tensor))
+    assert all(x.isfinite().all() for x in made.values() if type(x) is torch.Tensor)
     return made
 
 

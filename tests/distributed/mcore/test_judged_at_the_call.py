@@ -165,7 +165,8 @@ def test_the_second_run_repeats_no_dropout_and_no_write(place, kind):
     def prepare(chunk):
         extend(chunk.output_layer, Writing)
         place(lambda logits: logits.clamp(min=0))(chunk)
-        chunk.decoder.layers[0].register_forward_hook(lambda *_: runs.append(1))
+        first, forward = chunk.decoder.layers[0], chunk.decoder.layers[0].forward
+        first.forward = lambda *args, **kwargs: runs.append(1) or forward(*args, **kwargs)
 
     runs, dropout = [], {"hidden_dropout": 0.2, "attention_dropout": 0.2}
     setup = SHARDED.but(kind=kind, config=dropout, prepare=prepare)
