@@ -1,6 +1,7 @@
 """The private functions and classes of torch that the package uses, so that a new torch breaks one
 file. Only CUDA's, which other builds lack, stay with their callers."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -55,6 +56,13 @@ def checkpoint_hook() -> Callable | None:
 def forbid_data_pointer(tensor: torch.Tensor, message: str) -> None:
     """Or a C++ extension would be handed a null pointer for a tensor without storage."""
     torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+
+
+def can_swap(tensor: torch.Tensor) -> bool:
+    """Whether `torch.utils.swap_tensors` takes it. Autograd must not hold it, for one."""
+    with without_torch_function():
+        holders = tensor._use_count()  # type: ignore[attr-defined]
+    return holders == 1 and not weakref.getweakrefs(tensor)
 
 
 def is_in_fake_mode() -> bool:

@@ -14,6 +14,7 @@ from megatron_xent import LazyLogits
 from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._call.shard import Shard
 from megatron_xent._lazy.tensor import require_intact
+from megatron_xent._torch_private import can_swap
 from megatron_xent.mcore._head import Head
 from megatron_xent.mcore._obstacles import Survey, loss_is_cross_entropy, option_obstacle
 
@@ -140,13 +141,14 @@ class Route:
             gc.collect()
         kept = [logits for made in self.made if (logits := made()) is not None]
         self.made.clear()
-        if may_keep or not any(counts := self._of_each_rank(len(kept))):
+        count = len(kept) if all(map(can_swap, kept)) else -1
+        if may_keep or not any(counts := self._of_each_rank(count)):
             if self.is_lazy and self.has_been_lazy:
                 self._survey.unread_in.add(self._kind)
             return
         names = " or ".join(self._survey.in_layer + self._survey.after_layer) or self.suspects()
         cause = self._of_any_rank(f"{names} keeps the logits, or returns them" if kept else None)
-        if len(set(counts)) > 1:  # forming them is a collective
+        if len(set(counts)) > 1 or count < 0:  # forming them is a collective
             raise NeedsLogits(cause)
         self.stay_stock_for_good(cause, can_rerun=True)
         for logits in kept:

@@ -158,9 +158,9 @@ def test_a_model_that_hides_the_error_of_a_read_still_runs_as_stock():
 @pytest.mark.parametrize("kind", ["gpt", "mamba"])
 def test_the_second_run_repeats_no_dropout_and_no_write(place, kind):
     class Writing(torch.nn.Module):
-        def forward(self, hidden, **arguments):
-            hidden.data.mul_(0.5)
-            return super().forward(torch.nn.functional.dropout(hidden, 0.2), **arguments)
+        def forward(self, input_, **arguments):
+            input_.data.mul_(0.5)
+            return super().forward(torch.nn.functional.dropout(input_, 0.2), **arguments)
 
     def prepare(chunk):
         extend(chunk.output_layer, Writing)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.custom_heads import extend, in_forward, read_logits
+from tests.support.custom_heads import cap, extend, in_forward, read_logits
 from tests.support.megatron_models import (
     MTP,
     RANKS,
@@ -22,7 +22,12 @@ from tests.support.megatron_models import (
     token_weights,
     without,
 )
-from tests.support.megatron_training import watch
+from tests.support.megatron_training import (
+    Trainer,
+    assert_same_training,
+    assert_stock_because,
+    watch,
+)
 
 # isort: split
 from megatron.core.inference.contexts import StaticInferenceContext
@@ -78,9 +83,9 @@ class LoRA(torch.nn.Module):
         self.linear_in = linear(layer.config, layer.input_size, 8, gather_output=True)
         self.linear_out = linear(layer.config, 8, layer.output_size)
 
-    def forward(self, hidden, *args, **kwargs):
-        logits, bias = self.to_wrap(hidden, *args, **kwargs)
-        return logits + self.linear_out(self.linear_in(hidden)[0])[0], bias
+    def forward(self, input_, *args, **kwargs):
+        logits, bias = self.to_wrap(input_, *args, **kwargs)
+        return logits + self.linear_out(self.linear_in(input_)[0])[0], bias
 
 
 class Wrapper(torch.nn.Module):
@@ -103,8 +108,8 @@ def test_lora_made_of_megatron_s_layers_runs_as_stock():
 
 def test_a_layer_s_own_projection_before_the_product_is_fused():
     class Mixin(torch.nn.Module):
-        def forward(self, hidden, **arguments):
-            return super().forward(torch.nn.functional.gelu(self.dense(hidden)[0]), **arguments)
+        def forward(self, input_, **arguments):
+            return super().forward(torch.nn.functional.gelu(self.dense(input_)[0]), **arguments)
 
     def prepare(chunk):
         size = chunk.config.hidden_size
@@ -183,14 +188,28 @@ def test_the_second_run_writes_to_the_caller_s_dict():
 @pytest.mark.parametrize("reads", [False, True])
 def test_a_first_call_inside_a_checkpoint_of_the_whole_model(reads):
     class Mixin(torch.nn.Module):
-        def forward(self, hidden, **arguments):
-            logits, bias = super().forward(torch.nn.functional.gelu(hidden), **arguments)
+        def forward(self, input_, **arguments):
+            logits, bias = super().forward(torch.nn.functional.gelu(input_), **arguments)
             kinds.append(type(logits))
             return logits.clamp(min=0) if reads else 3 * logits.tanh(), bias
 
     kinds, setup = [], SHARDED.but(prepare=lambda chunk: extend(chunk.output_layer, Mixin))
     assert_as_stock(setup, lambda model: checkpoint(model, use_reentrant=False, **plain_batch()))
     assert kinds.count(mx.LazyLogits) == (1 if reads else 5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("change", [cap, lambda logits: logits + 0], ids=["cap", "read"])
+def test_a_checkpoint_around_the_loss_alone(change, reentrant):
+    class Mixin(torch.nn.Module):
+        def compute_language_model_loss(self, labels, logits):
+            own = super().compute_language_model_loss
+            return checkpoint(lambda it: own(labels, change(it)), logits, use_reentrant=reentrant)
+
+    setup = SHARDED.but(prepare=lambda chunk: extend(chunk, Mixin))
+    run = Trainer(setup, {}).train()
+    assert_stock_because(run, "Mixin.compute_language_model_loss")
+    assert_same_training(run, Trainer(setup, None).train())
 
 
 def test_metrics_of_evaluation_leave_training_fused():
