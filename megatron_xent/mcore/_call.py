@@ -175,8 +175,8 @@ class Call:
         route = self.route
         if self.wants_lazy:
             route.decide()
-        if self.labels is not None:
-            self.head.lm_widths.add(self.head.width)  # labels show that a narrow head is no other
+        if self.labels is not None:  # then it is an LM head, even if narrower than the vocabulary
+            self.head.lm_widths.add(self.head.width)
         self.has_run_the_layer = route.is_in_layer = True
         self.regularised = self.maxima = None
         if kwargs.get("labels") is not None:  # a layer that makes its own losses
@@ -209,7 +209,7 @@ class Call:
         # An adapter's factors, or a projection in front, are products too.
         if not (route.is_lazy and len(weight) * head.ranks == head.width):
             return None
-        if not head.is_lm_head(len(weight)):
+        if head.width < model.vocab_size and not head.is_lm_head(len(weight)):
             return None
         obstacle = _product.obstacle(hidden, weight, arguments)
         if self.returns_lazy and hasattr(weight, "__fsdp_param__"):
@@ -222,7 +222,7 @@ class Call:
             is_untied = id(weight) not in map(id, embedding.parameters())  # tied by assignment
         linear = _product.describe(hidden, weight, arguments, model.config, self.options, is_untied)
         if route.is_custom or self.returns_lazy:
-            linear = stamped(linear, self.note_plan if head.announces_now() else None)
+            linear = stamped(linear, self.note_plan if head.announces else None)
         source, route.has_been_lazy = Source(linear, self), True
         if self.returns_lazy:
             forecast = self.options.forecast(self.loss_mask)

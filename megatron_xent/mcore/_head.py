@@ -37,8 +37,8 @@ class Head:
         self.reporter, self.group = reporter_of(model), model.pg_collection.tp
         self.ranks = get_pg_size(self.group)
         self.lazy_logits = self.logs_stats = self.has_missed_a_guess = False
-        self._awaits_backward = self.options.fp8_backward
-        self.announces = announce or self._awaits_backward
+        self.announces = announce or self.options.fp8_backward
+        self._has_announced = False
         self.reporter.announces_flush = announce
         # The last backward that came through a loss of ours on logits which the model had returned.
         self.backward_with_terms = -1
@@ -103,14 +103,11 @@ class Head:
         """The group over which real logits are split. Gathered ones have none."""
         return None if logits.shape[-1] == self.width else self.group
 
-    def announces_now(self) -> bool:
-        """If FP8 is permitted and the first call has no backward, the first that has speaks too."""
-        return self.announces or (self._awaits_backward and torch.is_grad_enabled())
-
     def announce(self, plan: str) -> None:
-        if self.announces_now():
-            self.announces = False
-            self._awaits_backward &= not torch.is_grad_enabled()
+        """If FP8 is permitted and the first call has no backward, the first that has speaks too."""
+        if self.announces and (torch.is_grad_enabled() or not self._has_announced):
+            self.announces = self.options.fp8_backward and not torch.is_grad_enabled()
+            self._has_announced = True
             self.reporter.say(f"the LM head is fused: {plan}")
 
     @torch.compiler.disable(reason="the head runs eagerly")

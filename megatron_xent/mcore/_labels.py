@@ -74,12 +74,12 @@ class EarlyCount(NamedTuple):
     given: Tensor
     loss_mask: Tensor | None
     labels: Tensor  # without masked outliers
-    versions: list[int]
+    versions: list[tuple[Tensor, int]]  # of those three
     tokens: Tokens
 
     def is_of(self, labels: Tensor | None, loss_mask: Tensor | None) -> bool:
         is_same = (labels is self.given or labels is self.labels) and loss_mask is self.loss_mask
-        return is_same and self.versions == _versions(*self[:3])
+        return is_same and not [x for x, version in self.versions if x._version != version]
 
     def fits(self, logits: Logits) -> bool:
         ours, dtype = self.tokens, accumulator_dtype(per_token_input(logits).dtype)
@@ -104,7 +104,9 @@ def count_early(
     forecast = head.options.forecast(loss_mask)
     tokens = _take_census(like, head, cleaned, forecast, note)
     tokens = tokens._replace(may_wait=not captures_iterations(config), is_early=True)
-    return EarlyCount(labels, loss_mask, cleaned, _versions(labels, loss_mask, cleaned), tokens)
+    held = labels, loss_mask, cleaned
+    versions = [(x, x._version) for x in held if x is not None and not x.is_inference()]
+    return EarlyCount(*held, versions, tokens)
 
 
 def send_note(like: Tensor, head: Any, note: int) -> ReadBack:
@@ -152,10 +154,6 @@ def _sequence_first(labels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor
     if labels.is_signed():
         labels = labels.clamp(min=_IGNORED)
     return labels.t(), None if mask is None else (readable("loss_mask", mask) == 0).t()
-
-
-def _versions(*tensors: Tensor | None) -> list[int]:
-    return [x._version for x in tensors if x is not None and not x.is_inference()]
 
 
 class TokenLosses(NamedTuple):

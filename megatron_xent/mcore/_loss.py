@@ -58,7 +58,7 @@ def compute_loss(
     if isinstance(logits, LazyLogits) and not obstacle:
         linear = admitted("logits", describe(logits))
         tokens = _count(call, linear, labels, mask)
-        if head.announces_now():
+        if head.announces:
             tokens = tokens._replace(on_plan=call.note_plan)
         finds_maxima = return_argmax or (MTP_READS_ARGMAX and model.training and not is_main)
         losses = token_losses(

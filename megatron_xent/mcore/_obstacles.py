@@ -69,6 +69,7 @@ def fingerprint(model: Any, layer: Any, own_hook: int, returns_lazy: bool) -> tu
             *[(id(getattr(type(part), it, None)), id(vars(part).get(it))) for it in _LAYER_METHODS],
             frozenset(part._forward_hooks.keys() - {own_hook}),
             (*part._backward_hooks, *part._backward_pre_hooks),
+            _switches(part) if layer._modules else None,
         )
         for part in (layer.modules() if layer._modules else [layer])
     ]
@@ -82,10 +83,15 @@ def fingerprint(model: Any, layer: Any, own_hook: int, returns_lazy: bool) -> tu
     )
 
 
+def _switches(part: Any) -> tuple:
+    """An adapter or a quantizer that is switched on later has its first call then."""
+    return tuple(it for name, it in vars(part).items() if type(it) is bool and name != "training")
+
+
 def take_survey(model: Any, layer: Any, returns_lazy: bool) -> Survey:
     methods = {name: _custom_method(model, name) for name in _METHODS}
-    linears = [part for part in layer.modules() if isinstance(part, ColumnParallelLinear)]
-    in_layer = [_custom_method(part, name) for part in (layer, *linears) for name in _LAYER_METHODS]
+    parts = [it for it in layer.modules() if it is layer or not is_from("torch", type(it).forward)]
+    in_layer = [_custom_method(part, name) for part in parts for name in _LAYER_METHODS]
     if not is_ours(ColumnParallelLinear.forward):
         in_layer.append(name_of(ColumnParallelLinear.forward))
     inner = [

@@ -106,6 +106,23 @@ def test_lora_made_of_megatron_s_layers_runs_as_stock():
     assert_as_stock(Setup(prepare=prepare))
 
 
+def test_an_adapter_that_is_switched_on_later_runs_as_stock():
+    class Switchable(LoRA):
+        def forward(self, *args, **kwargs):
+            return (super().forward if self.is_on else self.to_wrap)(*args, **kwargs)
+
+    def prepare(chunk):
+        chunk.output_layer = Switchable(chunk.output_layer)
+
+    def call(model):
+        losses = []
+        for model.output_layer.is_on in (False, True):
+            losses.append(model(**plain_batch()))
+        return torch.stack(losses)
+
+    assert_as_stock(SHARDED.but(prepare=prepare), call)
+
+
 def test_a_layer_s_own_projection_before_the_product_is_fused():
     class Mixin(torch.nn.Module):
         def forward(self, input_, **arguments):
