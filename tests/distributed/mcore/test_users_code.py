@@ -80,8 +80,8 @@ class LoRA(torch.nn.Module):
     def __init__(self, layer):
         super().__init__()
         self.to_wrap = layer
-        self.linear_in = linear(layer.config, layer.input_size, 8, gather_output=True)
-        self.linear_out = linear(layer.config, 8, layer.output_size)
+        self.linear_in = linear(layer.config, layer.input_size, 4 * RANKS, gather_output=True)
+        self.linear_out = linear(layer.config, 4 * RANKS, layer.output_size)
 
     def forward(self, input_, *args, **kwargs):
         logits, bias = self.to_wrap(input_, *args, **kwargs)
@@ -322,7 +322,7 @@ def test_labels_do_not_make_a_lora_s_rank_the_width_of_a_head():
     model = build_model()
     layer, model.output_layer = model.output_layer, LoRA(model.output_layer)
     patch_model(model, softcap=0.01)(**plain_batch())
-    model.output_layer = linear(model.config, layer.input_size, 16)
+    model.output_layer = linear(model.config, layer.input_size, 8 * RANKS)
     assert model(**without(plain_batch(), "labels")).abs().max() > 0.01
 
 
@@ -353,7 +353,7 @@ def test_a_wrapped_head_that_was_widened():
     def prepare(chunk):
         chunk.output_layer = Wrapper(linear(chunk.config, chunk.config.hidden_size, 2 * VOCABULARY))
 
-    batch = make_batch(vocabulary=2 * VOCABULARY)
+    batch = make_batch() | {"labels": make_batch(vocabulary=2 * VOCABULARY)["labels"]}
     assert_as_stock(SHARDED.but(prepare=prepare), lambda model: model(**batch))
 
 
