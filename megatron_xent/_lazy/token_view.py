@@ -70,9 +70,7 @@ class TokenView(NamedTuple):
 
     def _keeps_the_ids(self, result: Tensor) -> bool:
         width = self.layout.shape[-1]
-        if result.shape[-1:] != (width,) or result.dtype != self.layout.dtype:
-            return False
-        return result.stride(-1) == 1 or width == 1
+        return result.shape[-1:] == (width,) and (result.stride(-1) == 1 or width == 1)
 
 
 def shares_storage(one: Tensor, other: Tensor) -> bool:

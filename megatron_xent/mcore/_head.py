@@ -13,7 +13,7 @@ from megatron_xent import LazyLogits
 from megatron_xent.mcore._deferred_dw import take_over_deferral
 from megatron_xent.mcore._layer import FusedOutputLayer
 from megatron_xent.mcore._obstacles import Survey, fingerprint, take_survey, width_of
-from megatron_xent.mcore._options import HeadOptions, cap_and_mask, with_first
+from megatron_xent.mcore._options import HeadOptions, cap_and_mask, first_of, with_first
 from megatron_xent.mcore._reporter import reporter_of
 
 HEAD = "_megatron_xent_head"  # the model's attribute
@@ -76,16 +76,16 @@ class Head:
     def survey(self, model: Any, returns_lazy: bool) -> Survey:
         """What the model holds now. It is looked at closely only when something has changed."""
         surveys, state = self.reporter.surveys, (model, self.layer, self._hooks[1].id, returns_lazy)
-        if (key := fingerprint(*state)) not in surveys:
-            self._install(model)
-            key = fingerprint(*state)
-        if key not in surveys:
-            if len(surveys) == _MOST_SURVEYS:
-                del surveys[next(iter(surveys))]
-            surveys[key] = take_survey(model, self.layer, returns_lazy)
-        self.width, self._vocab_size = surveys[key].width, model.vocab_size
+        if (survey := surveys.get(fingerprint(*state))) is None:
+            self._install(model)  # which may change the fingerprint
+            if (key := fingerprint(*state)) not in surveys:
+                if len(surveys) == _MOST_SURVEYS:
+                    del surveys[next(iter(surveys))]
+                surveys[key] = take_survey(model, self.layer, returns_lazy)
+            survey = surveys[key]
+        self.width, self._vocab_size = survey.width, model.vocab_size
         self.real_size = self.options.vocab_size or self.width
-        return surveys[key]
+        return survey
 
     def is_lm_head(self, columns: int) -> bool:
         """By the width of this rank's output. False for a value or classification head."""
@@ -123,7 +123,7 @@ class Head:
             if call.head.layer is layer:  # two models share it
                 return None
             call = None
-        logits = output[0] if isinstance(output, tuple) else output
+        logits = first_of(output)
         makes_losses = kwargs.get("labels") is not None and isinstance(output, Tensor)
         if call is not None:
             call.after_layer(None if makes_losses or not isinstance(logits, Tensor) else logits)

@@ -59,6 +59,9 @@ class Survey:
     # The kinds of call in which this code has left the logits unread.
     unread_in: set[tuple] = dataclasses.field(default_factory=set)
 
+    def custom_code(self) -> str:
+        return " or ".join(self.in_layer + self.after_layer)
+
 
 def fingerprint(model: Any, layer: Any, own_hook: int, returns_lazy: bool) -> tuple:
     """All that a `Survey` depends on. It keeps no object of the model's alive."""
@@ -159,7 +162,7 @@ def _fsdp_obstacle(model: Any) -> str | None:
 
 def _loss_obstacle(model: Any) -> str | None:
     """A function that gets the labels could treat a few of them apart, so no trial clears it."""
-    if not is_ours(method := getattr(language_module.LanguageModule, LOSS)):
+    if not is_ours(method := getattr(LanguageModule, LOSS)):
         return f"{name_of(unwrapped(method))} replaces LanguageModule.{LOSS}"
     # From 0.20 on, the model holds the function that its loss method calls.
     places = [(model, _SLOT), _LOSS_FUNCTIONS[0]] if _SLOT in vars(model) else _LOSS_FUNCTIONS[1:]

@@ -68,7 +68,7 @@ class Route:
         is_stock = bool(of_any & _STOCK)
         if of_any & ~of_all & _FIRST and not is_stock:  # then not all could run the call again
             is_stock = any(note & _FIRST and note & (_CUSTOM | _TRIES_LOSS) for note in notes)
-            names = " or ".join(survey.in_layer + survey.after_layer) or survey.replaced_in_loss
+            names = survey.custom_code() or survey.replaced_in_loss
             if is_stock and self.is_first and names:
                 cause = survey.obstacle = f"{names} is new on only some of the ranks"
             elif not is_stock:
@@ -146,7 +146,7 @@ class Route:
             if self.is_lazy and self.has_been_lazy:
                 self._survey.unread_in.add(self._kind)
             return
-        names = " or ".join(self._survey.in_layer + self._survey.after_layer) or self.suspects()
+        names = self._survey.custom_code() or self.suspects()
         cause = self._of_any_rank(f"{names} keeps the logits, or returns them" if kept else None)
         if len(set(counts)) > 1 or count < 0:  # forming them is a collective
             raise NeedsLogits(cause)
