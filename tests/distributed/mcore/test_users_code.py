@@ -304,6 +304,22 @@ def test_a_model_whose_class_refers_to_it_is_freed():
     assert model() is None
 
 
+def test_a_forward_that_materializes_before_it_reads_runs_once():
+    class Mixin(torch.nn.Module):
+        def forward(self, labels, **arguments):
+            weight, logits = self.weights.pop(0), super().forward(**arguments)
+            if isinstance(logits, mx.LazyLogits):
+                logits = logits.materialize()
+            logits = logits.clamp(min=0).transpose(0, 1).contiguous()
+            return weight * self.compute_language_model_loss(labels, logits)
+
+    def prepare(chunk):
+        chunk.weights = [1.0, 2.0, 3.0]
+        extend(chunk, Mixin)
+
+    assert_as_stock(SHARDED.but(prepare=prepare))
+
+
 def test_the_second_run_takes_no_second_item_from_the_model_s_queue():
     class Mixin(torch.nn.Module):
         def forward(self, **arguments):
