@@ -21,6 +21,7 @@ from megatron_xent._call.arguments import (
 from megatron_xent._call.shard import Shard
 
 DEFAULT_BUDGET = 4 << 30
+FEWEST_SAMPLES = 16
 
 
 class Origin(NamedTuple):
@@ -68,6 +69,9 @@ class LinearLogits(_LikeATensor):
         memory_budget: Bytes that a call may allocate for all that grows with V.
         fp8_backward: Permit FP8 in the two backward GEMMs, where that is faster. No result of
             forward changes.
+        backward_samples: Give backward each token's large entries and an unbiased sample of the
+            others, so many in all, in place of its two GEMMs. At least 16; 128 suits most uses.
+            No result of forward changes.
     """
 
     hidden: Tensor
@@ -83,6 +87,7 @@ class LinearLogits(_LikeATensor):
     accumulate_into_main_grad: bool = False
     memory_budget: int = DEFAULT_BUDGET
     fp8_backward: bool = False
+    backward_samples: int | None = None
     _stamp: Tensor | None = field(default=None, repr=False)  # from model_logits; see stamp.py
     _stamped: dict[str, Any] | None = field(default=None, repr=False)  # those not replaced since
     _origin: Origin | None = field(default=None, repr=False)
@@ -112,7 +117,7 @@ class LinearLogits(_LikeATensor):
                 "reduce_hidden_grad=False can't be used with sequence_parallel=True: "
                 "a slice of the sequence has no room for this rank's part of every token's gradient"
             )
-        check_schedule_options(self.memory_budget, self.fp8_backward)
+        check_schedule_options(self.memory_budget, self.fp8_backward, self.backward_samples)
         _check_shared_options(self)
         self._detach_and_note_replacements()
 
@@ -195,6 +200,11 @@ def permits_fp8(logits: Logits) -> bool:
     return isinstance(logits, LinearLogits) and logits.fp8_backward
 
 
+def samples_of(logits: Logits) -> int:
+    """0 for an exact backward."""
+    return int(logits.backward_samples or 0) if isinstance(logits, LinearLogits) else 0
+
+
 def token_shape(logits: Logits) -> tuple[int, ...]:
     """The shape of the labels and of every per-token result."""
     if not isinstance(logits, LinearLogits):
@@ -207,9 +217,20 @@ def token_shape(logits: Logits) -> tuple[int, ...]:
     return shape
 
 
-def check_schedule_options(memory_budget: int, fp8_backward: bool) -> None:
+def check_schedule_options(
+    memory_budget: int, fp8_backward: bool, backward_samples: int | None
+) -> None:
     check_number("memory_budget", memory_budget, 0, strict=True)
     check_switch("fp8_backward", fp8_backward)
+    if backward_samples is None:
+        return
+    check_integer("backward_samples", backward_samples)
+    check_number("backward_samples", backward_samples, FEWEST_SAMPLES)
+    if fp8_backward:
+        raise ValueError(
+            f"backward_samples={backward_samples} can't be used with fp8_backward=True: "
+            "a sampled backward has no GEMM to run in FP8"
+        )
 
 
 def check_formula(softcap: float | None, vocab_size: int | None, in_fp32: bool) -> None:

@@ -22,6 +22,7 @@ from megatron_xent._call.logits import (
     operands_of,
     per_token_input,
     permits_fp8,
+    samples_of,
     shard_of,
     token_shape,
 )
@@ -115,7 +116,8 @@ def count_tokens(
     given = Shared()
     if shard.ranks > 1:
         weights = {"loss_mask": numbers(loss_mask if has_weights else None)}
-        given = Shared({"fp8_backward": permits_fp8(logits)}, {}, weights)
+        backward = {"fp8_backward": permits_fp8(logits), "backward_samples": samples_of(logits)}
+        given = Shared(backward, {}, weights)
         given = given.also(shared_of(logits)).also(shared())
     tokens = take_census(
         source,
@@ -125,7 +127,7 @@ def count_tokens(
         int(ignore_index),
         given,
         loss_mask=loss_mask,
-        masked=masked,
+        masked=None if samples_of(logits) else masked,  # a sample costs too little to skip
         weight=weight_to_sample(logits, shard),
         stamped=stamped_among(named or {"logits": logits}),
     )

@@ -29,9 +29,10 @@ class HeadOptions:
     skip_masked_tokens: bool = True
     strict: bool = False
     fp8_backward: bool = False
+    backward_samples: int | None = None
 
     def __post_init__(self) -> None:
-        check_schedule_options(self.memory_budget, self.fp8_backward)
+        check_schedule_options(self.memory_budget, self.fp8_backward, self.backward_samples)
         check_formula(self.softcap, self.vocab_size, in_fp32=True)
         check_terms(self.label_smoothing, self.z_loss, in_fp32=True)
         check_switch("skip_masked_tokens", self.skip_masked_tokens)
