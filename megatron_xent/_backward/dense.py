@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from megatron_xent._backward.gradient import FinishedGradient, InputGradients, Last, LogitGradient
+from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._call.head import Head
 from megatron_xent.kernels.blocks import Block
 
@@ -25,10 +26,11 @@ class DenseGradients:
         if real.stop and self.head.tokens:
             gradient.compute(real, self._values_grad[:, real], adds)
 
-    def add_listed(self, ids: Tensor, values: Tensor, last: Last) -> None:
-        real = self._zeros_or_sum()[:, : self.head.shard.columns]
+    def add_sparse(self, gradient: SparseGradient, last: Last) -> None:
+        """Of listed ids: dense logits are never sampled."""
+        real, entries = self._zeros_or_sum()[:, : self.head.shard.columns], gradient.entries
         if real.numel():
-            self.head.kernels.add_slots(real, self.head.shard.first_id, ids, values, None)
+            self.head.kernels.add_slots(real, entries.first_id, entries.ids, entries.values, None)
 
     def add_finished(self, gradient: FinishedGradient, last: Last) -> None:
         raise NotImplementedError("dense logits are in memory already, so they are never streamed")

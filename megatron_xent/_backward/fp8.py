@@ -9,9 +9,10 @@ from megatron_xent._backward.gradient import LogitGradient
 from megatron_xent._call.fp8_offer import ForcedFp8
 from megatron_xent._call.head import Head
 from megatron_xent.kernels.blocks import scattered_rows
-from megatron_xent.kernels.fp8 import HEAVY_SHARE, LEAST_TOP, SplitSlab
+from megatron_xent.kernels.fp8 import HEAVY_SHARE, LEAST_TOP, NO_COLUMN, SplitSlab
 from megatron_xent.kernels.interface import Kernels
 from megatron_xent.kernels.sizes import spans
+from megatron_xent.kernels.sparse import Entries
 
 _SAMPLED, _FEWEST_ROWS = 512, 32
 _NO_THRESHOLD = 2.0**126  # so high that a row has no heavy entry, and its tail rounds to 0
@@ -29,7 +30,9 @@ class Fp8Slab(NamedTuple):
         W less the centre, and the centre meets the tail's exact sum."""
         kernels, split, centre = self.kernels, self.split, self.centre
         assert centre is not None
-        kernels.heavy_hidden_product(out, split, weight, centre, add)
+        lengths = (split.heavy_columns != NO_COLUMN).sum(1, dtype=torch.int32)
+        heavy = Entries(split.heavy_columns, split.heavy_values, 0, lengths=lengths)
+        kernels.sparse_hidden_product(out, heavy, weight, add, (split.sums, centre))
         for columns in spans(len(weight), self.operand_columns):
             operand = kernels.fp8_operand(weight[columns], centre, None)
             kernels.add_tail_hidden_product(out, split.tail[:, columns], split.units, operand)
@@ -41,7 +44,12 @@ class Fp8Slab(NamedTuple):
         operand = kernels.fp8_operand(hidden, None, self.scale * split.units)
         kernels.tail_weight_product(out, split.tail, operand, add)
         del operand
-        kernels.add_heavy_weight_product(out, split, hidden, self.scale)
+        heavy = Entries(split.heavy_columns, split.heavy_values, 0, self.scale)
+        kernels.sparse_weight_product(out, None, heavy, hidden, True)
+
+    def for_later(self) -> "Fp8Slab":
+        """With what dW needs, and a copy of the scale, which is a row of a larger table."""
+        return self._replace(scale=self.scale.clone(), centre=None)
 
     def tensors(self) -> tuple[Tensor, ...]:
         return *self.split, self.scale

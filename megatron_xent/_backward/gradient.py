@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan, slab_shape
 from megatron_xent.kernels.blocks import Block
@@ -64,8 +65,7 @@ class Collector(Protocol):
 
     def add(self, gradient: LogitGradient, last: Last) -> None: ...
 
-    def add_listed(self, ids: Tensor, values: Tensor, last: Last) -> None:
-        """Add `values` [N, K] as the gradient of the raw logits at the global `ids`."""
+    def add_sparse(self, gradient: SparseGradient, last: Last) -> None: ...
 
     def add_finished(self, gradient: FinishedGradient, last: Last) -> None:
         """Add the call's first contribution."""

@@ -17,10 +17,10 @@ from megatron_xent._backward.gradient import (
 )
 from megatron_xent._backward.products import WeightProduct, add_hidden_product, bias_product
 from megatron_xent._backward.queue import queued_product
+from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._call.checks import Checks
 from megatron_xent._call.head import Head
 from megatron_xent._call.main_grad import Queue
-from megatron_xent._call.plan import Plan
 from megatron_xent._call.shard import Pending
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.interface import Correction
@@ -71,7 +71,9 @@ class LinearGradients:
             return
         product = scale.new_empty(scale.shape[0], depth) if self._needs_source else None
         hidden = None  # for dW: diag(scale) X, or plain X if the slabs are in FP8
-        queue = None if self._queue is None else self._queue_or_gather(gradient.plan)
+        # Only the keep schedule has all of G at once. Every rank has the same plan.
+        is_whole = gradient.plan.kept_columns == gradient.plan.demand.columns
+        queue = None if self._queue is None else self._queue_or_gather(is_whole)
         to_fp8 = Fp8Splitter(head, gradient, self._weight) if gradient.plan.is_fp8 else None
         for columns, whole, residual in self._slabs(gradient):
             if self._bias_grad is not None:
@@ -103,20 +105,25 @@ class LinearGradients:
                 WeightProduct(target, slab, hidden, self._adds).run()
         self._adds = True
 
-    def add_listed(self, ids: Tensor, values: Tensor, last: Last) -> None:
-        kernels, first_id, real = self.head.kernels, self.head.shard.first_id, len(self._weight)
-        if not (real and ids.numel()):
+    def add_sparse(self, gradient: SparseGradient, last: Last) -> None:
+        head, rows, (real, depth) = self.head, gradient.rows, self._weight.shape
+        if not (real and gradient.entries.ids.numel()):
             return
+        queue = None if self._queue is None else self._queue_or_gather(gradient.may_wait)
         if self._needs_source:
-            hidden_grad = kernels.listed_hidden_gradient(self._weight, first_id, ids, values)
-            self._add_hidden_grad(hidden_grad, None, last)
-        if self._needs_weight or self._bias_grad is not None:
-            weight_grad = self._weight_target()[:real] if self._needs_weight else None
+            like = head.source if self._is_final(last) else head.scale
+            part = like.new_empty(gradient.entries.ids.shape[0], depth)
+            gradient.write_hidden_product(part, self._weight)
+            self._add_hidden_grad(part, rows, last)
+        target = _rows(self._weight_target(), slice(0, real)) if self._needs_weight else None
+        if queue is not None and target is not None:
+            queue.append(queued_product(head, target, gradient, None, rows))
+            target = None
+        if target is not None or self._bias_grad is not None:
+            hidden = head.source if target is None else self._hidden(rows)  # the bias reads none
             bias_grad = None if self._bias_grad is None else self._bias_grad[:real]
-            kernels.listed_weight_gradient(
-                self._hidden(None), first_id, ids, values, weight_grad, bias_grad, self._adds
-            )
-            self._adds = True
+            gradient.add_weight_product(target, hidden, self._adds, bias_grad)
+        self._adds = True
 
     def add_finished(self, gradient: FinishedGradient, last: Last) -> None:
         head, factor = self.head, gradient.factor
@@ -191,15 +198,17 @@ class LinearGradients:
         # and taking it out with the label's row would cancel part of the label's gradient.
         if residual is not None and head.precision.defers_scale:
             correction = Correction(residual, self._weight, gradient.labels, head.shard.first_id)
-        is_final = is_last(last) and self._hidden_grad is None and not self._reduces
-        out = head.source.new_empty(product.shape) if is_final else product
+        out = head.source.new_empty(product.shape) if self._is_final(last) else product
         head.kernels.scale_rows(product, gradient.scale, out, correction, second)
         self._add_hidden_grad(out, gradient.rows, last)
 
-    def _queue_or_gather(self, plan: Plan) -> Queue | None:
-        """Only the keep schedule has all of G at once. Every rank has the same plan."""
+    def _is_final(self, last: Last) -> bool:
+        """Whether this part of dX is all of it, and so can be rounded."""
+        return is_last(last) and self._hidden_grad is None and not self._reduces
+
+    def _queue_or_gather(self, may_wait: bool) -> Queue | None:
         assert self._queue is not None
-        if plan.kept_columns == plan.demand.columns and self._queue.has_room():
+        if may_wait and self._queue.has_room():
             return self._queue
         self._gather = self._gather or self.head.start_gather()
         return None

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.fp8 import Fp8Slab
+from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._call.precision import SHORT_SUM
 from megatron_xent.kernels.matmul import matmul_into
 from megatron_xent.kernels.sizes import spans
+
+AnySlab = Tensor | Fp8Slab | SparseGradient
 
 
 def add_hidden_product(out: Tensor, slab: Tensor, weight: Tensor, add: bool, short: bool) -> None:
@@ -25,13 +28,13 @@ class WeightProduct(NamedTuple):
     before its slab is overwritten."""
 
     out: Tensor
-    slab: Tensor | Fp8Slab
-    hidden: Tensor  # diag(scale) X; or X for an FP8 slab, which scales it as it rounds it
+    slab: AnySlab
+    hidden: Tensor  # diag(scale) X; or X for the other forms of G, which hold their own scale
     add: bool
 
     def run(self) -> None:
         out, slab, hidden, add = self
-        if isinstance(slab, Fp8Slab):
+        if not isinstance(slab, Tensor):
             return slab.add_weight_product(out, hidden, add)
         columns = out.shape[0]
         if not columns % 8:

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_xent._backward.fp8 import Fp8Slab
-from megatron_xent._backward.products import WeightProduct
+from megatron_xent._backward.products import AnySlab, WeightProduct
 from megatron_xent._call.head import Head
 from megatron_xent._call.shard import Pending, Shard
 from megatron_xent.kernels.interface import Kernels
@@ -16,14 +15,14 @@ class QueuedProduct(NamedTuple):
     """out += G' (diag(scale) X[rows]). It owns all that it reads."""
 
     out: Tensor
-    slab: Tensor | Fp8Slab
+    slab: AnySlab
     hidden: Tensor  # as `WeightProduct` takes it, unless it is this rank's slice of the sequence
     sliced: "_Sliced | None" = None
 
     @property
     def nbytes(self) -> int:
         small = () if self.sliced is None else (self.sliced.scale, self.sliced.rows)
-        slab = self.slab.tensors() if isinstance(self.slab, Fp8Slab) else (self.slab,)
+        slab = (self.slab,) if isinstance(self.slab, Tensor) else self.slab.tensors()
         held = *slab, self.hidden, *small
         return sum(x.untyped_storage().nbytes() for x in held if x is not None)
 
@@ -45,19 +44,19 @@ class _Sliced(NamedTuple):
 
     shard: Shard
     kernels: Kernels
-    scale: Tensor
+    scale: Tensor | None
     rows: Tensor | None
 
 
 def queued_product(
-    head: Head, out: Tensor, slab: Tensor | Fp8Slab, scale: Tensor, rows: Tensor | None
+    head: Head, out: Tensor, slab: AnySlab, scale: Tensor | None, rows: Tensor | None
 ) -> QueuedProduct:
     # Copies: the scale is a row of a larger table, and X may be a CUDA graph's static buffer.
-    if isinstance(slab, Fp8Slab):
-        slab = slab._replace(scale=scale.clone(), centre=None)
+    if not isinstance(slab, Tensor):
+        slab = slab.for_later()
     if not head.sequence_parallel:
         return QueuedProduct(out, slab, _prepared(head.kernels, head.source, rows, scale, slab))
-    sliced = _Sliced(head.shard, head.kernels, scale.clone(), rows)
+    sliced = _Sliced(head.shard, head.kernels, None if scale is None else scale.clone(), rows)
     return QueuedProduct(out, slab, head.source.clone(), sliced)
 
 
@@ -71,11 +70,12 @@ def drain(products: deque[QueuedProduct]) -> None:
 
 
 def _prepared(
-    kernels: Kernels, hidden: Tensor, rows: Tensor | None, scale: Tensor, slab: Tensor | Fp8Slab
+    kernels: Kernels, hidden: Tensor, rows: Tensor | None, scale: Tensor | None, slab: AnySlab
 ) -> Tensor:
     """X as `WeightProduct` takes it, in memory of its own."""
-    if isinstance(slab, Fp8Slab):
+    if not isinstance(slab, Tensor):
         return hidden.clone() if rows is None else hidden[rows]
+    assert scale is not None
     picked = hidden if rows is None else hidden[rows]
     scaled = slab.new_empty(picked.shape)
     kernels.scale_rows(picked, scale, scaled)

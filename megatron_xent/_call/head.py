@@ -12,9 +12,11 @@ from megatron_xent._call.logits import (
     Logits,
     autocast_of,
     budget_of,
+    samples_of,
     shard_of,
 )
 from megatron_xent._call.main_grad import MainGrad
+from megatron_xent._call.plan import ROW_ALIGNMENT
 from megatron_xent._call.precision import Precision, precision_of
 from megatron_xent._call.read_back import ReadBack
 from megatron_xent._call.shard import Pending, Shard
@@ -43,6 +45,7 @@ class Head(NamedTuple):
     census: ReadBack | None = None  # for LARGE_OFFSET
     are_probabilities: bool = False
     permits_fp8: bool = False
+    samples: int = 0  # that forward draws from each row of G. 0 for an exact backward, or none
 
     @property
     def tokens(self) -> int:
@@ -50,8 +53,17 @@ class Head(NamedTuple):
 
     @property
     def slab_itemsize(self) -> int:
-        """0 where backward needs no slab: there is none, or it writes a dense gradient."""
-        return self.precision.slab.itemsize if self.weight is not None and any(self.needed) else 0
+        """0 where backward needs no slab: there is none, or its G is dense logits' or sampled."""
+        has_slab = self.weight is not None and any(self.needed) and not self.samples
+        return self.precision.slab.itemsize if has_slab else 0
+
+    @property
+    def sampling_bytes(self) -> tuple[tuple[int, int], ...]:
+        """As `Scratch.parts`: a chunk's slab lives only until it has been drawn from."""
+        if not self.samples or self.weight is None:
+            return ()
+        slab = self.precision.slab.itemsize * ROW_ALIGNMENT, ROW_ALIGNMENT
+        return slab, self.kernels.draw_bytes(self.weight)
 
     def has_large_offset(self) -> bool:
         return self.census is not None and bool(self.census.own(Census.LARGE_OFFSET))
@@ -83,6 +95,7 @@ def make_head(logits: Logits, tokens: Tokens) -> Head:
     source, weight, bias = _inputs(logits)
     kernels, shard, enabled = kernels_for(source), shard_of(logits), torch.is_grad_enabled()
     needed = [enabled and x is not None and x.requires_grad for x in (source, weight, bias)]
+    samples = samples_of(logits) if any(needed) else 0
     head = Head(
         source=source,
         weight=weight,
@@ -91,7 +104,7 @@ def make_head(logits: Logits, tokens: Tokens) -> Head:
         softcap=None if logits.softcap is None else float(logits.softcap),
         shard=shard,
         kernels=kernels,
-        precision=precision_of(kernels, source.dtype, weight is not None),
+        precision=precision_of(kernels, source.dtype, weight is not None, samples > 0),
         needed=(needed[0], needed[1], needed[2]),
         budget=budget_of(logits),
     )
@@ -105,6 +118,7 @@ def make_head(logits: Logits, tokens: Tokens) -> Head:
         main_grad=MainGrad(logits.weight) if adds else None,
         census=take_late_census(logits, tokens) if tokens.is_early else tokens.read_back,
         permits_fp8=logits.fp8_backward,
+        samples=samples,
     )
 
 

@@ -50,6 +50,7 @@ class Demand(NamedTuple):
     passes: int = 1  # how many passes over the vocabulary share the budget
     borrowed: int = 0  # bytes of the budget that hold other ranks' parts of a teacher
     fp8: Fp8Offer | None = None
+    samples: int = 0  # drawn from each token's row, for a backward without slabs
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,9 @@ class Plan:
         return make_plan(self.demand._replace(rows=rows, budget=budget, can_keep=False))
 
     def __str__(self) -> str:
-        if self.kept_columns == self.demand.columns:
+        if self.demand.samples:
+            name = f"sampled backward ({self.demand.samples} samples a token)"
+        elif self.kept_columns == self.demand.columns:
             name = "keep schedule"
         else:
             name = f"recompute schedule ({self.kept_columns / self.demand.columns:.0%} kept)"

@@ -20,8 +20,12 @@ class Precision(NamedTuple):
     can_stream: bool
 
 
-def precision_of(kernels: Kernels, dtype: torch.dtype, is_linear: bool) -> Precision:
+def precision_of(
+    kernels: Kernels, dtype: torch.dtype, is_linear: bool, is_sampled: bool = False
+) -> Precision:
     slab = kernels.slab_dtype(dtype)
+    if is_sampled and slab == torch.float16:  # no GEMM reads it, so it can have bf16's range
+        slab = torch.bfloat16
     return Precision(
         slab, is_linear and slab != torch.float16, is_linear and dtype != torch.float16
     )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, FinishedGradient, Last, LogitGradient
+from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._call.head import Head
 from megatron_xent._terms import Term
 from megatron_xent.kernels.blocks import Block
@@ -50,8 +51,8 @@ class _PickedCollector:
     def add(self, gradient: LogitGradient, last: Last) -> None:
         self._whole.add(gradient._replace(rows=self._rows), last)
 
-    def add_listed(self, ids: Tensor, values: Tensor, last: Last) -> None:
-        raise NotImplementedError("an empty list already costs nothing, so lists are never picked")
+    def add_sparse(self, gradient: SparseGradient, last: Last) -> None:
+        self._whole.add_sparse(gradient._replace(rows=self._rows), last)
 
     def add_finished(self, gradient: FinishedGradient, last: Last) -> None:
         self._whole.add_finished(gradient._replace(rows=self._rows), last)

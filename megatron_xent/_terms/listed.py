@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last
+from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan
 from megatron_xent._terms.slabs import Slots
@@ -13,6 +14,7 @@ from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
+from megatron_xent.kernels.sparse import Entries
 from megatron_xent.kernels.tables import Results, Softmax
 
 
@@ -52,7 +54,9 @@ class ListedTerm(NamedTuple):
         self, state: Tensor | None, upstream: Results, into: Collector, fresh: bool, last: Last
     ) -> None:
         assert upstream.listed is not None
-        into.add_listed(self.ids, _raw_gradient(self.ids, state, upstream.listed), last)
+        values = _raw_gradient(self.ids, state, upstream.listed)
+        entries = Entries(self.ids, values, into.head.shard.first_id)
+        into.add_sparse(SparseGradient(into.head.kernels, entries), last)
 
 
 class ListedAndRestTerm(NamedTuple):

@@ -16,12 +16,12 @@ from megatron_xent._call.plan import Plan
 from megatron_xent._terms.listed import raw_logits_at
 from megatron_xent._terms.ranking import ranking_scratch, summarize_and_rank
 from megatron_xent._terms.slabs import Replacements
-from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
+from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax, state_of
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import spans
-from megatron_xent.kernels.tables import IGNORED, Results, Softmax, Summary, Wanted
+from megatron_xent.kernels.tables import IGNORED, LOG2E, Results, Softmax, Summary, Wanted
 
 # A token is confident if its top id leaves less than this to the others. From here on, an fp32 sum
 # that holds the top says less about the others than bf16 would.
@@ -75,11 +75,11 @@ class LogProbsTerm(NamedTuple):
         if self.ids is not None:
             parts.append((raw_logits_at(head, block, self.ids, like_gemm=True), self.ids))
         if self.top_k:
-            summary, slab, ranked = summarize_and_rank(term, head, block, self.top_k)
+            summary, kept, ranked = summarize_and_rank(term, head, block, self.top_k)
             ranked.ids.masked_fill_(labels == IGNORED, -1)
             parts.append(ranked)
         else:
-            summary, slab = term.summarize(head, block)
+            summary, kept = term.summarize(head, block)
         summaries = head.shard.stack(summary)
         softmax, results = head.kernels.combine(summaries, term.labels, block.scale, term.wanted)
         assert results.argmax is not None and results.log_prob is not None
@@ -108,7 +108,7 @@ class LogProbsTerm(NamedTuple):
             top_ids = ranked.ids.clone() if trains else ranked.ids
             blanks = log_probs[:, -self.top_k :][:, head.shard.vocab_size :]
             blanks.masked_fill_(labels != IGNORED, -torch.inf)
-        state = SoftmaxRows(summary, softmax, slab), listed
+        state = state_of(head, summary, softmax, kept), listed
         return results._replace(listed=log_probs, top_ids=top_ids), state
 
     def backward(
@@ -195,4 +195,12 @@ def _replacements(
     changes = values.where(restarts, times(given, factor))
     largest = labels.where((labels >= 0) & (upstream.log_prob != 0), listed.top_id[:, 0])
     dtype = head.scale.dtype
-    return Replacements(listed.ids, values.to(dtype), changes.to(dtype), restarts.any(1), largest)
+    moments = _moments(head, listed, p, top) if head.samples else p[:, :0].clone()
+    entries = listed.ids, values.to(dtype), changes.to(dtype)
+    return Replacements(*entries, restarts.any(1), largest, moments)
+
+
+def _moments(head: Head, listed: Listed, p: Tensor, top: Tensor) -> Tensor:
+    columns = listed.ids - head.shard.first_id
+    own = p.where((columns >= 0) & (columns < head.shard.columns), 0)
+    return torch.stack([own.sum(1), times(own, top - listed.logits).sum(1) * LOG2E], 1)

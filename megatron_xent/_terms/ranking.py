@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Scratch
-from megatron_xent._terms.softmax import SoftmaxTerm
+from megatron_xent._terms.softmax import Kept, SoftmaxTerm
 from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.sizes import MIB, SLAB_STEP, round_up
 
@@ -34,9 +34,9 @@ def ranking_scratch(head: Head, count: int) -> Scratch:
 
 def summarize_and_rank(
     term: SoftmaxTerm, head: Head, block: Block, count: int
-) -> tuple[Tensor, Tensor | None, Ranked]:
+) -> tuple[Tensor, Kept, Ranked]:
     """What `term.summarize` gives, and the `count` largest logits."""
-    (rows, columns), (summary, slab, kept) = block.shape, term.allocate(head, block)
+    (rows, columns), (summary, kept) = block.shape, term.allocate(head, block)
     ranked = _unranked(head, rows, count, torch.int64)
     # Chunks hold collectives, so every rank must cut the same ones.
     for chunk in term.plan.chunks(rows, head.shard.most_columns):
@@ -44,15 +44,13 @@ def summarize_and_rank(
         if isinstance(part, Product):
             values = part.scale.new_empty(part.shape[0], round_up(columns, SLAB_STEP))[:, :columns]
         if columns:
-            out = summary[:, chunk], None if kept is None else kept[chunk], values
-            head.kernels.summarize(part, term.labels[chunk], None, term.wanted, *out)
-            del out
+            term.summarize_chunk(head, part, chunk, summary, kept, values=values)
         if isinstance(part, Product):
             assert values is not None
             part = part.stored_as(values)
         _rank(head, part, Ranked(ranked.logits[chunk], ranked.ids[chunk]))
         del part, values  # the budget has room for one chunk
-    return summary, slab, ranked
+    return summary, kept, ranked
 
 
 def _rank(head: Head, block: Values, out: Ranked) -> None:

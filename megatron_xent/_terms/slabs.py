@@ -40,6 +40,8 @@ class Replacements(NamedTuple):
     # residual, so that starts afresh. There the top's change is its whole value.
     restarts: Tensor
     largest: Tensor  # the id of each row's largest entry, as near as is known
+    # For a sampled backward, [N, 2] in fp64: their sums on this rank of p, and of p * depth.
+    moments: Tensor
 
     def sizes(self) -> Tensor:
         return self.changes.abs().amax(1)
@@ -50,6 +52,17 @@ class Replacements(NamedTuple):
 
 def _over(gradients: Tensor, scale: Tensor) -> Tensor:
     return (gradients / scale[:, None]).where(scale[:, None] != 0, 0).to(scale.dtype)
+
+
+def rest_mass(summary: Tensor) -> Tensor:
+    """Each row's sum of E on this rank."""
+    return (summary[Summary.REST] - summary[Summary.BASE]).exp()
+
+
+def mean_depth(state: SoftmaxRows) -> Tensor:
+    """How far log2(E) is below the row's top, on average under this rank's E."""
+    own = state.summary
+    return LOG2E * (own[Summary.GAP] + state.softmax[Softmax.TOP] - own[Summary.TOP])
 
 
 class GradientSlabs(NamedTuple):
@@ -100,21 +113,16 @@ class GradientSlabs(NamedTuple):
         """At least each row's sum of |G| over all of this rank's columns but the label's."""
         head, own, coefficients = self.into.head, self.state.summary, self.coefficients
         assert self.slots is None and head.precision.defers_scale
-        mass = (own[Summary.REST] - own[Summary.BASE]).exp()
+        mass = rest_mass(own)
         if self.is_plain:
             mass *= coefficients[Coefficient.LINEAR]
         else:
             # G was formed from the logarithm of a rounded E.
-            depth = self._mean_depth() + TOP_TOLERANCE[torch.bfloat16]
+            depth = mean_depth(self.state) + TOP_TOLERANCE[torch.bfloat16]
             sizes = coefficients.abs()
             mass = times(mass, sizes[Coefficient.LINEAR] + sizes[Coefficient.LOG] * depth)
             mass += sizes[Coefficient.CONSTANT] * head.shard.columns
         return mass.to(coefficients.dtype)
-
-    def _mean_depth(self) -> Tensor:
-        """How far log2(E) is below the row's top, on average under this rank's E."""
-        own = self.state.summary
-        return LOG2E * (own[Summary.GAP] + self.state.softmax[Softmax.TOP] - own[Summary.TOP])
 
     def _fill(
         self, slots: Slots | Replacements | None, slab: Tensor, first_id: int,
@@ -137,12 +145,12 @@ class GradientSlabs(NamedTuple):
         """Of G over all of this rank's columns but the label's, from forward's statistics."""
         own, shard, coefficients = self.state.summary, self.into.head.shard, self.coefficients
         top = self.state.softmax[Softmax.TOP]
-        mass = counted = (own[Summary.REST] - own[Summary.BASE]).exp()
+        mass = counted = rest_mass(own)
         if without_top:
             counted = (own[Summary.BELOW_TOP] - own[Summary.BASE]).exp()
             counted = counted.where(own[Summary.TOP] == top, mass)
         sums = times(counted, coefficients[Coefficient.LINEAR])
-        sums -= times(mass, coefficients[Coefficient.LOG] * self._mean_depth())
+        sums -= times(mass, coefficients[Coefficient.LOG] * mean_depth(self.state))
         if self.wanted.total:
             column = self.labels - shard.first_id
             others = shard.columns - ((column >= 0) & (column < shard.columns)).double()

@@ -1,4 +1,4 @@
-"""Statistics of a softmax over the vocabulary: the keep and recompute schedules."""
+"""Statistics of a softmax over the vocabulary: the keep and recompute schedules, or a sample."""
 
 from typing import NamedTuple
 
@@ -11,10 +11,12 @@ from megatron_xent._call.head import Head
 from megatron_xent._call.masks import MASK_BYTES, Mask
 from megatron_xent._call.plan import Demand, Plan, Scratch, make_plan
 from megatron_xent._call.read_back import ReadBack, is_capturing
+from megatron_xent._terms.sampled import SampledSoftmax
 from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import MIB
+from megatron_xent.kernels.sparse import Sample
 from megatron_xent.kernels.tables import (
     NO_LABEL,
     Coefficient,
@@ -26,7 +28,10 @@ from megatron_xent.kernels.tables import (
 
 # Dense logits gain nothing from large chunks, and their callers are short of memory.
 _DENSE_SCRATCH = 32 * MIB
+_SAMPLED_SCRATCH = 768 * MIB  # over 2048 tokens of a large vocabulary, which fills the GPU
 _SUMMARY_FIELDS = int(Summary.BELOW_TOP)
+
+Kept = Tensor | Sample | None  # a slab with its padding, or the draws
 
 
 def plan_softmax(
@@ -35,8 +40,10 @@ def plan_softmax(
 ) -> Plan:  # fmt: skip
     """`more` is what the caller needs for each chunk besides."""
     tiles = head.kernels.summary_bytes(head.weight, wanted)
-    parts = (tiles,) if mask is None else (tiles, MASK_BYTES)
+    parts = (tiles, *(() if mask is None else (MASK_BYTES,)), *head.sampling_bytes)
     scratch = Scratch(parts, _DENSE_SCRATCH) if head.weight is None else Scratch(parts)
+    if head.samples:
+        scratch = Scratch(parts, _SAMPLED_SCRATCH, share=1)
     if more is not None:
         most = _DENSE_SCRATCH if head.weight is None else more.most
         scratch = Scratch(parts + more.parts, most, more.share)
@@ -44,7 +51,9 @@ def plan_softmax(
     can_keep = head.precision.defers_scale and not (head.softcap and wanted.total)
     shape = head.tokens if rows is None else rows, head.shard.most_columns
     slabs = head.slab_itemsize, can_keep
-    return make_plan(Demand(*shape, head.budget, scratch, *slabs, passes, fp8=fp8))
+    return make_plan(
+        Demand(*shape, head.budget, scratch, *slabs, passes, fp8=fp8, samples=head.samples)
+    )
 
 
 def new_summary(block: Block, below_top: bool = False) -> Tensor:
@@ -58,6 +67,16 @@ def new_summary(block: Block, below_top: bool = False) -> Tensor:
     return summary
 
 
+def state_of(head: Head, summary: Tensor, softmax: Tensor, kept: Kept) -> SoftmaxRows:
+    """What backward needs, once all ranks' statistics are merged."""
+    if isinstance(kept, Sample):
+        # Each rank has drawn K against its own mass, and keeps its share of them.
+        is_split = head.shard.ranks > 1
+        shares = (summary[Summary.REST] - softmax[Softmax.REST]).exp_() if is_split else None
+        kept = head.kernels.settle(kept, shares)
+    return SoftmaxRows(summary, softmax, kept)
+
+
 class SoftmaxTerm(NamedTuple):
     """Gives log_prob or loss, logsumexp, and what else is wanted."""
 
@@ -65,36 +84,57 @@ class SoftmaxTerm(NamedTuple):
     labels: Tensor
     wanted: Wanted = Wanted()
     mask: Mask | None = None
-    summarized: tuple[Tensor, Tensor | None] | None = None  # `summarize`'s result, if it ran early
+    summarized: tuple[Tensor, Kept] | None = None  # `summarize`'s result, if it ran early
 
     def pick(self, rows: Rows, plan: Plan) -> "SoftmaxTerm":
         mask = None if self.mask is None else self.mask.pick(rows)
         return SoftmaxTerm(plan, self.labels[rows], self.wanted, mask)
 
-    def allocate(self, head: Head, block: Block) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The `Summary` table, the slab, and the slab without its padding."""
-        rows, columns = block.shape
+    def allocate(self, head: Head, block: Block) -> tuple[Tensor, Kept]:
+        """The `Summary` table, and what stays of E."""
+        (rows, columns), summary = block.shape, new_summary(block, self.wanted.below_top)
+        if head.samples and columns:
+            return summary, Sample.allocate(block.scale, head.samples)
         kept_columns = min(self.plan.kept_columns, columns)
-        slab = new_slab(head, rows, kept_columns, self.plan.is_fp8) if kept_columns else None
-        return new_summary(block, self.wanted.below_top), slab, unpadded(slab, rows, kept_columns)
+        return summary, new_slab(
+            head, rows, kept_columns, self.plan.is_fp8
+        ) if kept_columns else None
 
     def summarize(
         self, head: Head, block: Block, census: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The part of forward that needs no other rank: the `Summary` table, and the kept slab."""
-        (rows, columns), (summary, slab, kept) = block.shape, self.allocate(head, block)
-        for chunk in self.plan.chunks(rows, columns):
-            part, labels, out, exponentials = block, self.labels, summary, kept
-            if chunk.stop - chunk.start < rows:  # views cost the host about as much as launches
-                part, labels, out = block.rows(chunk), labels[chunk], summary[:, chunk]
-                exponentials = None if kept is None else kept[chunk]
-            bits = None if self.mask is None else self.mask.bits(head.kernels, chunk, part)
-            head.kernels.summarize(part, labels, bits, self.wanted, out, exponentials, None, census)
-            del bits  # the budget has room for one chunk
-        return summary, slab
+    ) -> tuple[Tensor, Kept]:
+        """The part of forward that needs no other rank. It fills what `allocate` gives."""
+        summary, kept = self.allocate(head, block)
+        for chunk in self.plan.chunks(*block.shape):
+            self.summarize_chunk(head, block.rows(chunk), chunk, summary, kept, census=census)
+        return summary, kept
+
+    def summarize_chunk(
+        self,
+        head: Head,
+        part: Block,
+        chunk: slice,
+        summary: Tensor,
+        kept: Kept,
+        *,
+        values: Tensor | None = None,
+        census: Tensor | None = None,
+    ) -> None:
+        (rows, columns), labels, sample = part.shape, self.labels, None
+        is_all = rows == labels.shape[0]  # views cost the host about as much as launches
+        if not is_all:
+            labels, summary = labels[chunk], summary[:, chunk]
+        if isinstance(kept, Sample):
+            sample, kept = kept.rows(chunk), unpadded(new_slab(head, rows, columns), rows, columns)
+        elif kept is not None:
+            kept_columns = min(self.plan.kept_columns, columns)
+            kept = unpadded(kept if is_all else kept[chunk], rows, kept_columns)
+        bits = None if self.mask is None else self.mask.bits(head.kernels, chunk, part)
+        outputs = summary, kept, values
+        head.kernels.summarize(part, labels, bits, self.wanted, *outputs, census, sample)
 
     def forward(self, head: Head, block: Block) -> tuple[Results, SoftmaxRows]:
-        summary, slab = self.summarized or self.summarize(head, block)
+        summary, kept = self.summarized or self.summarize(head, block)
         summaries = head.shard.stack(summary)
         softmax, results = head.kernels.combine(summaries, self.labels, block.scale, self.wanted)
         if self.wanted.shard_max:
@@ -103,17 +143,19 @@ class SoftmaxTerm(NamedTuple):
             assert best.argmax is not None
             top, column = own[Softmax.TOP].to(head.scale.dtype), best.argmax - head.shard.first_id
             results = results._replace(shard_max=top, shard_argmax=column)
-        return results, SoftmaxRows(summary, softmax, slab)
+        return results, state_of(head, summary, softmax, kept)
 
     def backward(
         self, state: SoftmaxRows, upstream: Results, into: Collector, fresh: bool, last: Last,
         slots: Slots | Replacements | None = None, factor: Tensor | None = None,
     ) -> None:  # fmt: skip
         head = into.head
+        if head.samples and not head.shard.columns:
+            return
         # Without these two, the gradient is E itself but for one factor and one entry a row.
         is_plain = upstream.entropy is None and upstream.total is None
         # `data`, so that overwriting it doesn't make autograd refuse a second backward.
-        memory = None if state.kept is None else state.kept.data
+        memory = state.kept.data if isinstance(state.kept, Tensor) else None
         kept = None
         if fresh and memory is not None and _can_start_from(memory, head, upstream):
             kept = unpadded(memory, head.tokens, min(self.plan.kept_columns, head.shard.columns))
@@ -125,6 +167,9 @@ class SoftmaxTerm(NamedTuple):
         scale = coefficients.select(0, Coefficient.SCALE)
         if slots is not None:
             slots = slots.over(scale)
+        if isinstance(state.kept, Sample):
+            sampled = SampledSoftmax(into, state, state.kept, self.labels, coefficients)
+            return into.add_sparse(sampled.gradient(upstream, slots), last)
         # G from a 16-bit E is rounded twice. Only the row's exact sum shows the first rounding.
         whole_sums = kept is not None and not is_plain and kept.itemsize == 2
         slabs = GradientSlabs(

@@ -9,9 +9,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Block, Values
+from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.divergences import Objective
 from megatron_xent.kernels.fp8 import Operand, SplitSlab
+from megatron_xent.kernels.sparse import Entries, Sample
 from megatron_xent.kernels.tables import Results, Wanted
 
 
@@ -27,7 +28,7 @@ class SoftmaxRows(NamedTuple):
 
     summary: Tensor  # this rank's `Summary` table
     softmax: Tensor  # the `Softmax` table
-    kept: Tensor | None  # a slab of E
+    kept: Tensor | Sample | None  # a slab of E, or what was drawn from it
 
     def pick(self, rows: Tensor) -> "SoftmaxRows":
         """Without the slab."""
@@ -70,7 +71,7 @@ class Kernels(Protocol):
     def summarize(
         self, block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
         exponentials: Tensor | None = None, values: Tensor | None = None,
-        census: Tensor | None = None,
+        census: Tensor | None = None, sample: Sample | None = None,
     ) -> None:  # fmt: skip
         """Fill the `Summary` table `out`, over the columns that `bits` allows.
 
@@ -78,6 +79,7 @@ class Kernels(Protocol):
         label and in rows that are not finite. `values` receives a product's raw logits; without
         `wanted.exact_cap`, its rows must have room for whole steps of SLAB_STEP columns.
         If a product's `census` says SKIPS, nothing is computed. The host does not wait to see.
+        With a `sample`, `exponentials` receives all of E without the slope, to `draw` from.
         """
 
     def combine(
@@ -171,19 +173,46 @@ class Kernels(Protocol):
         """Fill [N, K] with each row's K largest raw logits and their ids. The block has K columns
         or more. NaN is the largest. Among equals, the lowest ids are taken and come first."""
 
-    def listed_hidden_gradient(
-        self, weight: Tensor, first_id: int, ids: Tensor, values: Tensor
-    ) -> Tensor:
-        """dX, where `values` is the gradient of the raw logits at `ids`."""
+    def draw_bytes(self, weight: Tensor) -> tuple[int, int]:
+        """As `summary_bytes`, for `draw`."""
 
-    def listed_weight_gradient(
-        self, hidden: Tensor, first_id: int, ids: Tensor, values: Tensor,
-        weight_grad: Tensor | None, bias_grad: Tensor | None, add: bool,
-    ) -> None:  # fmt: skip
-        """Likewise: write or add to `weight_grad`, rounding once, and add to `bias_grad`."""
+    def draw(self, block: Product, labels: Tensor, slab: Tensor, sample: Sample) -> None:
+        """Fill `sample` with the entries under K evenly spaced points on each row's magnitudes.
+
+        The first id is the label, or one more draw where the block lacks that. The row's hidden
+        state, label and mass are the seed. The slab's rows end in zeros up to a multiple of 8.
+        """
+
+    def settle(self, sample: Sample, shares: Tensor | None) -> Sample:
+        """The draws as an unbiased estimate of their rows, each id once, and then NO_ID.
+
+        An entry under a step counts as one step. The first makes its row sum to SUM. With this
+        rank's `shares` of the rows' mass, the draws are thinned to the step of the whole mass.
+        """
+
+    def sparse_hidden_product(
+        self,
+        out: Tensor,
+        entries: Entries,
+        weight: Tensor,
+        add: bool,
+        rank_one: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """out (+)= G W, plus the outer product of `rank_one`, which the rows' scale applies to."""
+
+    def sparse_weight_product(
+        self,
+        out: Tensor | None,
+        bias_out: Tensor | None,
+        entries: Entries,
+        hidden: Tensor,
+        add: bool,
+        shared_row: Tensor | None = None,
+    ) -> None:
+        """out (+)= G' X + shared_row, rounded once, and bias_out += the sums of G's columns."""
 
     def why_not_fp8(self, weight: Tensor) -> str | None:
-        """None if the six primitives below can run where this bf16 weight is."""
+        """None if the four primitives below can run where this bf16 weight is."""
 
     def split_slab(self, slab: Tensor, thresholds: Tensor) -> SplitSlab:
         """In place. The slab's memory must be padded to whole blocks, and becomes the tail's.
@@ -193,16 +222,6 @@ class Kernels(Protocol):
 
     def fp8_operand(self, matrix: Tensor, centre: Tensor | None, scale: Tensor | None) -> Operand:
         """Of scale[:, None] * (matrix - centre), with 0 in rows of scale 0, even from NaN."""
-
-    def heavy_hidden_product(
-        self, out: Tensor, split: SplitSlab, weight: Tensor, centre: Tensor, add: bool
-    ) -> None:
-        """out (+)= heavy entries @ weight + sums[:, None] * centre."""
-
-    def add_heavy_weight_product(
-        self, out: Tensor, split: SplitSlab, hidden: Tensor, scale: Tensor
-    ) -> None:
-        """out += heavy entries' @ (scale[:, None] * hidden)."""
 
     def add_tail_hidden_product(
         self, out: Tensor, tail: Tensor, units: Tensor, weight: Operand

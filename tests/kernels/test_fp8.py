@@ -70,27 +70,6 @@ def test_an_operand_has_the_bits_of_plain_torch(triton_device, role, transposed)
     assert not values.float()[:, 261:].any()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_heavy_entries_are_multiplied_exactly(triton_device, dtype):
-    """Some columns are heavy in more rows than a window holds, and some in none."""
-    entries, thresholds = random_gradient(150, 200, triton_device)
-    heavy = entries.double().where(entries.abs() >= thresholds[:, None], 0)
-    split = gpu.split_slab(padded_slab(entries), thresholds)
-    hidden, weight = (torch.randn(rows, 261).bfloat16().to(triton_device) for rows in (150, 200))
-    scale, centre = torch.randn_like(thresholds) / thresholds, weight[0].float()
-
-    out = torch.randn_like(hidden, dtype=torch.float32) * thresholds[:, None]
-    expected = out + heavy @ weight.double() + split.sums[:, None] * centre
-    gpu.heavy_hidden_product(out, split, weight, centre, True)
-    assert ((out - expected).norm(dim=1) < 1e-6 * expected.norm(dim=1)).all()
-
-    out = torch.randn_like(weight, dtype=dtype)
-    expected = out + heavy.T @ (scale[:, None] * hidden.double())
-    gpu.add_heavy_weight_product(out, split, hidden, scale)
-    tolerance = 2e-5 if dtype == torch.float32 else 3e-3
-    assert ((out - expected).norm(dim=1) < tolerance * expected.norm(dim=1)).all()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("add", [False, True])

@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 # A slab's rows are padded, so that pointers can address whole groups of so many columns.
 _COLUMN_GROUP = 16
-_SLAB_ARGUMENTS = "out", "exponentials", "values"
+_SLAB_ARGUMENTS = "out", "exponentials", "values", "slab"
 # Kernels that cast a pointer, to store bytes or words.
 _WRITTEN_AS_FP8 = {"_split": "slab", "_round_operand": "out"}
 
@@ -76,7 +76,7 @@ def check_accesses(patch):
         named = dict(zip(self.arg_names, args, strict=False)) | kwargs
         tensors = _tensors_in(tuple(named.values()))
         has_bounds = any(isinstance(named.get(it), tuple) for it in ("bounds", "values_bounds"))
-        if has_bounds or self.fn.__name__ == "_merge":
+        if has_bounds or self.fn.__name__ in ("_merge", "_sum_tiles", "_pick"):
             slabs = _tensors_in(tuple(map(named.get, _SLAB_ARGUMENTS)))
             tensors += (_with_row_padding(it) for it in slabs if it.dtype != torch.float64)
         if (narrow := named.get(_WRITTEN_AS_FP8.get(self.fn.__name__))) is not None:

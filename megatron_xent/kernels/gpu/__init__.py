@@ -5,7 +5,6 @@ from megatron_xent.kernels.gpu.coefficients import coefficients
 from megatron_xent.kernels.gpu.divergence import divergence
 from megatron_xent.kernels.gpu.forward.choice import describe_forward
 from megatron_xent.kernels.gpu.forward.summary import summarize, summary_bytes
-from megatron_xent.kernels.gpu.fp8.heavy import add_heavy_weight_product, heavy_hidden_product
 from megatron_xent.kernels.gpu.fp8.operand import fp8_operand
 from megatron_xent.kernels.gpu.fp8.products import (
     add_tail_hidden_product,
@@ -15,13 +14,10 @@ from megatron_xent.kernels.gpu.fp8.products import (
 from megatron_xent.kernels.gpu.fp8.split import split_slab
 from megatron_xent.kernels.gpu.gradient import gradient_from_exponentials, softmax_gradient
 from megatron_xent.kernels.gpu.inputs import read_labels
-from megatron_xent.kernels.gpu.listed import (
-    finished_logits,
-    listed_hidden_gradient,
-    listed_logits,
-    listed_weight_gradient,
-)
+from megatron_xent.kernels.gpu.listed import finished_logits, listed_logits
 from megatron_xent.kernels.gpu.masks import mark_bits, pack_bits
 from megatron_xent.kernels.gpu.operands import add_slots, replace_slots, scale_rows, slab_dtype
 from megatron_xent.kernels.gpu.ranking import largest_logits, ranking_bytes
 from megatron_xent.kernels.gpu.rows import combine, weighted_sum
+from megatron_xent.kernels.gpu.sampling import draw, draw_bytes, settle
+from megatron_xent.kernels.gpu.sparse import sparse_hidden_product, sparse_weight_product

@@ -19,6 +19,7 @@ from megatron_xent.kernels.gpu.jit import kernel
 from megatron_xent.kernels.gpu.rows import times
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.sparse import Sample
 from megatron_xent.kernels.tables import SAFE_SCALE, USUAL_UPSTREAM, Coefficient, Results
 
 _ROWS, _RESCALED_COLUMNS = 128, tl.constexpr(2048)
@@ -188,6 +189,7 @@ def coefficients(
     factor: Tensor | None,
 ) -> Tensor:  # fmt: skip
     count, kept = labels.shape[0], rows.kept
+    assert not isinstance(kept, Sample)
     table = scale.new_empty(_COEFFICIENT_FIELDS, count)
     first, sign = (upstream.log_prob, 1) if upstream.loss is None else (upstream.loss, -1)
     layout = (0, 0) if kept is None else (kept.stride(0), kept.shape[1])

@@ -123,9 +123,12 @@ def store_tile(
 
 
 def launch_gemm(
-    function: Kernel, block: Product, tile: GemmTile, claims: Tensor, *own: Any
+    function: Kernel, block: Product, tile: GemmTile, slab: Tensor | None, claims: Tensor, *own: Any
 ) -> None:
-    """Launch a kernel that takes the GEMM's arguments first, and then its `own`. `claims` is 0."""
+    """Launch a kernel that takes the GEMM's arguments first, and then its `own`.
+
+    It rounds to the dtype of `slab`, if it writes one. `claims` is 0.
+    """
     (rows, columns), hidden, weight = block.shape, aligned_rows(block.hidden), block.weight
     gpu, x, w = tile_table.gpu_of(weight.device), hidden, weight
     if gpu.has_tma:
@@ -140,7 +143,7 @@ def launch_gemm(
         min(tiles, tile.programs_per_sm * gpu.sms) if tile.programs_per_sm else tiles,
         x, w, Linear(*strides, block.bias, block.softcap, weight.shape[1]), block.scale,
         block.first_id, rows, columns, tile.rows, tile.columns, tile.depth, tile.group,
-        32 * tile.warps, _DTYPES[weight.dtype], input_precision(weight),
+        32 * tile.warps, _DTYPES[(weight if slab is None else slab).dtype], input_precision(weight),
         claims if tile.programs_per_sm else None, *own,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -165,7 +165,7 @@ def softmax_gradient(
         residuals = residual.new_empty(ceil_div(out.shape[1], tile.columns), len(out))
         claims = labels.new_zeros(1, dtype=torch.int32)
         launch_gemm(
-            _product_gradient, block, tile, claims, labels, *with_words(bits), coefficients,
+            _product_gradient, block, tile, out, claims, labels, *with_words(bits), coefficients,
             coefficients.stride(0), *destination(out, tile), residuals,
             tolerance, whole_sums, caps_quickly(block),
         )  # fmt: skip

@@ -76,6 +76,8 @@ def _merge(
             residuals = plane(table, FIELDS, TILE.RESIDUAL, count, N)
             is_kept = present & (tiles * BN < kept_columns)
             residual += tl.load(residuals + at, is_kept, other=0.0) * factor
+        elif exponentials is not None:  # they will be drawn from, by their tiles' sums
+            tl.store(sums + at, tile_mass, present & (factor != 1))
         if FIELDS & TILE.GAP:
             gaps = plane(table, FIELDS, TILE.GAP, count, N)
             gap += tl.load(gaps + at, present, other=0.0) * factor

@@ -3,21 +3,14 @@
 # ruff: noqa: F401
 from megatron_xent.kernels.reference.divergence import divergence
 from megatron_xent.kernels.reference.fp8 import (
-    add_heavy_weight_product,
     add_tail_hidden_product,
     fp8_operand,
-    heavy_hidden_product,
     split_slab,
     tail_weight_product,
     why_not_fp8,
 )
 from megatron_xent.kernels.reference.inputs import read_labels
-from megatron_xent.kernels.reference.listed import (
-    finished_logits,
-    listed_hidden_gradient,
-    listed_logits,
-    listed_weight_gradient,
-)
+from megatron_xent.kernels.reference.listed import finished_logits, listed_logits
 from megatron_xent.kernels.reference.masks import mark_bits, pack_bits
 from megatron_xent.kernels.reference.operands import (
     add_slots,
@@ -27,6 +20,7 @@ from megatron_xent.kernels.reference.operands import (
 )
 from megatron_xent.kernels.reference.ranking import largest_logits, ranking_bytes
 from megatron_xent.kernels.reference.rows import coefficients, combine, weighted_sum
+from megatron_xent.kernels.reference.sampling import draw, draw_bytes, settle
 from megatron_xent.kernels.reference.softmax import (
     describe_forward,
     gradient_from_exponentials,
@@ -34,3 +28,4 @@ from megatron_xent.kernels.reference.softmax import (
     summarize,
     summary_bytes,
 )
+from megatron_xent.kernels.reference.sparse import sparse_hidden_product, sparse_weight_product

@@ -14,7 +14,6 @@ from megatron_xent.kernels.fp8 import (
     SplitSlab,
 )
 from megatron_xent.kernels.matmul import matmul_into
-from megatron_xent.kernels.reference.listed import listed_hidden_gradient, listed_weight_gradient
 from megatron_xent.kernels.reference.tiles import TILE_ROWS
 from megatron_xent.kernels.sizes import spans
 
@@ -66,16 +65,3 @@ def tail_weight_product(out: Tensor, tail: Tensor, hidden: Operand, add: bool) -
 
 def _widened(operand: Operand) -> Tensor:
     return operand.values.T.float() * (operand.tops / OPERAND_LIMIT)
-
-
-def heavy_hidden_product(
-    out: Tensor, split: SplitSlab, weight: Tensor, centre: Tensor, add: bool
-) -> None:
-    exact = listed_hidden_gradient(weight, 0, split.heavy_columns, split.heavy_values)
-    exact.addr_(split.sums, centre)
-    out.copy_(out + exact if add else exact)
-
-
-def add_heavy_weight_product(out: Tensor, split: SplitSlab, hidden: Tensor, scale: Tensor) -> None:
-    values = split.heavy_values * scale[:, None]
-    listed_weight_gradient(hidden, 0, split.heavy_columns, values, out, None, True)

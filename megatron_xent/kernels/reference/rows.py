@@ -8,6 +8,7 @@ from torch import Tensor
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.reference.operands import add_slots
+from megatron_xent.kernels.sparse import Sample
 from megatron_xent.kernels.tables import (
     BAD,
     IGNORED,
@@ -66,6 +67,7 @@ def coefficients(
     factor: Tensor | None,
 ) -> Tensor:  # fmt: skip
     summary, softmax, kept = rows
+    assert not isinstance(kept, Sample)
     zero = torch.zeros_like(softmax[0])
     first = upstream.log_prob if upstream.loss is None else -upstream.loss
     if first is not None and factor is not None:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Block
+from megatron_xent.kernels.blocks import Block, Product
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.reference.masks import unpack_bits
+from megatron_xent.kernels.reference.sampling import draw
 from megatron_xent.kernels.reference.tiles import (
     TILE_COLUMNS,
     TILE_ROWS,
@@ -15,6 +16,7 @@ from megatron_xent.kernels.reference.tiles import (
     tiles,
 )
 from megatron_xent.kernels.sizes import spans
+from megatron_xent.kernels.sparse import NO_ID, Sample
 from megatron_xent.kernels.tables import (
     LOG2E,
     TOP_TOLERANCE,
@@ -36,6 +38,7 @@ def describe_forward(weight: Tensor) -> str:
 def summarize(
     block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
     exponentials: Tensor | None = None, values: Tensor | None = None, census: Tensor | None = None,
+    sample: Sample | None = None,
 ) -> None:  # fmt: skip
     if census is not None and census[Census.SKIPS]:
         return
@@ -60,7 +63,7 @@ def summarize(
             powers, top = _merge_tile(table, rest, block.first_id + columns.start, wanted)
             if exponentials is not None and columns.start < exponentials.shape[1]:
                 kept = exponentials[rows, columns]
-                kept.copy_((powers * slope)[:, : kept.shape[1]])
+                kept.copy_((powers * slope if sample is None else powers)[:, : kept.shape[1]])
                 tops.append((kept, top))
 
         top, is_finite = table[Summary.TOP], table[Summary.REST].isfinite()
@@ -68,6 +71,12 @@ def summarize(
         for kept, tile_top in tops:
             factor = (tile_top - table[Summary.BASE]).exp().to(kept.dtype)
             kept.mul_(factor[:, None]).masked_fill_(~is_finite[:, None], 0)
+    if sample is not None:
+        assert isinstance(block, Product) and exponentials is not None
+        draw(block, labels, exponentials, sample)
+        # E is 0 in a row that is not finite, which needs some id for its NaN to reach dW.
+        balancing, is_spoiled = sample.ids[:, 0], ~(out[Summary.REST] < torch.inf)
+        balancing.masked_fill_(is_spoiled & (balancing == NO_ID), block.first_id)
 
 
 def _merge_tile(

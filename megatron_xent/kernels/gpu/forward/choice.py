@@ -36,7 +36,7 @@ def launched_on_hopper(
 ) -> bool:  # fmt: skip
     """False if the kernel can't be built, in which case nothing ran and it is not tried again."""
     global _build_failure
-    absent = values is None, block.bias is None, block.softcap is None
+    absent = exponentials is None, values is None, block.bias is None, block.softcap is None
     variant = tile, fields, absent, caps_quickly(block)
     try:
         from megatron_xent.kernels.gpu.forward import hopper

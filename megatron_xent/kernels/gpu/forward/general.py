@@ -127,6 +127,8 @@ def _summarize_product(
             at = plane(table, FIELDS, TILE.RESIDUAL, tiles_n, N) + n.to(tl.int64) * N + rows
             tl.store(at, tl.sum(widened, 1) - total, rows < N)
             store_tile(out, bounds, row, start, N, rounded)
+        elif out is not None:
+            store_tile(out, bounds, row, start, N, round_to(powers, DTYPE)[0])
         tile = NO_TILE if claims is None else claimed_tile(ticket, lanes)
 
 
@@ -138,7 +140,7 @@ def summarize_product(
     sharers = 1 if exponentials is None or values is None else 2
     stored = *destination(exponentials, tile, sharers), *destination(values, tile, sharers)
     own = labels, *with_words(bits), *stored, table, *gate, fields, quick_cap
-    launch_gemm(_summarize_product, block, tile, claims, *own)
+    launch_gemm(_summarize_product, block, tile, exponentials, claims, *own)
 
 
 @kernel("stored", "V", **SAME_BITS)

@@ -94,15 +94,17 @@ def summarize_tile(
         if FIELDS & TILE.GAP:
             below = gl.minimum(_per_row(gl.maximum(top, FLOOR), half) - half, -FLOOR)
             weighted += (power * below,)
-        if exponentials is not None:
+        if FIELDS & TILE.RESIDUAL:
             sloped += (times_slope(power, half, softcap),)
             rounded, widened = round_to(sloped[side], gl.bfloat16)
             kept += (widened,)
+        elif exponentials is not None:
+            rounded = round_to(power, gl.bfloat16)[0]
         if side == 1:
             total = _row_sums(powers, z)
             if FIELDS & TILE.GAP:
                 gap = _row_sums(weighted, z)
-            if exponentials is not None:
+            if FIELDS & TILE.RESIDUAL:
                 residual = _row_sums(kept, z) - (total if softcap is None else _row_sums(sloped, z))
         if exponentials is not None:
             _store(exponentials, staging, row, start + side * (BN // 2), rounded)
@@ -114,5 +116,5 @@ def summarize_tile(
         gl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, gap, inside)
     if FIELDS & TILE.BELOW_TOP:
         gl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
-    if exponentials is not None:
+    if FIELDS & TILE.RESIDUAL:
         gl.store(plane(table, FIELDS, TILE.RESIDUAL, tiles, N) + at, residual, inside)

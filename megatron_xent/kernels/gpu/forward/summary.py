@@ -8,11 +8,13 @@ from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.forward import choice
 from megatron_xent.kernels.gpu.forward.anchors import find_anchors
 from megatron_xent.kernels.gpu.forward.general import summarize_product, summarize_values
-from megatron_xent.kernels.gpu.forward.tile_statistics import tile_fields
+from megatron_xent.kernels.gpu.forward.tile_statistics import sums_in, tile_fields
 from megatron_xent.kernels.gpu.gemm import aligned_rows
 from megatron_xent.kernels.gpu.merge import merge_tiles
+from megatron_xent.kernels.gpu.sampling import draw_from_tiles
 from megatron_xent.kernels.gpu.softcap import caps_quickly
 from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.sparse import Sample
 from megatron_xent.kernels.tables import Wanted
 
 
@@ -24,11 +26,14 @@ def summary_bytes(weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
 def summarize(
     block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
     exponentials: Tensor | None = None, values: Tensor | None = None, census: Tensor | None = None,
+    sample: Sample | None = None,
 ) -> None:  # fmt: skip
-    (rows, columns), fields = block.shape, tile_fields(wanted, exponentials is not None)
+    rows, columns = block.shape
+    fields = tile_fields(wanted, keeps=exponentials is not None and sample is None)
     tile = tile_table.gemm_tile(block.weight) if isinstance(block, Product) else None
     width = (tile or tile_table.SUMMARY_TILE).columns
-    table = block.scale.new_empty(2 + fields.bit_count() * ceil_div(columns, width), rows)
+    tiles = ceil_div(columns, width)
+    table = block.scale.new_empty(2 + fields.bit_count() * tiles, rows)
     # (census, whether to obey it). Without one, any int64 pointer stands in: passing None would
     # compile each kernel a second time.
     gate = (labels, 0) if census is None else (census, 1)
@@ -49,3 +54,6 @@ def summarize(
             quick_cap = caps_quickly(block) and not wanted.exact_cap
             summarize_product(block, tile, labels, bits, *shared, quick_cap)
     merge_tiles(block, labels, table, fields, width, out, exponentials, gate)
+    if sample is not None:
+        assert isinstance(block, Product) and exponentials is not None
+        draw_from_tiles(block, labels, exponentials, sample, sums_in(table, tiles), None, gate)

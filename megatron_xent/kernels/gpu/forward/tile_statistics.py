@@ -8,6 +8,7 @@ from enum import IntEnum
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from megatron_xent.kernels.gpu.constants import CENSUS, INF, fields
 from megatron_xent.kernels.gpu.exponents import factor_near
@@ -25,7 +26,7 @@ class TileField(IntEnum):
 
     TOP = 1
     SUM = 2  # of E, against the tile's own base
-    RESIDUAL = 4
+    RESIDUAL = 4  # for an E that stays until backward, and so has the softcap's slope folded in
     GAP = 8  # the sum of E * (TOP - z)
     ARGMAX = 16
     TOTAL = 32
@@ -39,6 +40,11 @@ def tile_fields(wanted: Wanted, keeps: bool) -> int:
     optional = TileField.RESIDUAL * keeps + TileField.GAP * wanted.entropy
     optional += TileField.ARGMAX * wanted.argmax + TileField.TOTAL * wanted.total
     return TileField.TOP + TileField.SUM + optional + TileField.BELOW_TOP * wanted.below_top
+
+
+def sums_in(table: Tensor, tiles: int) -> Tensor:
+    """The plane of SUM, which follows that of TOP."""
+    return table[2 + tiles : 2 + 2 * tiles]
 
 
 @triton.jit

@@ -1,0 +1,53 @@
+"""The two products of a G that has few entries in a row: a sample, or listed ids."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from megatron_xent.kernels.interface import Kernels
+from megatron_xent.kernels.sparse import Entries
+
+
+class SparseGradient(NamedTuple):
+    """The gradient of the raw logits is `entries`, plus scale * constant in every column."""
+
+    kernels: Kernels
+    entries: Entries
+    constant: Tensor | None = None  # [N]: label smoothing's
+    rows: Tensor | None = None  # the tokens it covers, if not all
+    may_wait: bool = (
+        False  # whether its dW is the call's only one, and so takes its turn in a queue
+    )
+
+    def write_hidden_product(self, out: Tensor, weight: Tensor) -> None:
+        rank_one = None
+        if self.constant is not None:
+            rank_one = self.constant, weight.sum(0, dtype=self.constant.dtype)
+        self.kernels.sparse_hidden_product(out, self.entries, weight, False, rank_one)
+
+    def add_weight_product(
+        self, out: Tensor | None, hidden: Tensor, add: bool, bias_out: Tensor | None = None
+    ) -> None:
+        """out (+)= G' X, and bias_out += the sums of G's columns."""
+        shared_row, scale = None, self.entries.scale
+        if self.constant is not None:
+            assert scale is not None
+            constant = (self.constant * scale).masked_fill_(scale == 0, 0)
+            if bias_out is not None:
+                bias_out += constant.sum()
+            if out is not None:
+                scaled = constant.new_empty(hidden.shape)
+                self.kernels.scale_rows(hidden, constant, scaled)
+                shared_row = scaled.sum(0)
+                del scaled
+        self.kernels.sparse_weight_product(out, bias_out, self.entries, hidden, add, shared_row)
+
+    def for_later(self) -> "SparseGradient":
+        """With copies of what is a view of a larger table, or of the caller's own gradient."""
+        scale, constant = (
+            x if x is None else x.clone() for x in (self.entries.scale, self.constant)
+        )
+        return self._replace(entries=self.entries._replace(scale=scale), constant=constant)
+
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (*self.entries, self.constant) if isinstance(x, Tensor)]

@@ -1,0 +1,288 @@
+"""Draws entries from each row of a slab, and reads only the tiles that its points fall into."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_xent.kernels import sparse
+from megatron_xent.kernels.blocks import Product
+from megatron_xent.kernels.gpu import tile_table
+from megatron_xent.kernels.gpu.constants import INF, fields
+from megatron_xent.kernels.gpu.forward.tile_statistics import rows_to_compute
+from megatron_xent.kernels.gpu.gemm import aligned_rows
+from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
+from megatron_xent.kernels.gpu.logit_tiles import label_columns, row_and_start
+from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.sparse import Sample
+
+DRAW, NO_ID = fields(sparse.Draw), tl.constexpr(sparse.NO_ID)
+_FIRST_FACTOR, _SECOND_FACTOR = map(tl.constexpr, sparse.HASH_FACTORS)
+_HASH_STRIDE = tl.constexpr(sparse.HASH_STRIDE)
+_GROUP = tl.constexpr(16)  # a point finds its group of so many columns, and then its column
+_BELOW_ONE = tl.constexpr(1 - 2.0**-23)
+_SUMMED_TILES, _ROWS, _TILES, _DEPTH, _SETTLED = 16, 8, 128, 512, 128
+POINTS, POINT_WARPS = 16, 2
+
+
+def draw_bytes(weight: Tensor) -> tuple[int, int]:
+    return 16, tile_table.gemm_tile(weight).columns
+
+
+@triton.jit
+def _load_entries(
+    row: tl.tensor, columns: tl.tensor, is_wanted: tl.tensor, V: tl.tensor
+) -> tl.tensor:
+    """In 16-byte pieces whatever V is: a slab's rows end in zeros up to a multiple of 8."""
+    return tl.load(row + columns, is_wanted & (columns < tl.cdiv(V, 8) * 8), other=0.0).to(
+        tl.float32
+    )
+
+
+@kernel("slab", "row_stride", **SAME_BITS)
+def _sum_tiles(
+    slab: tl.tensor,
+    row_stride: tl.tensor,
+    masses: tl.tensor,
+    sums: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    BT: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    row, start = row_and_start(V, BT * BN)
+    tiles = start // BN + tl.arange(0, BT)
+    columns, inside = tiles[:, None] * BN + tl.arange(0, BN)[None, :], tiles * BN < V
+    entries = _load_entries(slab + row * row_stride, columns, inside[:, None], V)
+    tl.store(masses + tiles.to(tl.int64) * N + row, tl.sum(tl.abs(entries), 1), inside)
+    tl.store(sums + tiles.to(tl.int64) * N + row, tl.sum(entries, 1), inside)
+
+
+@triton.jit
+def _mix(words: tl.tensor) -> tl.tensor:
+    words = (words ^ words >> 16) * _FIRST_FACTOR
+    words = (words ^ words >> 13) * _SECOND_FACTOR
+    return words ^ words >> 16
+
+
+@triton.jit
+def _bits(numbers: tl.tensor) -> tl.tensor:
+    return numbers.to(tl.float32).to(tl.uint32, bitcast=True)
+
+
+@kernel("x", "x_stride", "H", **SAME_BITS)
+def _lay_out(
+    masses: tl.tensor,
+    sums: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    ends: tl.tensor,
+    draws: tl.tensor,
+    draws_stride: tl.tensor,
+    census: tl.tensor,
+    obeys: tl.tensor,
+    N: tl.tensor,
+    H: tl.tensor,
+    K: tl.tensor,
+    count: tl.tensor,
+    BM: tl.constexpr,
+    BT: tl.constexpr,
+    BH: tl.constexpr,
+) -> None:
+    """Where each of a row's `count` tiles ends on its mass, and the row's `Draw` table.
+
+    In fp64, or the points could not tell the ids of a light tile apart.
+    """
+    N = rows_to_compute(N, census, obeys)
+    rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
+    inside = rows < N
+    mass, signed = tl.zeros((BM,), tl.float64), tl.zeros((BM,), tl.float64)
+    for start in range(0, count, BT):
+        tiles = start + tl.arange(0, BT)[:, None]
+        at, present = tiles.to(tl.int64) * N + rows[None, :], (tiles < count) & inside[None, :]
+        own = tl.load(masses + at, present, other=0.0).to(tl.float64)
+        tl.store(ends + rows[None, :] * count + tiles, mass[None, :] + tl.cumsum(own, 0), present)
+        mass += tl.sum(own, 0)
+        if sums is not None:
+            signed += tl.sum(tl.load(sums + at, present, other=0.0).to(tl.float64), 0)
+
+    # The row's own bits are its seed: there is no state, and its place in the batch has no say.
+    seeds = tl.zeros((BM,), tl.uint32)
+    for start in range(0, H, BH):
+        depths = start + tl.arange(0, BH)[None, :]
+        hidden = tl.load(
+            x + rows[:, None] * x_stride + depths, inside[:, None] & (depths < H), other=0.0
+        )
+        words = _mix(_bits(hidden) + depths.to(tl.uint32) * _HASH_STRIDE)
+        seeds += tl.sum(tl.where(depths < H, words, 0), 1).to(tl.uint32)
+    seeds = _mix(seeds + tl.load(labels + rows, inside, other=0).to(tl.uint32))
+    seeds = _mix(_mix(seeds + first_id.to(tl.uint32)) + _bits(mass))
+
+    stride = draws_stride.to(tl.int64)
+    for field in tl.static_range(DRAW.STEP):
+        seeds += _HASH_STRIDE
+        tl.store(draws + field * stride + rows, _mix(seeds).to(tl.float64) * 2.0**-32, inside)
+    tl.store(draws + DRAW.STEP * stride + rows, mass / K, inside)
+    tl.store(draws + DRAW.SUM * stride + rows, mass if sums is None else signed, inside)
+
+
+@triton.jit
+def _place_among(sizes: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Which of its `sizes` each point falls into, at this share of their sum, and how far in."""
+    ends, places = tl.cumsum(sizes, 1), tl.arange(0, sizes.shape[1])[None, :]
+    point = tl.minimum(tl.maximum(share, 0.0), _BELOW_ONE) * tl.max(ends, 1)
+    is_before = ends <= point[:, None]
+    place = tl.minimum(tl.sum(is_before.to(tl.int32), 1), sizes.shape[1] - 1)
+    own = tl.sum(tl.where(places == place[:, None], sizes, 0.0), 1)
+    return place, (point - tl.max(tl.where(is_before, ends, 0.0), 1)) / own
+
+
+@kernel("slab", "row_stride", **SAME_BITS)
+def _pick(
+    slab: tl.tensor,
+    row_stride: tl.tensor,
+    ends: tl.tensor,
+    draws: tl.tensor,
+    draws_stride: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    ids: tl.tensor,
+    values: tl.tensor,
+    census: tl.tensor,
+    obeys: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    K: tl.tensor,
+    longest_jump: tl.tensor,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """The entry under each of a row's K points, and under one more that may have to balance it."""
+    row, start = row_and_start(K + 1, BK)
+    if row >= rows_to_compute(N, census, obeys):
+        return
+    points, count, stride = start + tl.arange(0, BK), tl.cdiv(V, BN), draws_stride.to(tl.int64)
+    label, step = (
+        label_columns(labels, row, N, first_id, V),
+        tl.load(draws + DRAW.STEP * stride + row),
+    )
+    is_wanted = points < K + (label < 0).to(tl.int32)
+    evenly = points + tl.load(draws + DRAW.OFFSET * stride + row)
+    reach = step * tl.where(points < K, evenly, tl.load(draws + DRAW.BALANCE * stride + row) * K)
+
+    ends += row * count
+    tiles, jump = tl.zeros((BK,), tl.int32), longest_jump
+    while jump > 0:
+        is_inside = is_wanted & (tiles + jump < count)
+        is_past = is_inside & (tl.load(ends + tiles + jump - 1, is_inside, other=0.0) <= reach)
+        tiles += tl.where(is_past, jump, 0)
+        jump //= 2
+    low = tl.load(ends + tiles - 1, tiles > 0, other=0.0)
+    share = (reach - low).to(tl.float32) / (tl.load(ends + tiles) - low).to(tl.float32)
+
+    slab += row * row_stride
+    lanes, firsts = tl.arange(0, _GROUP), tiles * BN
+    in_tile = tl.arange(0, BN // _GROUP)[None, :, None] * _GROUP + lanes[None, None, :]
+    entries = _load_entries(slab, firsts[:, None, None] + in_tile, is_wanted[:, None, None], V)
+    group, share = _place_among(tl.sum(tl.abs(entries), 2), share)
+    firsts += group * _GROUP
+    members = _load_entries(slab, firsts[:, None] + lanes[None, :], is_wanted[:, None], V)
+    place, _ = _place_among(tl.abs(members), share)
+    value = tl.sum(tl.where(lanes[None, :] == place[:, None], members, 0.0), 1)
+
+    columns = tl.where(tl.abs(value) > 0, firsts + place, -1)
+    # A row that is not finite needs some id, or its NaN would not reach dW.
+    balancing = tl.where(label >= 0, label, tl.where(step < INF, columns, 0))
+    columns = tl.where(points < K, columns, balancing)
+    at = row * (K + 1) + tl.where(points < K, points + 1, 0)
+    tl.store(ids + at, tl.where(columns >= 0, columns + first_id, NO_ID), points <= K)
+    tl.store(values + at, value, points <= K)
+
+
+def draw(block: Product, labels: Tensor, slab: Tensor, sample: Sample) -> None:
+    (rows, columns), width = slab.shape, tile_table.gemm_tile(block.weight).columns
+    masses, sums = block.scale.new_empty(2, ceil_div(columns, width), rows)
+    pieces = rows * ceil_div(columns, _SUMMED_TILES * width)
+    _sum_tiles(pieces, slab, slab.stride(0), masses, sums, rows, columns, _SUMMED_TILES, width)
+    draw_from_tiles(block, labels, slab, sample, masses, sums, (labels, 0))
+
+
+def draw_from_tiles(
+    block: Product,
+    labels: Tensor,
+    slab: Tensor,
+    sample: Sample,
+    masses: Tensor,
+    sums: Tensor | None,
+    gate: tuple[Tensor, int],
+) -> None:
+    """`masses` [tiles, N] has each tile's sum of magnitudes. `sums` is given if they have signs."""
+    (rows, columns), hidden = slab.shape, aligned_rows(block.hidden)
+    tiles, count = masses.shape[0], sample.ids.shape[1] - 1
+    ends = sample.draws.new_empty(rows, tiles)
+    points, labelled = (ends, sample.draws, sample.draws.stride(0)), (labels, block.first_id)
+    inputs = masses, sums, hidden, hidden.stride(0), *labelled
+    sizes = rows, hidden.shape[1], count, tiles
+    _lay_out(ceil_div(rows, _ROWS), *inputs, *points, *gate, *sizes, _ROWS, _TILES, _DEPTH)
+
+    width = tile_table.gemm_tile(block.weight).columns
+    operands = slab, slab.stride(0), *points, *labelled, sample.ids, sample.values, *gate
+    sizes = rows, columns, count, 1 << tiles.bit_length() - 1
+    programs = rows * ceil_div(count + 1, POINTS)
+    _pick(programs, *operands, *sizes, width, POINTS, num_warps=POINT_WARPS)
+
+
+@kernel(num_warps=1, **SAME_BITS)
+def _settle(
+    ids: tl.tensor,
+    values: tl.tensor,
+    draws: tl.tensor,
+    shares: tl.tensor,
+    out_ids: tl.tensor,
+    out_values: tl.tensor,
+    lengths: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    BK: tl.constexpr,
+) -> None:
+    row, stride = tl.program_id(0).to(tl.int64), N.to(tl.int64)
+    first = row * (K + 1)
+    balancing, own_step = tl.load(ids + first), tl.load(draws + DRAW.STEP * stride + row)
+    if shares is not None:
+        step = own_step / tl.load(shares + row)
+        reach = tl.load(draws + DRAW.THINNING * stride + row)
+    kept, total = 0, tl.zeros((BK,), tl.float32)
+    for start in range(1, K + 1, BK):
+        places = start + tl.arange(0, BK)
+        own = tl.load(ids + first + places, places <= K, other=NO_ID)
+        before = tl.load(ids + first + places - 1, places <= K, other=NO_ID)
+        value = tl.load(values + first + places, places <= K, other=0.0)
+        is_kept = (own != NO_ID) & (own != before) & (own != balancing)
+        sizes = tl.maximum(tl.abs(value), own_step.to(tl.float32))
+        if shares is not None:
+            chances = tl.where(is_kept, tl.minimum(sizes.to(tl.float64) / step, 1.0), 0.0)
+            ends = reach + tl.cumsum(chances, 0)
+            is_kept &= (chances == 1) | (tl.floor(ends) > tl.floor(ends - chances))
+            sizes, reach = tl.maximum(sizes, step.to(tl.float32)), reach + tl.sum(chances)
+        value = tl.where(is_kept, tl.where(value < 0, -sizes, sizes), 0.0)
+        # The kept ones fill the row from its start, and the others from its end.
+        rank = kept + tl.cumsum(is_kept.to(tl.int32), 0)
+        at = first + tl.where(is_kept, rank, K + 1 - (places - rank))
+        tl.store(out_ids + at, tl.where(is_kept, own, NO_ID), places <= K)
+        tl.store(out_values + at, value, places <= K)
+        kept, total = kept + tl.sum(is_kept.to(tl.int32)), total + value
+    tl.store(out_ids + first, balancing)
+    balance = tl.load(draws + DRAW.SUM * stride + row) - tl.sum(total.to(tl.float64))
+    tl.store(out_values + first, balance)
+    tl.store(lengths + row, 1 + kept)
+
+
+def settle(sample: Sample, shares: Tensor | None) -> Sample:
+    rows, places = sample.ids.shape
+    ids, values = torch.empty_like(sample.ids), torch.empty_like(sample.values)
+    lengths = ids.new_empty(rows)
+    if rows:
+        _settle(rows, *sample[:3], shares, ids, values, lengths, rows, places - 1, _SETTLED)
+    return Sample(ids, values, sample.draws, lengths)
