@@ -19,6 +19,7 @@ from megatron_xent.kernels.sparse import Sample
 DRAW, NO_ID = fields(sparse.Draw), tl.constexpr(sparse.NO_ID)
 _FIRST_FACTOR, _SECOND_FACTOR = map(tl.constexpr, sparse.HASH_FACTORS)
 _HASH_STRIDE = tl.constexpr(sparse.HASH_STRIDE)
+_RANDOM_FIELDS = tl.constexpr(int(sparse.Draw.STEP))
 _GROUP = tl.constexpr(16)  # a point finds its group of so many columns, and then its column
 _BELOW_ONE = tl.constexpr(1 - 2.0**-23)
 _SUMMED_TILES, _ROWS, _TILES, _DEPTH, _SETTLED = 16, 8, 128, 512, 128
@@ -121,7 +122,7 @@ def _lay_out(
     seeds = _mix(_mix(seeds + first_id.to(tl.uint32)) + _bits(mass))
 
     stride = draws_stride.to(tl.int64)
-    for field in tl.static_range(DRAW.STEP):
+    for field in tl.static_range(_RANDOM_FIELDS):
         seeds += _HASH_STRIDE
         tl.store(draws + field * stride + rows, _mix(seeds).to(tl.float64) * 2.0**-32, inside)
     tl.store(draws + DRAW.STEP * stride + rows, mass / K, inside)

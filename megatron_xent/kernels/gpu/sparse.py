@@ -55,17 +55,18 @@ def _sum_rows(
     total = tl.zeros((firsts.shape[0], depths.shape[0]), tl.float32)
     along = depths[None, None, :]
     for start in range(0, tl.max(lengths), BK):
-        terms = start + tl.arange(0, BK)[:, None, None]
-        rows, is_listed = firsts[None, :, None] + terms, terms < lengths[None, :, None]
+        terms = start + tl.arange(0, BK)[None, :]
+        rows, is_listed = firsts[:, None] + terms, terms < lengths[:, None]
         if ids is not None:
             factors = tl.load(values + rows, is_listed, other=0.0)
             rows = tl.load(ids + rows, is_listed, other=-1) - first_id
             is_listed = (rows >= 0) & (rows < count)
-        at = matrix.start + rows.to(tl.int64) * matrix.row_stride + along * matrix.column_stride
-        gathered = tl.load(at, is_listed & (along < matrix.H), other=0.0).to(tl.float32)
+        starts = matrix.start + rows.to(tl.int64) * matrix.row_stride
+        at = starts[:, :, None] + along * matrix.column_stride
+        gathered = tl.load(at, is_listed[:, :, None] & (along < matrix.H), other=0.0).to(tl.float32)
         if ids is not None:
-            gathered *= tl.where(is_listed, factors, 0.0)
-        total += tl.sum(gathered, 0)
+            gathered *= tl.where(is_listed, factors, 0.0)[:, :, None]
+        total += tl.sum(gathered, 1)
     return total
 
 
