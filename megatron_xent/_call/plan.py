@@ -83,7 +83,9 @@ class Plan:
 
     @property
     def backward(self) -> str:
-        """For people who have permitted FP8."""
+        """For people who have asked for samples, or permitted FP8."""
+        if self.demand.samples:
+            return f"sampled backward ({self.demand.samples} samples a token)"
         return "FP8 backward" if self.is_fp8 else f"no FP8 backward, since {self.why_not_fp8}"
 
     @property
@@ -127,7 +129,7 @@ class Plan:
 
     def __str__(self) -> str:
         if self.demand.samples:
-            name = f"sampled backward ({self.demand.samples} samples a token)"
+            name = self.backward
         elif self.kept_columns == self.demand.columns:
             name = "keep schedule"
         else:

@@ -43,7 +43,8 @@ def run(
 
     scheduled = [_schedule(head, tokens, term, selection, forecast) for term in terms]
     if tokens.on_plan is not None and not terms:
-        tokens.on_plan("no pass over the vocabulary")
+        exact = ", so no sampled backward" if head.samples else ""
+        tokens.on_plan(f"no pass over the vocabulary{exact}")
     if reduction != "none":
         factor = tokens.mean_factor if reduction == "mean" else None
         scheduled = [Summed(scheduled[0], tokens.weights, factor)]
@@ -74,7 +75,7 @@ def _schedule(
         labels = tokens.labels if rows is None else tokens.labels[rows]
         chosen = Stream(term, plan, forecast, labels == IGNORED, rows)
         outcome = plan
-    if head.permits_fp8 and any(head.needed):
+    if head.samples or (head.permits_fp8 and any(head.needed)):
         _log_once(outcome.backward)
     if tokens.on_plan is not None:
         tokens.on_plan(_in_words(head, outcome))

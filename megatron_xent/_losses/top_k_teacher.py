@@ -37,7 +37,8 @@ def top_k_losses(
     def losses_of(results: Results, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         logits, rest = results.listed, results.logsumexp
         assert logits is not None and rest is not None
-        student = torch.cat([logits, rest[:, None]], 1).clamp(min=_NO_MASS)
+        student = torch.cat([logits, rest[:, None]], 1)
+        student = student.masked_fill(student < _NO_MASS, _NO_MASS)  # clamp's gradient drops a NaN
         student = student.where(counted[rows, None], 0).log_softmax(1)
         log_prob = (student[:, :-2] * is_label[rows]).sum(1).where(extra[rows] < 0, student[:, -2])
         buckets = torch.cat([student[:, :-2], student[:, -2:].logsumexp(1, keepdim=True)], 1)

@@ -23,8 +23,10 @@ class GatherTile(NamedTuple):
     warps: int
 
 
-HIDDEN_TILE, WEIGHT_TILE = GatherTile(2, 8, 128, 1), GatherTile(1, 4, 512, 1)
-_SHORTEST_WINDOW, _SORTED_ENTRIES, _BIAS_TERMS = 256, 1024, 128
+# The fastest on an H200. W has far more rows than X, so its strips must be narrower to fit L2.
+HIDDEN_TILE, WEIGHT_TILE = GatherTile(2, 8, 128, 1), GatherTile(1, 2, 512, 1)
+_SHORTEST_WINDOW, _MOST_WINDOWS = 256, 4096
+_SORTED_ENTRIES, _BIAS_TERMS = 1024, 128
 
 
 class Matrix(NamedTuple):
@@ -256,7 +258,7 @@ def sparse_weight_product(
     if out is None:
         return
 
-    window = max(_SHORTEST_WINDOW, 2 * each)  # so that the windows' sums take no more than X
+    window = max(_SHORTEST_WINDOW, ceil_div(count, _MOST_WINDOWS))
     sums = gradients.new_empty(ceil_div(count, window), hidden.shape[1])
     terms, sizes = (_matrix(aligned_rows(hidden)), tokens, gradients), (rows, columns)
     windows = ids, first_id, sums, count // window, window
