@@ -1,4 +1,4 @@
-"""A slab's two products with its heavy entries exact and its tail in FP8: see docs/fp8.md."""
+"""A slab's two products, its heavy entries exact and its tail in FP8: see docs/algorithm.md."""
 
 from typing import NamedTuple
 

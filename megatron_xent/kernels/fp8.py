@@ -1,4 +1,4 @@
-"""The formats of the FP8 backward, which both back ends share. docs/fp8.md has the method."""
+"""The FP8 backward's formats, which both back ends share. docs/algorithm.md has the method."""
 
 from typing import NamedTuple
 

@@ -45,10 +45,12 @@ def count_logits_computed(monkeypatch, like):
     kernels, sizes = kernels_for(like), []
     summarize, gradient = kernels.summarize, kernels.softmax_gradient
 
-    def counting_summarize(block, labels, bits, wanted, out, kept=None, values=None, census=None):
+    def counting_summarize(
+        block, labels, bits, wanted, out, kept=None, values=None, census=None, sample=None
+    ):
         if census is None or not census[Census.SKIPS]:
             sizes.append(block.shape)
-        summarize(block, labels, bits, wanted, out, kept, values, census)
+        summarize(block, labels, bits, wanted, out, kept, values, census, sample)
 
     def counting_gradient(block, *args):
         sizes.append(block.shape)
