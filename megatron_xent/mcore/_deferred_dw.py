@@ -195,7 +195,8 @@ def _end_step(
     if isinstance(step, StepQueue) and step.calls:
         announce_flush(embedding_module, f"dW waits for the pipeline's flush in {step}")
     elif step is not None:
-        cause = step if isinstance(step, str) else "only a fused head's keep schedule can defer it"
+        cause = "only a fused head's keep schedule or sampled backward can defer it"
+        cause = step if isinstance(step, str) else cause
         announce_flush(embedding_module, f"dW is added at once: {cause}")
     return stock(config, embedding_module, *args, **kwargs)
 

@@ -37,7 +37,6 @@ class Head:
         self.reporter, self.group = reporter_of(model), model.pg_collection.tp
         self.ranks = get_pg_size(self.group)
         self.lazy_logits = self.logs_stats = self.has_missed_a_guess = False
-        self.announces = announce or self.options.fp8_backward
         self._has_announced = False
         self.reporter.announces_flush = announce
         # The last backward that came through a loss of ours on logits which the model had returned.
@@ -46,6 +45,7 @@ class Head:
         self._hooks: list[Any] = []
         self._changed: list[tuple[Any, dict[str, Any]]] = []  # modules, and their old attributes
         self.follow(model, getattr(model, "output_layer", None))
+        self.announces = announce or self.options.changes_backward
         self.lm_widths = {self.width}  # that are known to be an LM head's, however narrow
 
     def follow(self, model: Any, layer: Any) -> None:
@@ -104,9 +104,9 @@ class Head:
         return None if logits.shape[-1] == self.width else self.group
 
     def announce(self, plan: str) -> None:
-        """If FP8 is permitted and the first call has no backward, the first that has speaks too."""
+        """Print the first call's plan. With FP8 or samples, print the first backward's too."""
         if self.announces and (torch.is_grad_enabled() or not self._has_announced):
-            self.announces = self.options.fp8_backward and not torch.is_grad_enabled()
+            self.announces = self.options.changes_backward and not torch.is_grad_enabled()
             self._has_announced = True
             self.reporter.say(f"the LM head is fused: {plan}")
 

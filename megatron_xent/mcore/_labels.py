@@ -123,10 +123,9 @@ def _take_census(like: Tensor, head: Any, labels: Tensor, mask: Tensor | None, n
         "label_smoothing": float(options.label_smoothing),
         "z_loss": float(options.z_loss),
     }
-    shared, budget = (
-        Shared({"fp8_backward": options.fp8_backward}, of_the_loss),
-        options.memory_budget,
-    )
+    samples = int(options.backward_samples or 0)
+    backward = {"fp8_backward": options.fp8_backward, "backward_samples": samples}
+    shared, budget = Shared(backward, of_the_loss), options.memory_budget
     with without_selective_checkpointing():
         labels, masked = _sequence_first(labels, mask)
         return take_census(

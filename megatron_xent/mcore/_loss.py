@@ -147,6 +147,8 @@ def _count(call: Call, logits: Logits, labels: Tensor, mask: Tensor | None) -> T
 def _guess(call: Call, tokens: Tokens, mask: Tensor | None) -> Guess | None:
     """That the loss is the masked sum; without a mask, that of all labels but negative ones."""
     head, config, weights = call.head, call.model.config, tokens.ones
+    if call.options.backward_samples is not None:  # which never streams
+        return None
     # A miss changes the last bits of later gradients, and a resumed run would not repeat it.
     if torch.are_deterministic_algorithms_enabled() or config.deterministic_mode:
         return None

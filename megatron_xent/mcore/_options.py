@@ -52,14 +52,23 @@ class HeadOptions:
     def has_terms(self) -> bool:
         return bool(self.label_smoothing or self.z_loss)
 
+    @property
+    def changes_backward(self) -> bool:
+        return self.fp8_backward or self.backward_samples is not None
+
     def loss_terms(self, training: bool) -> dict[str, Any]:
         """The regularisers in use. Evaluation has none, so that it reports a true perplexity."""
         terms = {"label_smoothing": self.label_smoothing, "z_loss": self.z_loss}
         return {name: value for name, value in terms.items() if value and training}
 
     def forecast(self, loss_mask: Tensor | None) -> Tensor | None:
-        """The mask, if it says where no gradient will arrive, and that would save work."""
-        return loss_mask if self.skip_masked_tokens and torch.is_grad_enabled() else None
+        """The mask, if it says where no gradient will arrive, and that would save work.
+
+        A sampled backward takes no forecast: a masked token that did get a gradient would have an
+        exact one, and so `skip_masked_tokens` would change a result.
+        """
+        skips = self.skip_masked_tokens and self.backward_samples is None
+        return loss_mask if skips and torch.is_grad_enabled() else None
 
 
 def cap_and_mask(logits: Tensor, options: HeadOptions, group: Any) -> Tensor:

@@ -50,6 +50,8 @@ def patch_model(
         skip_masked_tokens: False expects gradients where `loss_mask` is 0. It changes only speed.
         strict: A head that would stay stock fails the first step, in place of the warning.
         fp8_backward: Permit FP8 in the two backward GEMMs. A line at start-up says if it is used.
+        backward_samples: Estimate the gradient, without bias, from so many entries of each token's
+            softmax. Losses stay exact. A line at start-up says if it is used.
     """
     asked = HeadOptions(**options)
     check_switch("lazy_logits", lazy_logits)

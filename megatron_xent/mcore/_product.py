@@ -77,4 +77,5 @@ def describe(
         accumulate_into_main_grad=claim_main_grad(weight, config, is_untied),
         memory_budget=options.memory_budget,
         fp8_backward=options.fp8_backward,
+        backward_samples=options.backward_samples,
     )

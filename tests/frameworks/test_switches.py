@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from megatron_xent.frameworks._environment import BUDGET, STRICT, head_options
+from megatron_xent.frameworks._environment import BUDGET, FP8, SAMPLES, STRICT, head_options
 from megatron_xent.patching import Host
 from tests.support import jobs
 
@@ -28,6 +28,9 @@ class Trainer:
         ({STRICT: "", BUDGET: ""}, {"strict": False}),
         ({STRICT: "1", BUDGET: "512"}, {"strict": True, "memory_budget": 512 << 20}),
         ({STRICT: "True", BUDGET: " 0.5\r"}, {"strict": True, "memory_budget": 1 << 19}),
+        ({SAMPLES: "", FP8: ""}, {"strict": False}),
+        ({SAMPLES: " 16\r", FP8: "0"}, {"strict": False, "backward_samples": 16}),
+        ({FP8: "1"}, {"strict": False, "fp8_backward": True}),
     ],
 )
 def test_options_come_from_the_environment(monkeypatch, variables, options):
@@ -36,11 +39,23 @@ def test_options_come_from_the_environment(monkeypatch, variables, options):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [(STRICT, "on"), *((BUDGET, it) for it in ("4G", "0", "-1", "nan", "inf"))]
+    ("name", "value"),
+    [
+        (STRICT, "on"),
+        (FP8, "e4m3"),
+        *((BUDGET, it) for it in ("4G", "0", "-1", "nan", "inf")),
+        *((SAMPLES, it) for it in ("true", "0", "1", "15", "-128", "128.5")),
+    ],
 )
 def test_a_bad_option_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name} must be .*'{value}'"):
+        head_options()
+
+
+def test_both_backwards_at_once_are_refused_by_name(monkeypatch):
+    monkeypatch.setattr("os.environ", {SAMPLES: "128", FP8: "1"})
+    with pytest.raises(ValueError, match=f"{SAMPLES}=128 can't be used with {FP8}=1"):
         head_options()
 
 

@@ -34,6 +34,9 @@ assert Trainer(setup, None).step().logits_made > 0
 native = Trainer(setup.but(config={"fused_lm_head": True, "fused_lm_head_z_loss": 0.1}), None)
 assert native.train().logits_made == 0
 assert_same_training(native.run, Trainer(setup, {"z_loss": 0.1}).train())
+
+flags = {"fused_lm_head": True, "fused_lm_head_backward_samples": 32}
+Trainer(Setup(config=flags), None).step()
 """
 
 
@@ -41,7 +44,8 @@ def test_applies_trains_and_reverts(tmp_path):
     tree = patched_tree(tmp_path)
     result = python("-c", TRAIN, tree, path=[tree], CUDA_VISIBLE_DEVICES="")
     assert result.code == 0, result.output
-    assert len(result.plugin_lines) == 1
+    _, sampled = result.plugin_lines
+    assert "32 samples a token" in sampled
 
     subprocess.run(["git", "apply", "--reverse", PATCH], cwd=tree, check=True)
     source = Path(next(iter(importlib.util.find_spec("megatron").submodule_search_locations)))

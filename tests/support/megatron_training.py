@@ -266,6 +266,20 @@ def assert_same_training(actual, expected, dtype=torch.float32, tolerance_of=Non
             )
 
 
+def assert_sampled(gradients, exact, samples, dtype=torch.float32):
+    """Further from the exact gradients than rounding, and as near as so many samples must come.
+
+    An entry that is drawn with probability p·K has a variance under p / K, so a row of G, whose
+    norm is about 1, is off by at most 1 / √K on average.
+    """
+    assert gradients and gradients.keys() == exact.keys()
+    for key, gradient in exact.items():
+        assert_close_in_norm(gradients[key], gradient, 2 / samples**0.5, key)
+    ours, theirs = (torch.cat([it[key].flatten() for key in exact]) for it in (gradients, exact))
+    error = (ours.double() - theirs.double()).norm() / theirs.double().norm()
+    assert TOLERANCES[dtype][1] < error < 1.25 / samples**0.5, f"off by {error:.2e}"
+
+
 def assert_fused(run, stock):
     assert (stock.logits_made > 0) == stock.has_head, "the watch for logits does not work"
     assert (run.logits_made, run.warnings) == (0, [])

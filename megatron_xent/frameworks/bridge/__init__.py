@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from megatron_xent import LazyLogits
-from megatron_xent.frameworks._environment import head_options
+from megatron_xent.frameworks._environment import head_options, without_backward
 from megatron_xent.frameworks._hosts import BRIDGE
 from megatron_xent.frameworks.bridge._modelopt import distillation_model_in, fuse_distillation
 from megatron_xent.mcore import HeadOptions, attach_loss_mask, patch_model
@@ -25,12 +25,15 @@ _fused_with: weakref.WeakKeyDictionary[Module, object] = weakref.WeakKeyDictiona
 class FusedLMHead(_Callback):
     """A callback for `pretrain`, `finetune` and `distill`, with the options of `patch_model`.
 
-    MEGATRON_XENT_BUDGET_MB and MEGATRON_XENT_STRICT give the defaults of `memory_budget` and
-    `strict`. It changes neither the configuration nor the checkpoints.
+    MEGATRON_XENT_BUDGET_MB, _STRICT, _BACKWARD_SAMPLES and _FP8_BACKWARD give the defaults. It
+    changes neither the configuration nor the checkpoints.
     """
 
     def __init__(self, **options: Any) -> None:
-        self._options = {**head_options(), **options}
+        defaults = head_options()
+        if options.get("backward_samples") or options.get("fp8_backward"):
+            defaults = without_backward(defaults)  # the two exclude each other, and a keyword wins
+        self._options = {**defaults, **options}
         self._terms = HeadOptions(**self._options).loss_terms(training=True)
         for event in ("on_train_start", "on_eval_start", "on_test_start"):
             BRIDGE.require(f"{_TRAINING}.callbacks:Callback.{event}", takes=["context"])

@@ -25,8 +25,8 @@ _LAYOUT = ("args", "total_lengths", "response_lengths", "max_seq_lens")
 def hook(args: Namespace, *_: object) -> None:
     """Fuse the LM head in the log-prob passes and in the loss, from now on.
 
-    It also serves as the hook before a log-prob pass or a training step. MEGATRON_XENT_BUDGET_MB
-    sets the memory budget, and MEGATRON_XENT_STRICT=1 makes a stock head an error.
+    It also serves as the hook before a log-prob pass or a training step. MEGATRON_XENT_BUDGET_MB,
+    _STRICT, _BACKWARD_SAMPLES and _FP8_BACKWARD set the head's options.
     """
     _SWITCH.turn_on(args)
 

@@ -2,8 +2,8 @@
 
     megatron sft ... --external_plugins "$(python -m megatron_xent.frameworks.swift)"
 
-In Python, pass `external_plugins=[PLUGIN]`. MEGATRON_XENT_BUDGET_MB and MEGATRON_XENT_STRICT set
-the budget and strict mode.
+In Python, pass `external_plugins=[PLUGIN]`. MEGATRON_XENT_BUDGET_MB, _STRICT, _BACKWARD_SAMPLES
+and _FP8_BACKWARD set the head's options.
 """
 
 from pathlib import Path

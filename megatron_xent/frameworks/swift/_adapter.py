@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_xent import LazyLogits, token_stats
 from megatron_xent.compat import score_around
-from megatron_xent.frameworks._environment import head_options, may_read_logits
+from megatron_xent.frameworks._environment import head_options, may_read_logits, without_backward
 from megatron_xent.frameworks._hosts import SWIFT
 from megatron_xent.mcore import leave_stock, patch_model, unpatch_model
 from megatron_xent.patching import is_from, wrap_once
@@ -63,7 +63,7 @@ def _choose_heads(trainer: Any, options: dict[str, Any]) -> None:
             return leave_stock(policy, may_read_logits("a custom forward_step"))
     patch_model(policy, lazy_logits=is_grpo, announce=True, **options)
     for model in frozen:
-        patch_model(model, lazy_logits=is_grpo, **options)
+        patch_model(model, lazy_logits=is_grpo, **without_backward(options))
 
 
 def _references(trainer: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_xent import LazyLogits, token_stats
 from megatron_xent.compat import score_around
-from megatron_xent.frameworks._environment import head_options, may_read_logits
+from megatron_xent.frameworks._environment import head_options, may_read_logits, without_backward
 from megatron_xent.frameworks._hosts import VERL
 from megatron_xent.frameworks.verl._batch import (
     is_verls_distillation,
@@ -66,6 +66,7 @@ def _initialize(stock: Callable, engine: Any) -> None:
         if not (options["strict"] or is_from("verl", getattr(engine, name))):
             return leave_stock(engine.module, may_read_logits(f"a custom {name}"))
     is_actor = not engine.engine_config.forward_only
+    options = options if is_actor else without_backward(options)
     patch_model(engine.module, lazy_logits=True, announce=is_actor, **options)
 
 

@@ -29,6 +29,7 @@ _VALUE_FLAGS = (
     ("softcap", "softcap", float, "Turn the output layer's logits z into X * tanh(z / X)."),
     ("label-smoothing", "label_smoothing", float, "Smooth the labels by X, in training only."),
     ("z-loss", "z_loss", float, "Add X * logsumexp(logits)**2 to the loss, in training only."),
+    ("backward-samples", "backward_samples", int, "Sample X logits a token for backward. Try 128."),
 )
 _SWITCHES = {
     "mask-padding": "Give no probability to the rows that pad the tokenizer's vocabulary.",
@@ -146,6 +147,8 @@ def _options_from(arguments: Any) -> dict[str, Any]:
                 HeadOptions(**options)
             except ValueError as error:
                 raise ValueError(f"{FLAG}-{name} {value}: {error}") from None
+    if "backward_samples" in options and _value(arguments, "fp8-backward"):
+        raise ValueError(f"{FLAG}-backward-samples can't be used with {FLAG}-fp8-backward")
     if arguments.fused_lm_head and getattr(arguments, "use_legacy_models", False):
         raise ValueError(f"{FLAG} needs megatron.core's models, not --use-legacy-models")
     return options

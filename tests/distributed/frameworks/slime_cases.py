@@ -353,6 +353,22 @@ class Cases:
             4 * labels.numel() * VOCABULARY // 2 > 2**19 for _, labels, _ in fused.fused_calls
         )
 
+    def test_a_variable_samples_the_backward(self, driver, monkeypatch):
+        from tests.support.megatron_training import assert_sampled
+
+        exact = driver.run(f"{TP} {GRPO} {driver.both_flags}")
+        monkeypatch.setenv("MEGATRON_XENT_BACKWARD_SAMPLES", "32")
+        run = driver.run(f"{TP} {GRPO} {driver.both_flags}")
+        torch.testing.assert_close(run.passes[0], exact.passes[0], atol=0, rtol=0)
+        assert_sampled(run.gradients[0], exact.gradients[0], 32)
+        _, of_the_loss = run.lines  # the first is of a log-prob pass
+        assert "32 samples a token" in of_the_loss
+
+    def test_a_variable_permits_fp8(self, driver, monkeypatch):
+        monkeypatch.setenv("MEGATRON_XENT_FP8_BACKWARD", "1")
+        _, of_the_loss = driver.run(f"{TP} {GRPO} {driver.both_flags}").lines
+        assert "no FP8 backward, since the head is in float32" in of_the_loss
+
     @pytest.mark.parametrize(
         ("owner", "name", "moved"),
         [

@@ -34,7 +34,7 @@ from tests.distributed.frameworks.bridge_runs import (
 )
 from tests.support.doc_samples import FRAMEWORKS, fenced_blocks, run_sample
 from tests.support.megatron_models import RANKS, needs
-from tests.support.megatron_training import assert_stock_because
+from tests.support.megatron_training import assert_sampled, assert_stock_because
 from tests.support.modelopt_plugin import modelopt  # noqa: F401
 
 # isort: split
@@ -67,8 +67,8 @@ BF16 = torch.bfloat16
 
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
-    monkeypatch.delenv("MEGATRON_XENT_STRICT", raising=False)
-    monkeypatch.delenv("MEGATRON_XENT_BUDGET_MB", raising=False)
+    for name in ("STRICT", "BUDGET_MB", "BACKWARD_SAMPLES", "FP8_BACKWARD"):
+        monkeypatch.delenv(f"MEGATRON_XENT_{name}", raising=False)
 
 
 def spare_the_logits(model):
@@ -182,6 +182,27 @@ def test_options_come_from_keywords_and_else_from_the_environment(monkeypatch):
     torch.testing.assert_close(run.losses, stock.losses, atol=2e-5, rtol=0)
     with pytest.raises(TypeError, match="budget_mb"):
         FusedLMHead(budget_mb=3)
+
+
+@slow
+@pytest.mark.parametrize("model", [provider, distilling], ids=["pretraining", "distillation"])
+def test_a_variable_samples_the_backward(monkeypatch, model):
+    exact = train(configure(model(), steps=1), FusedLMHead())
+    monkeypatch.setenv("MEGATRON_XENT_BACKWARD_SAMPLES", "32")
+    run = train(configure(model(), steps=1), FusedLMHead())
+    assert run.metrics[0] == exact.metrics[0]
+    assert_sampled(run.gradients[0], exact.gradients[0], 32)
+    (line,) = run.lines
+    assert "32 samples a token" in line
+
+
+@slow
+def test_a_variable_permits_fp8_unless_a_keyword_asks_for_samples(monkeypatch):
+    monkeypatch.setenv("MEGATRON_XENT_FP8_BACKWARD", "1")
+    (line,) = train(configure(provider(), steps=1), FusedLMHead()).lines
+    assert "no FP8 backward, since the head is in float32" in line
+    (line,) = train(configure(provider(), steps=1), FusedLMHead(backward_samples=32)).lines
+    assert "32 samples a token" in line
 
 
 def saving(folder, **changes):

@@ -39,6 +39,7 @@ from tests.support.megatron_training import (
     TOLERANCES,
     assert_close_in_norm,
     assert_fused,
+    assert_sampled,
     assert_stock_because,
 )
 
@@ -285,6 +286,25 @@ def test_a_small_budget(folder, line, monkeypatch):
     monkeypatch.setenv("MEGATRON_XENT_BUDGET_MB", "0.25")
     (said,) = check_parity(folder, line).lines
     assert "0.25 MiB budget" in said and "keep schedule" not in said
+
+
+@slow
+@pytest.mark.parametrize("line", [SFT, f"{GRPO} {REFERENCE}"], ids=["sft", "grpo"])
+def test_a_variable_samples_the_backward(folder, line, monkeypatch):
+    exact = train(folder, line)
+    monkeypatch.setenv("MEGATRON_XENT_BACKWARD_SAMPLES", "32")
+    run = train(folder, line)
+    assert run.metrics[0]["loss"] == exact.metrics[0]["loss"]
+    assert_sampled(run.gradients[0], exact.gradients[0], 32)
+    # GRPO's first pass has no backward, and its reference says nothing.
+    assert len(run.lines) == 1 + (line != SFT) and "32 samples a token" in run.lines[-1]
+
+
+@slow
+def test_a_variable_permits_fp8(folder, monkeypatch):
+    monkeypatch.setenv("MEGATRON_XENT_FP8_BACKWARD", "1")
+    (said,) = train(folder, SFT).lines
+    assert "no FP8 backward, since the head is in float32" in said
 
 
 @slow

@@ -32,7 +32,13 @@ from tests.distributed.frameworks.verl_on_cpu import (
 )
 from tests.support import jobs
 from tests.support.megatron_models import ON_GPU, RANKS, needs
-from tests.support.megatron_training import TOLERANCES, Run, assert_close_in_norm, watching
+from tests.support.megatron_training import (
+    TOLERANCES,
+    Run,
+    assert_close_in_norm,
+    assert_sampled,
+    watching,
+)
 
 # isort: split
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -449,6 +455,32 @@ def test_it_takes_the_place_of_verls_fused_kernels_within_the_budget(run):
     assert_fused(ours, stock)
     assert_same_update(ours, stock)
     assert "0.25 MiB" in ours.lines[0]
+
+
+@slow
+@pytest.mark.parametrize(
+    "work",
+    [update(ppo()), update(distillation(None), distillation_use_topk=True)],
+    ids=["ppo", "top-k"],
+)
+def test_a_variable_samples_the_backward(run, work, monkeypatch):
+    exact = run(Job(tp=RANKS), work, True)
+    monkeypatch.setenv("MEGATRON_XENT_BACKWARD_SAMPLES", "32")
+    ours = run(Job(tp=RANKS), work, True)
+    for metrics, _ in (ours.results, exact.results):
+        del metrics["grad_norm"]
+    assert ours.results[0] == exact.results[0]
+    assert_sampled(ours.results[1], exact.results[1], 32)
+    (line,) = ours.lines
+    assert "32 samples a token" in line
+
+
+@slow
+def test_a_variable_permits_fp8_for_the_actor_alone(run, monkeypatch):
+    monkeypatch.setenv("MEGATRON_XENT_FP8_BACKWARD", "1")
+    (line,) = run(Job(tp=RANKS), update(ppo()), True).lines
+    assert "no FP8 backward, since the head is in float32" in line
+    assert run(Job(engine={"forward_only": True}), log_probs(), True).lines == []
 
 
 @slow

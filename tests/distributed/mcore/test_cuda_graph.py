@@ -16,7 +16,13 @@ from tests.support.megatron_models import (
     needs_release,
     needs_te,
 )
-from tests.support.megatron_training import Trainer, assert_fused, assert_same_training
+from tests.support.megatron_training import (
+    TOLERANCES,
+    Trainer,
+    assert_fused,
+    assert_same_training,
+    assert_sampled,
+)
 
 # isort: split
 from megatron.core import full_cuda_graph
@@ -48,15 +54,19 @@ def ddp_on_capture_stream(*arguments):
     return model
 
 
+def train_in_graph(setup, options, implementation="full_iteration", **keywords):
+    config = {"cuda_graph_impl": implementation, "use_te_rng_tracker": True}
+    trainer = Trainer(setup.but(config=config), options, wrapper=ddp_on_capture_stream, **keywords)
+    trainer.schedule = full_cuda_graph.FullCudaGraphWrapper(trainer.schedule, 1)
+    run = trainer.train()
+    assert trainer.schedule.cuda_graph["training"] is not None
+    return run
+
+
 def check_graph(setup, options, implementation="full_iteration"):
     """One eager step, the capture, and two replays on new batches."""
     setup = setup.but(steps=4)
-    stock = Trainer(setup, None).train()
-    config = {"cuda_graph_impl": implementation, "use_te_rng_tracker": True}
-    trainer = Trainer(setup.but(config=config), options, wrapper=ddp_on_capture_stream)
-    trainer.schedule = full_cuda_graph.FullCudaGraphWrapper(trainer.schedule, 1)
-    fused = trainer.train()
-    assert trainer.schedule.cuda_graph["training"] is not None
+    stock, fused = Trainer(setup, None).train(), train_in_graph(setup, options, implementation)
     assert_fused(fused, stock)
     assert_same_training(fused, stock, setup.dtype)
 
@@ -104,3 +114,21 @@ def test_a_budget_that_streams(implementation, dtype, loaded_in_capture, monkeyp
         assert spy.call_count == 2  # the warm-up's micro-batches
     else:
         assert (spy.call_count, loaded_in_capture) == (0, [])
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [SEQUENCE_PARALLEL, Setup(dtype=torch.bfloat16, prepare=remove_attention)],
+    ids=["sp", "bf16"],
+)
+@pytest.mark.usefixtures("graph_safe_rng")
+def test_a_sampled_backward(setup, loaded_in_capture):
+    """The weights stay as they are, so each replay can be compared with stock's step."""
+    setup, still = setup.but(steps=4), {"optimizer": {"lr": 0.0}}
+    stock = Trainer(setup, None, **still).train()
+    run = train_in_graph(setup, {"backward_samples": 32}, **still)
+    assert_fused(run, stock)
+    assert loaded_in_capture == []
+    torch.testing.assert_close(run.losses, stock.losses, atol=TOLERANCES[setup.dtype][0], rtol=0)
+    for gradients, exact in zip(run.gradients, stock.gradients, strict=True):
+        assert_sampled(gradients, exact, 32, setup.dtype)

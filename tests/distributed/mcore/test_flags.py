@@ -131,6 +131,13 @@ def test_accumulation_fusion_needs_no_apex_for_the_head(parse):
         ("--fused-lm-head --fused-lm-head-softcap 1e39", "--fused-lm-head-softcap 1e+39"),
         ("--fused-lm-head-strict", "--fused-lm-head-strict needs --fused-lm-head"),
         ("--fused-lm-head --fused-lm-head-label-smoothing 2", "--fused-lm-head-label-smoothing 2"),
+        ("--fused-lm-head-backward-samples 128", "-backward-samples needs --fused-lm-head"),
+        ("--fused-lm-head --fused-lm-head-backward-samples 0", "-head-backward-samples 0"),
+        ("--fused-lm-head --fused-lm-head-backward-samples 15", "-head-backward-samples 15"),
+        (
+            "--fused-lm-head --fused-lm-head-backward-samples 128 --fused-lm-head-fp8-backward",
+            "--fused-lm-head-backward-samples can't be used with --fused-lm-head-fp8-backward",
+        ),
     ],
 )
 def test_a_bad_flag_is_named(parse, capsys, line, message):

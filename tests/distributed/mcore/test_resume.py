@@ -36,8 +36,21 @@ def flags(**changes):
         (Namespace(), flags(**SHAPING), {}, None),
         (flags(fused_lm_head=False), flags(**SHAPING), {}, None),
         (None, flags(), {}, None),
+        (flags(), flags(fused_lm_head_backward_samples=128), {}, None),
+        (flags(fused_lm_head_backward_samples=128), flags(), {}, None),
     ],
-    ids=["omitted", "same", "differs", "added", "no-flag", "stock", "stock-by-launcher", "no-args"],
+    ids=[
+        "omitted",
+        "same",
+        "differs",
+        "added",
+        "no-flag",
+        "stock",
+        "stock-by-launcher",
+        "no-args",
+        "starts-sampling",
+        "stops-sampling",
+    ],
 )
 def test_what_comes_back_and_what_rank_0_says(capsys, recwarn, saved, given, omitted, warning):
     assert omitted_flags(saved, given) == omitted
