@@ -29,6 +29,7 @@ from tests.support.megatron_training import (
     assert_close_in_norm,
     assert_fused,
     assert_same_training,
+    assert_sampled,
     assert_stock_because,
     call_model,
     light_prompts,
@@ -139,6 +140,31 @@ def test_dw_waits_in_fp8(setup):
         run, stock = check(setup.but(dtype=torch.bfloat16), WAITS, options={"fp8_backward": True})
     assert forced.slabs == MICROBATCHES * stock.has_head
     assert_fused(run, stock)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        case("pp", PP),
+        case("tied-bf16", PP.but(tied=True, dtype=torch.bfloat16)),
+        case("fp16", PP.but(dtype=torch.float16)),
+        case("sp", SP, marks=needs_four),
+    ],
+)
+def test_a_sampled_dw_waits(setup):
+    """Also for masked tokens that get a gradient."""
+    sampled, drain, drained = {"backward_samples": 32}, _deferred_dw.StepQueue.drain, []
+
+    def watched(queue):
+        drained.append((queue.calls, bool(queue._weight.main_grad.any())))
+        drain(queue)
+
+    exact, at_once = (trainer_of(setup, it, call=light_prompts).train() for it in ({}, sampled))
+    with mock.patch.object(_deferred_dw.StepQueue, "drain", watched):
+        run = trainer_of(deferring(setup), sampled, call=light_prompts).train()
+    assert drained == [(MICROBATCHES, False)] * run.has_head
+    assert_same_training(run, at_once)
+    assert_sampled(run.gradients[0], exact.gradients[0], 32, setup.dtype)
 
 
 @pytest.mark.parametrize("setup", [case("pp", PP), case("sp", SP, marks=needs_four)])
