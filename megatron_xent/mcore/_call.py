@@ -84,7 +84,7 @@ class Call:
         self.returns_lazy = self.is_described or (head.lazy_logits and not generates)
         self.wants_lazy = self._always_wants_lazy = labels is not None or self.returns_lazy
         self.backward_signals: list[Callable] = []
-        self.checkpoint = checkpoint_hook()
+        self.checkpoint, self._had_grad = checkpoint_hook(), torch.is_grad_enabled()
         survey = self.survey = head.survey(model, self.returns_lazy)
         needs_loss = labels is not None and not self.is_described
         may_fuse = reaches_the_layer and (self.wants_lazy or not generates)
@@ -271,8 +271,12 @@ class Call:
 
     def note_plan(self, plan: str) -> None:
         if self.is_over:
-            self.head.announce(plan)
+            self.announce(plan)
         self.plan = self.plan or plan
+
+    def announce(self, plan: str) -> None:
+        """Logits that were made under `no_grad` have no backward, wherever they are scored."""
+        self.head.announce(plan, self._had_grad and torch.is_grad_enabled())
 
     def _with_real_logits(self, processor: Callable) -> Callable:
         """An output_processor gets the stock layer. The MTP heads before it are still fused."""

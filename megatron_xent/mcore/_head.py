@@ -103,10 +103,10 @@ class Head:
         """The group over which real logits are split. Gathered ones have none."""
         return None if logits.shape[-1] == self.width else self.group
 
-    def announce(self, plan: str) -> None:
+    def announce(self, plan: str, has_backward: bool) -> None:
         """Print the first call's plan. With FP8 or samples, print the first backward's too."""
-        if self.announces and (torch.is_grad_enabled() or not self._has_announced):
-            self.announces = self.options.changes_backward and not torch.is_grad_enabled()
+        if self.announces and (has_backward or not self._has_announced):
+            self.announces = self.options.changes_backward and not has_backward
             self._has_announced = True
             self.reporter.say(f"the LM head is fused: {plan}")
 

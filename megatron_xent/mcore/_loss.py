@@ -118,7 +118,7 @@ def _compute_loss_after_the_call(
         note = vars(head).update
         call.regularised.register_hook(lambda _: note(backward_with_terms=current_backward()))
     if call.plan is not None:
-        head.announce(call.plan)
+        call.announce(call.plan)
     return output
 
 
@@ -180,7 +180,7 @@ def finish(call: Call, output: Any) -> Any:
         if options.loss_terms(call.model.training) and torch.is_grad_enabled():
             _refuse_training_without_terms(call, result)
     if call.plan is not None and call.route.is_lazy:
-        head.announce(call.plan)
+        call.announce(call.plan)
     return output
 
 

@@ -185,15 +185,18 @@ def test_options_come_from_keywords_and_else_from_the_environment(monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize("model", [provider, distilling], ids=["pretraining", "distillation"])
-def test_a_variable_samples_the_backward(monkeypatch, model):
+@pytest.mark.parametrize(
+    ("model", "samples"), [(provider, 32), (distilling, 2048)], ids=["pretraining", "distillation"]
+)
+def test_a_variable_samples_the_backward(monkeypatch, model, samples):
+    """A row of p - t has no large entry for a label, so the same error takes more samples."""
     exact = train(configure(model(), steps=1), FusedLMHead())
-    monkeypatch.setenv("MEGATRON_XENT_BACKWARD_SAMPLES", "32")
+    monkeypatch.setenv("MEGATRON_XENT_BACKWARD_SAMPLES", str(samples))
     run = train(configure(model(), steps=1), FusedLMHead())
     assert run.metrics[0] == exact.metrics[0]
-    assert_sampled(run.gradients[0], exact.gradients[0], 32)
+    assert_sampled(run.gradients[0], exact.gradients[0], samples)
     (line,) = run.lines
-    assert "32 samples a token" in line
+    assert f"{samples} samples a token" in line
 
 
 @slow

@@ -467,9 +467,8 @@ def test_a_variable_samples_the_backward(run, work, monkeypatch):
     exact = run(Job(tp=RANKS), work, True)
     monkeypatch.setenv("MEGATRON_XENT_BACKWARD_SAMPLES", "32")
     ours = run(Job(tp=RANKS), work, True)
-    for metrics, _ in (ours.results, exact.results):
-        del metrics["grad_norm"]
-    assert ours.results[0] == exact.results[0]
+    changed = {name for name, it in exact.results[0].items() if it != ours.results[0][name]}
+    assert changed <= {"grad_norm"}  # only one rank has metrics
     assert_sampled(ours.results[1], exact.results[1], 32)
     (line,) = ours.lines
     assert "32 samples a token" in line

@@ -138,6 +138,15 @@ def test_the_first_call_with_a_backward_says_that_it_samples(capsys):
     assert_says(capsys, True)
 
 
+def test_logits_that_were_made_without_gradients_are_not_that_call(capsys):
+    model, batch = patch_model(build_model(), lazy_logits=True, **SAMPLED), make_batch()
+    for trains in (False, True):
+        with torch.set_grad_enabled(trains):
+            logits = model(**inputs_of(batch))
+        mx.token_stats(logits, batch["labels"])
+        assert_says(capsys, trains)
+
+
 def test_a_stock_head_is_exact_and_says_why(capsys):
     setup = SHARDED.but(prepare=hook_layer)
     exact, run = (Trainer(setup, {"z_loss": 0.01, **it}).train() for it in ({}, SAMPLED))

@@ -153,16 +153,11 @@ def test_dw_waits_in_fp8(setup):
 )
 def test_a_sampled_dw_waits(setup):
     """Also for masked tokens that get a gradient."""
-    sampled, drain, drained = {"backward_samples": 32}, _deferred_dw.StepQueue.drain, []
-
-    def watched(queue):
-        drained.append((queue.calls, bool(queue._weight.main_grad.any())))
-        drain(queue)
-
+    sampled = {"backward_samples": 32}
     exact, at_once = (trainer_of(setup, it, call=light_prompts).train() for it in ({}, sampled))
-    with mock.patch.object(_deferred_dw.StepQueue, "drain", watched):
+    with tracing() as events:
         run = trainer_of(deferring(setup), sampled, call=light_prompts).train()
-    assert drained == [(MICROBATCHES, False)] * run.has_head
+    assert "".join(events) == WAITS * run.has_head
     assert_same_training(run, at_once)
     assert_sampled(run.gradients[0], exact.gradients[0], 32, setup.dtype)
 
