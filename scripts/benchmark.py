@@ -20,7 +20,8 @@ import torch
 import triton
 
 from megatron_xent._self_check.measure import reason
-from scripts.bench.cases import CASES, Contender
+from scripts.bench.cases import CASES
+from scripts.bench.contender import Contender
 from scripts.bench.inputs import MODELS, SHAPES, Shape
 from scripts.bench.measure import Result, measure
 
@@ -28,6 +29,8 @@ DOCUMENTED = [
     *SHAPES,
     *("graph:C", "graph:E", "long:D", "long:131072x4096x128256", "masked:A", "frozen:D"),
     *("held_sms:A", "options:A", "options:B", "fp8:A", "fp8:B", "fp8:C", "fp8:D"),
+    *("sampled:A", "sampled:B", "sampled:C", "sampled:D", "sampled_losses:A"),
+    "sampled_memory:131072x4096x128256",
     *("gpt2", "8192x768x50304", "gemma2-2b"),
     *(f"{tokens}x4096x128256" for tokens in (512, 2048, 4096, 16384, 65536)),
     *("rl:A", "rl:B", "rl_forward:A", "dense:8192x1x76032", "distillation:A"),
@@ -68,7 +71,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="\n\n".join(
-            "\n".join([f"{title}:", *(f"  {name:15}{text}" for name, text in entries.items())])
+            "\n".join([f"{title}:", *(f"  {name:16}{text}" for name, text in entries.items())])
             for title, entries in sections.items()
         ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -123,6 +126,8 @@ def describe(result: Result) -> str:
         line += f"  {title} {result[key]:.1e}" if key in result else ""
     if "launches" in result:
         line += f"  {result['launches']} launches"
+    if "working_mib" in result:
+        line += f"  {result['working_mib']} MiB beyond inputs, gradients and N·H tensors"
     if "errors_left_out" in result:
         line += f"  errors left out: {result['errors_left_out']}"
     return line

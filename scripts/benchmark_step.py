@@ -40,6 +40,12 @@ HEADS = {
     "te": "Transformer Engine's loss",
     "fused": "--fused-lm-head",
     "fp8": "with an FP8 backward",
+    "sampled": "with a sampled backward",
+}
+PATCHED: dict[str, dict[str, Any]] = {
+    "fused": {},
+    "fp8": {"fp8_backward": True},
+    "sampled": {"backward_samples": 128},
 }
 
 MODELS = {
@@ -89,8 +95,10 @@ class HeadSwitcher:
         model.vocab_parallel_cross_entropy = (
             select_cross_entropy(True, head) if head in ("native", "te") else select_cross_entropy()
         )
-        if head in ("fused", "fp8"):
-            patch_model(chunks, strict=True, fp8_backward=head == "fp8")
+        if head in PATCHED:
+            # The first step prints the head's plan, which says whether its backward is in use.
+            is_first = head not in self.order[:index]
+            patch_model(chunks, strict=True, announce=is_first, **PATCHED[head])
         self.was_fused.append(HEAD in vars(model))
         if index < self.profiled_from or not next(model.parameters()).is_cuda:
             yield
@@ -102,20 +110,22 @@ class HeadSwitcher:
 
 
 def table(timed: dict[str, list[Step]], kernel_ms: dict[str, float], tokens_per_step: int) -> str:
-    """Speed-up and saving compare each head with the first."""
+    """Compares each head with the first. Its speed-up is the median of each round's."""
     times = {head: [1000 * step.seconds for step in steps] for head, steps in timed.items()}
     peaks = {head: max(step.peak_bytes for step in steps) / 2**20 for head, steps in timed.items()}
     first = next(iter(timed))
     lines = [
         f"{'':26}{'median ms':>10}{'range':>16}{'tokens/s':>10}{'peak MiB':>10}"
-        f"{'speed-up':>10}{'GiB saved':>11}{'kernels ms':>12}"
+        f"{'speed-up':>10}{'range':>14}{'GiB saved':>11}{'kernels ms':>12}{'speed-up':>10}"
     ]
     for head, ms in times.items():
-        speed_up, saved = median(times[first]) / median(ms), (peaks[first] - peaks[head]) / 1024
+        gains = [theirs / own for theirs, own in zip(times[first], ms, strict=True)]
+        saved, kernels = (peaks[first] - peaks[head]) / 1024, kernel_ms.get(head, math.nan)
         lines.append(
             f"{HEADS[head]:26}{median(ms):>10.1f}{f'{min(ms):.0f} to {max(ms):.0f}':>16}"
             f"{1000 * tokens_per_step / median(ms):>10,.0f}{peaks[head]:>10,.0f}"
-            f"{speed_up:>10.3f}{saved:>11.2f}{kernel_ms.get(head, math.nan):>12.1f}"
+            f"{median(gains):>10.3f}{f'{min(gains):.2f} to {max(gains):.2f}':>14}{saved:>11.2f}"
+            f"{kernels:>12.1f}{kernel_ms.get(first, math.nan) / kernels:>10.3f}"
         )
     return "\n".join(lines)
 

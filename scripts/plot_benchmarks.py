@@ -28,6 +28,7 @@ EXTRAS = {  # what only some records have: title, format
     "dx_error": ("dX error", ".1e"),
     "dw_error": ("dW error", ".1e"),
     "launches": ("Launches", "d"),
+    "working_mib": ("MiB without N·H tensors", "d"),
 }
 
 

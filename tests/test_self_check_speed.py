@@ -42,7 +42,7 @@ def unfused(hidden, weight, labels):
 def failing(error, good_calls=0):
     remaining = [None] * good_calls
 
-    def loss(*inputs):
+    def loss(*inputs, **options):
         if not remaining:
             raise error
         remaining.pop()
@@ -68,6 +68,18 @@ def test_each_figure_is_its_own_step_s(report, use_as_stock):
         "Forward runs plain torch.",
         "The fused head takes 50% of stock's time, and 20% of its memory.",
     ]
+
+
+def test_the_sampled_backward_has_a_row_and_may_not_fail(gpu, report, use_as_stock, monkeypatch):
+    heads = {None: speed.linear_cross_entropy, 128: gpu.costing(unfused, 40, 5)}
+
+    def ours(*inputs, backward_samples=None):
+        return heads[backward_samples](*inputs)
+
+    monkeypatch.setattr(speed, "linear_cross_entropy", ours)
+    assert report()[1][5:7] == [OUR_ROW, "the same, with 128 samples 40.00 0.40 (0.40 to 0.40) 5"]
+    heads[128] = failing(KeyError(3))
+    assert report()[0] == 1
 
 
 def test_the_kernel_is_named_after_it_has_run(gpu, report, use_as_stock, monkeypatch):

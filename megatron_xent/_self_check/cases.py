@@ -19,9 +19,12 @@ from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.sizes import MIB, round_up
 
 VALUE_LIMIT, GRADIENT_LIMIT = 1e-3, 5e-3
+SAMPLES = 128
 
 _WIDTH = 2200  # of a shard; not a whole number of tiles
 _PADDING = 5
+# One draw is off by at most about 1 / sqrt(SAMPLES), or 9%. The mean of these is within the limit.
+_DRAWS = 1024
 
 # From this rank's logits, the whole ones in fp64 and the labels, to our result and the exact one.
 Pair = Callable[[LinearLogits, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -44,6 +47,7 @@ def comparisons(
         "cross-entropy, fp32": case(_losses, dtype=torch.float32),
         "log-probs and entropy": case(_log_probs_and_entropy),
         "distillation, forward KL": case(_forward_kl),
+        "cross-entropy, sampled backward": case(_mean_of_draws, tokens=12),
     }
     if why_not_fp8(device) is None:
         found["cross-entropy, FP8 backward"] = partial(_in_fp8, case(_losses, fp8_backward=True))
@@ -105,6 +109,24 @@ def _streamed(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tens
     context = contextvars.copy_context()
     context.run(plan.FREE_COLLECTIVES.set, True)
     return context.run(cross_entropy, logits, labels), F.cross_entropy(whole, labels)
+
+
+def _mean_of_draws(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss over many copies, or NaN if sampling changes a bit of one.
+
+    The copies differ in a few more columns, where W is 0. So their logits are equal, and their
+    samples, which the hidden state's bits seed, are not.
+    """
+    copies, repeated = logits.hidden.expand(_DRAWS, -1, -1), labels.expand(_DRAWS, -1)
+    seeds = torch.randn(*repeated.shape, 8, generator=torch.Generator().manual_seed(0))
+    exact = dataclasses.replace(
+        logits,
+        hidden=torch.cat([seeds.to(copies), copies], 2),
+        weight=F.pad(logits.weight, (seeds.shape[2], 0)),
+    )
+    sampled = dataclasses.replace(exact, backward_samples=SAMPLES)
+    losses, expected = (cross_entropy(it, repeated, reduction="none") for it in (sampled, exact))
+    return losses.where(losses == expected, torch.nan).mean(0), _exact_losses(whole, labels)
 
 
 def _log_probs_and_entropy(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_xent import LinearLogits, cross_entropy, linear_cross_entropy
 from megatron_xent._call.stamp import stamped
-from megatron_xent._self_check.cases import why_not_fp8
+from megatron_xent._self_check.cases import SAMPLES, why_not_fp8
 from megatron_xent._self_check.measure import OUT_OF_MEMORY, Measured, measure_steps
 from megatron_xent._self_check.timing import Step
 from megatron_xent._self_check.workload import Shape, floor, random_inputs
@@ -20,7 +20,7 @@ DEFAULT = Shape(8192, 4096, 128256)  # Llama 3 8B's head
 _FEWEST_TOKENS = 512
 _ROUNDS, _BLOCK_MILLISECONDS = 6, 500  # three orders, in both directions
 _FLOOR, _STOCK, _OURS = "the floor: three bare GEMMs", "stock Megatron", "megatron_xent"
-_FP8 = "the same, with FP8 permitted"
+_FP8, _SAMPLED = "the same, with FP8 permitted", f"the same, with {SAMPLES} samples"
 
 _say = partial(print, flush=True)
 
@@ -49,6 +49,7 @@ def report_speed(device: torch.device, **sizes: int) -> int:
     }
     if weight.is_cuda and why_not_fp8(device) is None:
         builders[_FP8] = partial(step_of, partial(linear_cross_entropy, fp8_backward=True))
+    builders[_SAMPLED] = partial(step_of, partial(linear_cross_entropy, backward_samples=SAMPLES))
     measured = measure_steps(builders, _ROUNDS, _BLOCK_MILLISECONDS)
     _say(*_table(list(builders), measured), sep="\n")
     # Only now, since a kernel that fails to build is replaced when it is first used.
@@ -58,7 +59,7 @@ def report_speed(device: torch.device, **sizes: int) -> int:
         cross_entropy(
             stamped(logits, lambda plan: _say(f"With fp8_backward=True: {plan}.")), labels
         )
-    failures = (measured.failures.get(name, OUT_OF_MEMORY) for name in (_OURS, _FP8))
+    failures = (measured.failures.get(name, OUT_OF_MEMORY) for name in (_OURS, _FP8, _SAMPLED))
     is_broken = any(failure != OUT_OF_MEMORY for failure in failures)
     if is_broken:
         _say("FAILED: the fused head does not run at this shape.")

@@ -14,7 +14,6 @@ from scripts.accuracy.errors import compare, compare_rankings, compare_top_gradi
 from scripts.accuracy.states import add_arguments, load_states
 
 LISTED = 64
-TEACHER_NOISE = 0.5
 
 
 def confident_rows(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
@@ -35,7 +34,7 @@ def report_lists(hidden: Tensor, weight: Tensor, where: str = "") -> None:
     """The teacher is the model itself, with noise on its logits."""
     logits = losses.plain_logits(hidden.float(), weight.float())
     noise = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
-    teacher, ids = (logits + TEACHER_NOISE * noise).log_softmax(1).topk(LISTED)
+    teacher, ids = (logits + losses.TEACHER_NOISE * noise).log_softmax(1).topk(LISTED)
     title = f"Log-probs at a teacher's top {LISTED}{where}"
     compare(title, losses.plain_log_probs, losses.fused_log_probs, hidden, weight, ids)
     kls = losses.plain_truncated_kl, losses.fused_truncated_kl

@@ -1,14 +1,20 @@
 """The shapes that have names, and a batch of inputs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+import megatron_xent as mx
 from megatron_xent._self_check.timing import Step
 from megatron_xent._self_check.workload import Shape, floor, random_inputs
 
 DEVICE = "cuda"
+# With the logits' own noise, this gives the likeliest ten ids a third of the mass, and a row's 128
+# draws about 40 distinct ids.
+ZIPF_EXPONENT = 1.4
+_CHUNK = 1024  # tokens whose logits are formed at a time
 
 SHAPES = {
     "A": Shape(8192, 4096, 128256),
@@ -38,6 +44,25 @@ class Inputs:
     @classmethod
     def random(cls, shape: Shape, seed: int = 0) -> "Inputs":
         return cls(*random_inputs(shape, DEVICE, seed))
+
+    @classmethod
+    def zipf(cls, shape: Shape) -> "Inputs":
+        """As in text: a few ids are likely in most rows, and a label is a draw from its row."""
+        inputs = cls.random(shape)
+        prior = -ZIPF_EXPONENT * torch.arange(1, shape.vocab + 1, device=DEVICE).log()
+        with torch.no_grad():
+            # In a column of its own, since a bias would run other kernels.
+            inputs.hidden[:, 0], inputs.weight[:, 0] = 1, prior - prior.mean()
+        labels = [torch.multinomial(part.exp(), 1)[:, 0] for part in inputs._log_probs()]
+        return cls(inputs.hidden, inputs.weight, torch.cat(labels))
+
+    def top_k(self, count: int) -> mx.TopK:
+        log_probs, ids = zip(*(part.topk(count) for part in self._log_probs()), strict=True)
+        return mx.TopK(torch.cat(ids), torch.cat(log_probs))
+
+    def _log_probs(self) -> Iterator[Tensor]:
+        for part in self.hidden.detach().split(_CHUNK):
+            yield (part @ self.weight.detach().T).float().log_softmax(1)
 
     def masked(self, share: float) -> "Inputs":
         """The same, with this share of the tokens ignored, at random."""

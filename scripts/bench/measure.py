@@ -7,7 +7,7 @@ import torch
 
 from megatron_xent._self_check.measure import measure_steps, reason
 from megatron_xent._self_check.timing import Step
-from scripts.bench.cases import MIB, Contender
+from scripts.bench.contender import MIB, Contender
 from scripts.bench.timing import graphed
 
 Result = dict[str, Any]
@@ -32,6 +32,8 @@ def measure(
         result["block_ms"] = round(timing.calls * timing.milliseconds)
         if contender.counts_launches:
             result["launches"] = launches(contender.build())
+        if contender.working_bytes:
+            result["working_mib"] = round(contender.working_bytes(contender.build()) / MIB)
         if with_errors and contender.errors:
             try:
                 result.update(contender.errors())

@@ -1,9 +1,11 @@
 """The benchmark on the CPU, with a clock in place of the GPU's events."""
 
 import json
+import math
 import subprocess
 import sys
 import time
+import weakref
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,8 +16,9 @@ from megatron_xent._self_check import timing, workload
 from scripts import benchmark, plot_benchmarks
 from scripts.bench import cases, inputs, measure, peers
 from scripts.bench.accuracy import Reference
-from scripts.bench.cases import Contender
+from scripts.bench.contender import Contender
 from scripts.bench.inputs import Inputs, Shape
+from scripts.bench.working_memory import working_bytes
 
 SMALL = Shape(40, 16, 300)
 QUICK = ["--rounds", "2", "--block-ms", "1"]
@@ -64,7 +67,8 @@ def run(tmp_path):
 @pytest.mark.parametrize("case", cases.CASES)
 def test_every_case_times_ours(run, case):
     records = run(f"{case}:40x16x300", "--only", "ours", "--skip", "*in Megatron")
-    assert len(records) > 1 and records[0]["ratio"] == 1 and records[0]["peak_mib"] == 3
+    assert len(records) > 1 or case == "sampled_memory"
+    assert records[0]["ratio"] == 1 and records[0]["peak_mib"] == 3
     assert all(it["milliseconds"] > 0 and it["rounds"] == 2 and not it["peer"] for it in records)
 
 
@@ -170,6 +174,39 @@ def test_the_floor_in_chunks_does_all_the_work(monkeypatch):
     logits = hidden @ weight.T
     torch.testing.assert_close(torch.cat(hidden_grads), logits @ weight)
     torch.testing.assert_close(weight_grad, logits.T @ hidden)
+
+
+def test_zipf_inputs_are_like_text():
+    batch = Inputs.zipf(Shape(256, 64, 30000))
+    logits = (batch.hidden @ batch.weight.T).detach().float()
+    chances = (128 * logits.softmax(1)).clamp(max=1)  # of each id to be among a row's draws
+    assert 20 < chances.sum(1).mean() < 60 and chances.mean(0).max() > 0.5
+    assert 0.2 < (batch.labels < 10).float().mean() < 0.5 < (batch.labels < 1000).float().mean()
+
+
+def test_working_memory_leaves_a_tensor_out_only_while_it_is_alive(monkeypatch):
+    batch, made = Inputs.random(SMALL), []
+
+    def new(*shape):
+        # The allocator's figure is read inside the operation, so it is counted before.
+        made.append((None, 4 * math.prod(shape)))
+        tensor = torch.empty(shape)
+        made[-1] = weakref.ref(tensor), tensor.nbytes
+        return tensor
+
+    def allocated():
+        return 999 + sum(size for tensor, size in made if tensor is None or tensor() is not None)
+
+    def step(forward_entries):
+        new(forward_entries)
+        batch.hidden.detach()  # N·H entries, but no new memory
+        held = [new(40, 16), new(100), new(40, 16), new(300, 16)]
+        return held[2:]
+
+    monkeypatch.setattr(torch.cuda, "memory_allocated", allocated)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", allocated)
+    assert working_bytes(batch, lambda: step(10)) == 400
+    assert working_bytes(batch, lambda: step(2000)) == 8000
 
 
 def test_masking_ignores_the_share_asked_for():

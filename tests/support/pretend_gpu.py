@@ -21,10 +21,10 @@ class PretendGpu:
             monkeypatch.setattr(torch.cuda, name, stand_in)
 
     def costing(self, function, milliseconds, mib):
-        def call(*args):
+        def call(*args, **options):
             self.milliseconds += milliseconds
             self.peak = max(self.peak, mib << 20)
-            return function(*args)
+            return function(*args, **options)
 
         return call
 
