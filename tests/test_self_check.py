@@ -1,12 +1,15 @@
 """`python -m megatron_xent --check` passes on sound code, and fails on a wrong result."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
+from megatron_xent import cross_entropy
 from megatron_xent.__main__ import main
-from megatron_xent._self_check import comparisons, run_check
+from megatron_xent._self_check import cases, comparisons, run_check
+from megatron_xent._terms.sampled import SampledSoftmax
 from tests.support.jobs import python, torchrun
 from tests.support.schedules import schedule_of
 
@@ -24,6 +27,7 @@ def test_it_reports_the_set_up_and_passes():
     assert torch.__version__.split("+")[0] in result.output
     if torch.cuda.is_available():
         assert "of stock's time" in result.output and "kernel, " in result.output, result.output
+        assert "128 samples  " in result.output, result.output
         is_timed = "with FP8 permitted" in result.output and "; FP8 backward." in result.output
         assert is_timed == ("cross-entropy, FP8 backward" in verdicts(result.output)), result.output
     else:
@@ -76,6 +80,47 @@ def test_a_fault_in_the_fp8_backward_is_a_mismatch(monkeypatch, capsys):
     assert run_check() == 1
     found = verdicts(capsys.readouterr().out)
     assert found.pop("cross-entropy, FP8 backward") == "MISMATCH" and set(found.values()) == {"ok"}
+
+
+def leaving_out_an_id(monkeypatch):
+    """The entry goes to the balancing one, so that the row's sum stays right."""
+    sound = SampledSoftmax.gradient
+
+    def gradient(self, *arguments):
+        values = self.sample.values
+        values[:, 0] += values[:, 1]
+        values[:, 1] = 0
+        return sound(self, *arguments)
+
+    monkeypatch.setattr(SampledSoftmax, "gradient", gradient)
+
+
+def always_drawing_the_same(monkeypatch):
+    def with_equal_copies(logits, labels, **options):
+        hidden = logits.hidden.index_fill(2, torch.arange(8, device=labels.device), 0)
+        return cross_entropy(replace(logits, hidden=hidden), labels, **options)
+
+    monkeypatch.setattr(cases, "cross_entropy", with_equal_copies)
+
+
+def changing_a_bit_of_forward(monkeypatch):
+    def off_by_a_bit(logits, labels, **options):
+        losses = cross_entropy(logits, labels, **options)
+        return losses * (1 + 2**-23) if logits.backward_samples else losses
+
+    monkeypatch.setattr(cases, "cross_entropy", off_by_a_bit)
+
+
+@pytest.mark.parametrize(
+    "inject", [leaving_out_an_id, always_drawing_the_same, changing_a_bit_of_forward]
+)
+def test_a_fault_in_the_sampled_backward_is_a_mismatch(monkeypatch, capsys, inject):
+    name = "cross-entropy, sampled backward"
+    monkeypatch.setattr(
+        "megatron_xent._self_check.comparisons", lambda *it: {name: comparisons(*it)[name]}
+    )
+    inject(monkeypatch)
+    assert run_check() == 1 and verdicts(capsys.readouterr().out) == {name: "MISMATCH"}
 
 
 @pytest.mark.parametrize("schedule", ["keep", "recompute", "stream"])

@@ -72,21 +72,22 @@ def test_the_step_benchmark_rotates_the_heads_on_one_model(tmp_path):
         --seq-length 16 --global-batch-size 4 --transformer-impl local --distributed-backend gloo
         --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion
         --position-embedding-type learned_absolute
-        --text-file scripts/demo.py --heads stock native fused --rounds 3
+        --text-file scripts/demo.py --heads stock native sampled --rounds 3
     """
     command = [*TORCHRUN, "1", "scripts/cpu_megatron.py", "scripts/benchmark_step.py"]
     output = run(*command, *tiny.split(), "--output", tmp_path / "steps.json")
 
     steps = json.loads((tmp_path / "steps.json").read_text())["steps"]
     timed = " ".join(step["head"] for step in steps if not step["warm_up"])
-    assert timed == "stock native fused native fused stock fused stock native"
+    assert timed == "stock native sampled native sampled stock sampled stock native"
     assert {(step["head"], step["fused"]) for step in steps} == {
         ("stock", False),
         ("native", False),
-        ("fused", True),
+        ("sampled", True),
     }
+    assert "sampled backward (128 samples a token)" in output
     assert [line.split()[0] for line in output.splitlines()[-3:]] == [
         "Megatron",
         "Megatron's",
-        "--fused-lm-head",
+        "with",
     ]

@@ -13,4 +13,4 @@ def test_each_loss_errs_less_with_more_samples_and_least_with_none(capsys):
         errors = re.findall(r"(?:fused|K = \d+) +dX (\S+), dW (\S+);", table)
         for column in zip(*errors, strict=True):
             exact, few, some, many = map(float, column)
-            assert 0 < exact < 5e-3 and exact < many < some < few < 0.5
+            assert 0 < exact < 5e-3 and exact < many < some < few / 2  # at least as 1 / √K
