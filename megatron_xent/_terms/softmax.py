@@ -92,13 +92,13 @@ class SoftmaxTerm(NamedTuple):
 
     def allocate(self, head: Head, block: Block) -> tuple[Tensor, Kept]:
         """The `Summary` table, and what stays of E."""
-        (rows, columns), summary = block.shape, new_summary(block, self.wanted.below_top)
+        rows, columns = block.shape
+        kept: Kept = None
         if head.samples and columns:
-            return summary, Sample.allocate(block.scale, head.samples)
-        kept_columns = min(self.plan.kept_columns, columns)
-        return summary, new_slab(
-            head, rows, kept_columns, self.plan.is_fp8
-        ) if kept_columns else None
+            kept = Sample.allocate(block.scale, head.samples)
+        elif kept_columns := min(self.plan.kept_columns, columns):
+            kept = new_slab(head, rows, kept_columns, self.plan.is_fp8)
+        return new_summary(block, self.wanted.below_top), kept
 
     def summarize(
         self, head: Head, block: Block, census: Tensor | None = None
