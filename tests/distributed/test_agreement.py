@@ -36,6 +36,14 @@ def test_options_for_fp8_that_differ_are_refused(device, group):
         )
 
 
+@pytest.mark.parametrize("first", [None, 64])
+def test_numbers_of_samples_that_differ_are_refused(device, group, first):
+    problem = make_problem((8,), 8, 20, torch.bfloat16, device)
+    options = {"group": group, "backward_samples": 128 if group.rank() else first}
+    with pytest.raises(ValueError, match=rf"backward_samples must be .* got \[{first or 0}, 128"):
+        mx.linear_cross_entropy(*problem.inputs, problem.labels, **options)
+
+
 def test_an_h20_beside_an_h100_is_refused_only_with_fp8(device, group, monkeypatch):
     problem, slowdown = make_problem((8,), 8, 20, torch.bfloat16, device), 5 if group.rank() else 1
     monkeypatch.setattr("megatron_xent._call.agreement.tensor_core_slowdown", lambda _: slowdown)

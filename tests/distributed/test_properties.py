@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.random_cases.draw import draw_case, draw_fp8_case, seeds
+from tests.support.random_cases.draw import draw_case, draw_fp8_case, draw_sampled_case, seeds
 from tests.support.random_cases.exact import check_case
 
 pytestmark = pytest.mark.usefixtures("cheap_streaming")
@@ -27,6 +27,11 @@ def test_default_back_end(device, seed):
 @pytest.mark.usefixtures("fp8_kernels")
 def test_with_fp8(device, seed):
     check_case(draw_fp8_case(seed, dist.get_world_size()), device, dist.group.WORLD)
+
+
+@pytest.mark.parametrize("seed", seeds(quick=12))
+def test_with_samples(device, seed):
+    check_case(draw_sampled_case(seed, dist.get_world_size()), device, dist.group.WORLD)
 
 
 @pytest.mark.parametrize("seed", seeds(1, is_quick_to_interpret))

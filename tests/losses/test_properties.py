@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.random_cases.draw import draw_case, draw_fp8_case, seeds
+from tests.support.random_cases.draw import draw_case, draw_fp8_case, draw_sampled_case, seeds
 from tests.support.random_cases.exact import check_case
 from tests.support.sanitized import rare_cases
 
@@ -31,6 +31,24 @@ def test_torch_with_fp8(seed):
 @pytest.mark.usefixtures("fp8_kernels")
 def test_triton_with_fp8(triton_device, seed):
     check_case(draw_fp8_case(seed), triton_device)
+
+
+@pytest.mark.parametrize("seed", seeds(quick=100))
+def test_torch_with_samples(seed):
+    check_case(draw_sampled_case(seed), torch.device("cpu"))
+
+
+def is_quick_with_samples(seed):
+    case = draw_sampled_case(seed)
+    is_small = torch.cuda.is_available() or 0 < case.tokens <= 16 and case.student.width <= 900
+    return is_small and case.student.dtype != torch.float64
+
+
+@pytest.mark.parametrize(
+    "seed", seeds(40 if torch.cuda.is_available() else 6, is_quick_with_samples)
+)
+def test_triton_with_samples(triton_device, seed):
+    check_case(draw_sampled_case(seed), triton_device)
 
 
 @pytest.mark.slow_if("wide")

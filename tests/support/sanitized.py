@@ -32,6 +32,7 @@ from tests.support.random_cases.draw import (
     Model,
     draw_case,
     draw_fp8_case,
+    draw_sampled_case,
     seeds,
 )
 from tests.support.random_cases.exact import check_case
@@ -42,6 +43,7 @@ DEVICE = torch.device("cuda")
 
 def random_cases():
     cases = [*map(draw_fp8_case, seeds(quick=10)), *map(draw_case, seeds(quick=60))]
+    cases += map(draw_sampled_case, seeds(quick=15))
     return [case for case in cases if case.student.dtype != FP64]
 
 
@@ -62,6 +64,14 @@ def rare_cases():
         yield replace(stats, seed=seed, shape=(517,), vocab_size=8999, student=wide)
     yield replace(stats, fp8=True)
     yield replace(stats, shape=(517,), vocab_size=8999, student=wide, main_grad=FP32, fp8=True)
+    yield replace(listing, samples=17)
+    capped = replace(student, softcap=10.0, bias=BF16)
+    smoothed = {"reduction": "sum", "label_smoothing": 0.1, "z_loss": 0.0}
+    yield replace(stats, loss="cross_entropy", student=capped, options=smoothed, samples=100)
+    yield replace(stats, loss="distillation", options=mixed, teacher=student, samples=100)
+    # So few ids that each is drawn by every token, and so many that most are drawn by none.
+    yield replace(stats, shape=(1100,), vocab_size=9, samples=16)
+    yield replace(stats, shape=(517,), vocab_size=8999, student=wide, main_grad=FP32, samples=128)
 
 
 def kernel_names():

@@ -14,6 +14,7 @@ from megatron_xent._losses.cross_entropy import CrossEntropy
 TOKENS, VOCAB = 64, 4096
 LABELS = torch.zeros(TOKENS, dtype=torch.long)
 TIGHT = {"memory_budget": TOKENS * 256 * 6}
+SAMPLED = {"backward_samples": 128}
 
 
 def linear(hidden_size=2048, dtype=torch.bfloat16, tokens=TOKENS, bias=False, **options):
@@ -71,12 +72,13 @@ def _run(loss, logits, needs_gradients=True):
 
 def every_variant():
     """Makes each call, and then yields its name. A softcap of 1000 takes the long formula."""
-    schedules = "keep", "recompute", "forward only"
+    schedules = "keep", "recompute", "forward only", "sampled"
+    options = {"recompute": TIGHT, "sampled": SAMPLED}
     for name, bias, softcap, schedule in product(
         LOSSES, (False, True), (None, 30.0, 1e3), schedules
     ):
-        budget = TIGHT if schedule == "recompute" else {}
-        _run(LOSSES[name], linear(bias=bias, softcap=softcap, **budget), schedule != "forward only")
+        logits = linear(bias=bias, softcap=softcap, **options.get(schedule, {}))
+        _run(LOSSES[name], logits, schedule != "forward only")
         yield ", ".join([name, schedule] + ["bias"] * bias + [f"softcap {softcap}"] * bool(softcap))
 
 
@@ -95,6 +97,9 @@ def every_kernel():
     with ForcedFp8():
         _run(LOSSES["entropy"], linear(fp8_backward=True))
     yield "FP8 backward"
+    for name in ("log-probs", "linear teacher"):
+        _run(LOSSES[name], linear(**SAMPLED))
+        yield f"{name}, sampled"
     for dtype, hidden_size in ((torch.float16, 128), (torch.float32, 101)):
         _run(LOSSES["smoothing"], linear(hidden_size, dtype, **TIGHT))
         yield str(dtype)
@@ -116,4 +121,5 @@ def every_token_count():
         mx.cross_entropy(linear(64, tokens=tokens), labels).backward()
         with ForcedFp8():
             _run(partial(_stats, labels=labels), linear(64, tokens=tokens, fp8_backward=True))
+        _run(partial(_stats, labels=labels), linear(64, tokens=tokens, **SAMPLED))
         yield "one token" if tokens == 1 else "other numbers of tokens"

@@ -55,6 +55,7 @@ class Case:
     budget: str = "roomy"  # or "least", "some slabs", "a chunk"
     backward_passes: int = 1  # 0 runs under no_grad
     fp8: bool = False  # the FP8 backward is forced
+    samples: int | None = None  # of a sampled backward
 
     @property
     def tokens(self):
@@ -159,6 +160,15 @@ def draw_fp8_case(seed, ranks=1):
         trained=trained, main_grad=BF16 if case.main_grad in (FP16, FP64) else case.main_grad,
         fp8=True,
     )  # fmt: skip
+
+
+def draw_sampled_case(seed, ranks=1):
+    """Any case whose student is linear, with a sampled backward."""
+    cases = (draw_case(seed + 3000 * skipped, ranks) for skipped in itertools.count(1))
+    case = next(it for it in cases if it.student.form == "linear" and it.backward_passes)
+    # The more samples, the less noise there is for a fault to hide in.
+    samples = random.Random(seed).choice([16, 17, 100, 128, 128, 500, 500])
+    return replace(case, samples=samples)
 
 
 def _draw_model(rng, form):

@@ -6,7 +6,8 @@ first-order bound of what rounding can do to it, from two sources:
 - the logits are computed in fp32 (fp64 for fp64), and are off by up to `_logit_error`;
 - the logits' gradient is rounded to the inputs' dtype, up to `_ROUNDINGS` times.
 
-An FP8 backward adds `_fp8_limits` and `_fp8_noise`.
+An FP8 backward adds `_fp8_limits` and `_fp8_noise`. A sampled backward may pass these limits by
+`_sampling_noise` in norm. That shows gross faults; `tests.support.draws` shows a bias.
 
 Worst cases are pessimistic, so ordinary cases must also meet the fixed tolerances of `reference`.
 """
@@ -29,6 +30,7 @@ _ROUNDINGS = 4  # E, its rewriting or a second term, the scaled hidden states, a
 _FP8_ROUNDING = (1 + 2**-3) ** 2 * (1 + 2**-4) - 1  # the entry, its row's unit, and the operand
 _FP8_NOISE = 0.06  # the root mean square of rounding to e5m2 and to e4m3
 _TAIL_UNDERFLOW, _OPERAND_UNDERFLOW, _MASS_SLACK = 2.0**-32, 2.0**-18, 4
+_DEVIATIONS, _RAREST_DRAW = 3, 20  # the second in nats
 _LOG_OF_ZERO = -104.0  # in a reverse KL, as documented
 
 
@@ -87,6 +89,14 @@ def _assert_within(name, actual, expected, limit):
             f"{name} is off in {is_off.sum()} of {is_off.numel()} entries. At {at} it is "
             f"{actual[at]:.9g}, not {expected[at]:.9g}: off by {error[at]:.2g} > {limit[at]:.2g}"
         )
+
+
+def _assert_within_noise(name, actual, expected, limit, noise):
+    """What must be exactly 0 has a limit of 0, and gets no noise."""
+    _assert_within(name, actual, expected, limit.masked_fill(limit > 0, math.inf))
+    error = (actual.cpu().double().reshape(expected.shape) - expected).abs()
+    excess = (error - limit).clamp(min=0).norm()
+    assert excess <= noise, f"{name} is off by {excess:.2g} > {noise:.2g} in norm"
 
 
 class _Exact:
@@ -243,12 +253,16 @@ class _Exact:
             assert torch.equal(ids[counted], (z == chosen).int().argmax(1)[counted])
 
     def check_gradients(self, passes):
-        case, main_grad, main_limit = self.case, self.inputs.main_grad, 0
+        case, main_grad, main_limit, main_noise = self.case, self.inputs.main_grad, 0, 0
         names = {"source", "weight", "bias"} if case.student.bias else {"source", "weight"}
         trained = names & set(case.trained)
         assert len(passes) == (case.backward_passes if trained else 0)
         for gradients, upstream in zip(passes, self.inputs.upstreams, strict=False):
             answers = self._gradients(upstream)
+            noise = self._sampling_noise(upstream) if case.samples else {}
+            if noise and case.main_grad:
+                main_noise += noise["weight"] * ("weight" in trained)
+                noise["main_grad"] = main_noise
             if case.main_grad:
                 if "weight" in trained:
                     added, limit = answers["weight"]
@@ -263,13 +277,36 @@ class _Exact:
             assert gradients.keys() - {"main_grad"} == trained
             for name, actual in gradients.items():
                 expected, limit = (self._own(name, x) for x in answers[name])
-                _assert_within(f"the gradient of {name}", actual, expected, limit)
+                title = f"the gradient of {name}"
+                if noise:
+                    _assert_within_noise(title, actual, expected, limit, noise[name])
+                    continue
+                _assert_within(title, actual, expected, limit)
                 if name != "main_grad" and self._has_ordinary_gradients(upstream):
                     error = (actual.cpu().double().reshape(expected.shape) - expected).norm()
                     share = self._share_of_norm(case.student.bias if name == "bias" else FP64)
                     norm = answers[name][0].norm()
                     limit = share * norm + self._fp8_noise.get(name, 0)
                     assert error <= limit, f"{name}'s error in norm is {error / norm:.1e}"
+
+    def _sampling_noise(self, upstream):
+        """A bound of the norm of each gradient's noise, from the most that one draw can count."""
+        case, values = self.case, self.inputs.student
+        size, surprise = torch.zeros_like(self.p), 0
+        for name, given in upstream.items():
+            factor = (given * self.weights).abs() / values.temperature
+            size += factor[:, None] * sum(gradient.abs() for _, gradient in self.parts[name])
+            if name == "entropy":  # a draw is weighted by its log-probability
+                surprise = _RAREST_DRAW * factor
+        step = (size.sum(1) + surprise) / case.samples
+        # However light the entries, one may be drawn on each rank.
+        variance = step * (size.minimum(step[:, None]).sum(1) + case.ranks * step)
+        weight = values.weight[: case.vocab_size]
+        if not case.student.softcap:  # a part common to all rows must add no noise
+            weight = weight - weight.mean(0)
+        squares = {"source": weight.square().sum(1).max(), "bias": 1}
+        squares["weight"] = values.source.square().sum(1)
+        return {name: _DEVIATIONS * (variance * x).sum().sqrt() for name, x in squares.items()}
 
     def _has_ordinary_gradients(self, upstream):
         case = self.case

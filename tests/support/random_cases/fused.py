@@ -111,7 +111,7 @@ class _Call:
         case = self.case
         more = {"reduce_hidden_grad": case.reduce_hidden_grad, "memory_budget": budget}
         more["accumulate_into_main_grad"] = case.main_grad is not None
-        more["fp8_backward"] = case.fp8
+        more["fp8_backward"], more["backward_samples"] = case.fp8, case.samples
         logits = _logits(self.leaves, self.logit_options, **more)
         if case.loss == "cross_entropy":
             return {"loss": mx.cross_entropy(logits, **self.arguments)}
