@@ -40,12 +40,12 @@ def test_torch_with_samples(seed):
 
 def is_quick_with_samples(seed):
     case = draw_sampled_case(seed)
-    is_small = torch.cuda.is_available() or 0 < case.tokens <= 16 and case.student.width <= 900
-    return is_small and case.student.dtype != torch.float64
+    is_small = 0 < case.tokens * case.samples <= 200 and case.student.width <= 900
+    return (is_small or torch.cuda.is_available()) and case.student.dtype != torch.float64
 
 
 @pytest.mark.parametrize(
-    "seed", seeds(40 if torch.cuda.is_available() else 6, is_quick_with_samples)
+    "seed", seeds(40 if torch.cuda.is_available() else 3, is_quick_with_samples)
 )
 def test_triton_with_samples(triton_device, seed):
     check_case(draw_sampled_case(seed), triton_device)

@@ -74,6 +74,7 @@ def with_visible_entries(tokens, vocab, dtype, device):
     ("samples", "vocab", "dtype"),
     [(16, 700, BF16), (17, 333, FP16), (100, 1100, BF16), (128, 37, FP32)],
 )
+@pytest.mark.slow_if("triton-100", "triton-128")
 def test_heavy_entries_are_exact_and_light_ones_are_one_step_or_nothing(
     device, samples, vocab, dtype
 ):
@@ -208,7 +209,7 @@ def test_ignored_tokens_add_nothing_even_if_they_are_nan(device, ignored):
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
 @pytest.mark.parametrize("place", ["hidden", "weight", "bias", "upstream"])
 @each_way_to_draw
-@pytest.mark.slow_if(*(f"triton-{it}" for it in ("with_entropy", "distilled", "from_top_k")))
+@slow_to_interpret
 def test_an_overflow_reaches_every_gradient(device, loss, place, bad):
     problem = make_problem((4,), 32, 500, BF16, device, bias=True)
     problem.hidden.data[:, 7] = 1  # so that an infinite weight makes no logit of -inf
@@ -300,6 +301,7 @@ def test_freezing_the_other_inputs_changes_no_gradient(device, loss, trained):
     assert_same(gradients_of(problem, loss), [expected])
 
 
+@slow_to_interpret
 def test_odd_sizes_and_strides_change_no_draw(device):
     problem = make_problem((3, 2), 37, 301, BF16, device, bias=True)
     expected = gradients_of(problem)

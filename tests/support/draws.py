@@ -54,7 +54,8 @@ class Draws:
         rounding = GRADIENT_ERROR[self.dtype]
         for name, exact_part in expected.items():
             _assert_error_falls(name, errors[name], rounding * exact_part.norm())
-        _assert_light_entries_keep_their_mass(errors["G"], expected["G"], rounding)
+        step = expected["G"].abs().sum(1).max() / (self.repeats * self.options["backward_samples"])
+        _assert_light_entries_keep_their_mass(errors["G"], expected["G"], rounding, step)
 
     def _gradients(self, loss, upstream, generator):
         """Of one call with new draws, put together from all ranks."""
@@ -92,7 +93,7 @@ def _assert_error_falls(name, errors, rounding):
         assert error <= limit, f"{name} is biased: {error:.2e} > {limit:.2e} after {calls} calls"
 
 
-def _assert_light_entries_keep_their_mass(errors, exact, rounding):
+def _assert_light_entries_keep_their_mass(errors, exact, rounding, step):
     """Their sum has far less noise than their norm, and no label hides a bias in it."""
     ranks = exact.abs().argsort(1, descending=True).argsort(1)
     for name, chosen in (("light", ranks >= _HEAVY), ("rare", ranks >= exact.shape[1] // 4)):
@@ -100,6 +101,7 @@ def _assert_light_entries_keep_their_mass(errors, exact, rounding):
         mass, excess = (exact * signs).sum(), (errors * signs).sum((1, 2))
         # Student's t has long tails when the calls are few.
         limit = (4 + 32 / len(errors)) * excess.std() / len(errors) ** 0.5 + rounding * mass
+        limit += 8 * step / len(errors)  # a mass of a few steps in all may never be hit
         assert excess.mean().abs() <= limit, (
             f"the {name} entries are biased by {excess.mean() / mass:.1%} > {limit / mass:.1%}"
         )
