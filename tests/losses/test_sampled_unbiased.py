@@ -10,6 +10,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EACH_BACK_END = [("torch", FP32), ("triton", BF16)]
 on_each_back_end = pytest.mark.parametrize(("device", "dtype"), EACH_BACK_END, indirect=["device"])
 pytestmark = [] if torch.cuda.is_available() else pytest.mark.slow_if("triton")
+INTERPRETED = "cross-entropy", "all options", "no labels", "mask", "dense teacher, jsd"
 
 
 @pytest.fixture
@@ -26,7 +27,9 @@ def assert_unbiased(device, dtype, is_interpreted):
 
 @on_each_back_end
 @pytest.mark.parametrize("name", LOSSES)
-def test_every_loss(assert_unbiased, name):
+def test_every_loss(assert_unbiased, is_interpreted, name):
+    if is_interpreted and name not in INTERPRETED:
+        pytest.skip("the interpreter is slow")
     assert_unbiased(name)
 
 
