@@ -96,16 +96,18 @@ def _assert_error_falls(name, errors, rounding):
 def _assert_light_entries_keep_their_mass(errors, exact, rounding, step):
     """Their sum has far less noise than their norm, and no label hides a bias in it."""
     ranks = exact.abs().argsort(1, descending=True).argsort(1)
-    for name, chosen in (("light", ranks >= _HEAVY), ("rare", ranks >= exact.shape[1] // 4)):
-        signs = exact.sign() * chosen
-        mass, excess = (exact * signs).sum(), (errors * signs).sum((1, 2))
+    light, rare = ranks >= _HEAVY, ranks >= exact.shape[1] // 4
+    directions = {"light": exact.sign() * light, "rare": exact.sign() * rare}
+    # A shift of a whole row would cancel in those two where its entries have both signs.
+    directions["summed"] = (exact * light).sum(1, keepdim=True).sign() * light
+    for name, signs in directions.items():
+        mass, excess = (exact * signs).abs().sum(), (errors * signs).sum((1, 2))
         # Student's t has long tails when the calls are few.
         limit = (4 + 32 / len(errors)) * excess.std() / len(errors) ** 0.5 + rounding * mass
         limit += 8 * step / len(errors)  # a mass of a few steps in all may never be hit
         assert excess.mean().abs() <= limit, (
             f"the {name} entries are biased by {excess.mean() / mass:.1%} > {limit / mass:.1%}"
         )
-    light = ranks >= _HEAVY
     noise = errors.var(0)[light].sum().sqrt()
     assert noise > 4 * rounding * exact[light].norm(), "nothing was sampled"
 
@@ -221,7 +223,7 @@ LOSSES = {
     "smoothing": (cross_entropy(label_smoothing=0.1), {"bias": True}),
     "z-loss": (cross_entropy(z_loss=0.02), {}),
     "softcap": (cross_entropy(), _CAPPED),
-    "smoothing, softcap": (cross_entropy(label_smoothing=0.5), _CAPPED),
+    "smoothing, softcap": (cross_entropy(label_smoothing=0.9), _CAPPED | {"softcap": 3.0}),
     "all options": (
         cross_entropy("sum", label_smoothing=0.1, z_loss=0.02),
         _CAPPED | {"temperature": 1.5},
