@@ -98,7 +98,7 @@ def every_kernel():
         _run(LOSSES["entropy"], linear(fp8_backward=True))
     yield "FP8 backward"
     for name in ("log-probs", "linear teacher"):
-        _run(LOSSES[name], linear(**SAMPLED))
+        _run(LOSSES[name], linear(bias=name == "linear teacher", **SAMPLED))
         yield f"{name}, sampled"
     for dtype, hidden_size in ((torch.float16, 128), (torch.float32, 101)):
         _run(LOSSES["smoothing"], linear(hidden_size, dtype, **TIGHT))
