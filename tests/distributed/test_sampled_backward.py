@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import megatron_xent as mx
 from tests.support.draws import LOSSES, Draws
-from tests.support.full_size import own_part
+from tests.support.full_size import from_every_rank, own_part
 from tests.support.reference import GRADIENT_ERROR, make_problem, uneven
 from tests.support.sharded import Sharded
 from tests.support.traffic import Wire
@@ -58,15 +57,24 @@ def test_it_is_unbiased_when_one_rank_has_little_mass(device, several_ranks):
     )
 
 
-def test_the_ranks_share_the_samples(device, group):
-    problem = make_problem((1,), 16, 2000 * group.size(), BF16, device)
+@pytest.mark.parametrize("back_end", ["default", "triton"])
+def test_the_ranks_share_the_samples_and_one_step(device, group, request, back_end):
+    if back_end == "triton":
+        request.getfixturevalue("triton_device")
+    problem, ranks = make_problem((1,), 16, 2000 * group.size(), BF16, device), group.size()
+    problem.hidden.data[0, 0] = 1  # so that column 0 of dW is G
     weight = own_part(problem.weight, group).detach().requires_grad_()
-    options = {"group": group, "backward_samples": 64, "temperature": 10.0}
+    options = {"group": group, "backward_samples": 64, "temperature": 8.0}
     mx.linear_cross_entropy(problem.hidden, weight, problem.labels, **options).backward()
-    rows = weight.grad.any(1).sum()
-    dist.all_reduce(rows, group=group)
+    entries = 8 * torch.cat(from_every_rank(weight.grad[:, 0], group)).double()
+    exact = problem.exact().logits(temperature=8.0).softmax(1)[0].detach()
+    exact[problem.labels] -= 1
+    step, error = -exact[problem.labels] / 64, 3 * GRADIENT_ERROR[BF16]
     # Each rank rounds its share up or down, and has one entry that makes its sum exact.
-    assert 64 - group.size() <= rows <= 64 + 2 * group.size()
+    assert entries.count_nonzero() <= 64 + 2 * ranks
+    assert ((entries / step - 1).abs() < error).sum() >= 64 - 2 * ranks
+    sums, expected = (x.view(ranks, -1).sum(1) for x in (entries, exact))
+    torch.testing.assert_close(sums, expected, rtol=0, atol=error)
 
 
 @pytest.mark.parametrize("entropy", [False, True])

@@ -27,10 +27,8 @@ class Draws:
         self.labels = self.whole.labels
 
     def make_problem(self, seed, bias=False):
-        few = make_problem(
-            (TOKENS,), HIDDEN_SIZE, self.vocab, self.dtype, self.device,
-            seed=seed, bias=bias, vocab_size=self.vocab_size,
-        )  # fmt: skip
+        options = {"seed": seed, "bias": bias, "vocab_size": self.vocab_size}
+        few = make_problem((TOKENS,), HIDDEN_SIZE, self.vocab, self.dtype, self.device, **options)
         few.labels[2] = self.vocab_size // 2  # on the middle one of three ranks
         more = TOKENS + _RANDOM_COLUMNS
         hidden = torch.cat([few.hidden.detach(), torch.eye(TOKENS, more).to(few.hidden)], 1)
