@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from scripts.backward_study.regimes import Recipe
+
 HEAD_SIZE = 64
 INITIAL_STD = 0.02
 
@@ -24,16 +26,17 @@ class Layer(nn.Module):
 
 
 class Gpt(nn.Module):
-    """The head is not tied, so its rare rows learn from dW alone."""
+    """Unless the head is tied, its rare rows learn from dW alone."""
 
-    def __init__(self, vocab_size: int, width: int, layers: int, length: int) -> None:
+    def __init__(self, recipe: Recipe, is_tied: bool = False) -> None:
         super().__init__()
-        self.embedding, self.positions = (
-            nn.Embedding(vocab_size, width),
-            nn.Embedding(length, width),
-        )
-        self.layers = nn.Sequential(*(Layer(width) for _ in range(layers)), nn.LayerNorm(width))
-        self.head = nn.Parameter(torch.empty(vocab_size, width))
+        width = recipe.width
+        self.embedding = nn.Embedding(recipe.vocab_size, width)
+        self.positions = nn.Embedding(recipe.length, width)
+        self.layers = nn.Sequential(*(Layer(width) for _ in range(recipe.layers)))
+        self.norm = nn.LayerNorm(width)
+        untied = nn.Parameter(torch.empty(recipe.vocab_size, width))
+        self.head = self.embedding.weight if is_tied else untied
         for parameter in self.parameters():
             if parameter.dim() == 2:
                 nn.init.normal_(parameter, std=INITIAL_STD)
@@ -41,5 +44,6 @@ class Gpt(nn.Module):
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """X and W in bf16. The parameters stay in fp32."""
         with torch.autocast(ids.device.type, torch.bfloat16):
-            hidden = self.layers(self.embedding(ids) + self.positions.weight)
-        return hidden.bfloat16().flatten(0, 1), self.head.bfloat16()
+            embedded = self.embedding(ids) + self.positions.weight[: ids.shape[1]]
+            hidden = self.norm(self.layers(embedded))
+        return hidden.bfloat16(), self.head.bfloat16()
