@@ -5,8 +5,8 @@
     python -m scripts.backward_study finetune --text c.txt --checkpoint base.pt ...
     python -m scripts.backward_study --results runs.jsonl --plot curves.png
 
-Runs that the results file already has are not repeated. Tokenizing needs the package tokenizers,
-and downloads SmolLM2's. The plot needs matplotlib.
+Runs that the results file already has are not repeated. Tokenizing needs `tokenizers<1`, and
+downloads SmolLM2's tokenizer. The plot needs matplotlib.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Each head's results less the exact head's on the same seed, as a table and a plot."""
 
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -44,13 +45,15 @@ def comparisons(runs: list[Run]) -> list[Comparison]:
     for run in sorted(runs, key=lambda it: list(REGIMES).index(it["regime"])):
         groups.setdefault((run["regime"], run["inputs"], *run["recipe"].values()), []).append(run)
     found = []
-    for (name, *_), group in groups.items():
+    for (name, inputs, *_), group in groups.items():
         regime = REGIMES[name]
         changed = [
             f"{field} {value:g}"
             for field, value in group[0]["recipe"].items()
             if value != getattr(regime.recipe, field)
         ]
+        if len({it for other, it, *_ in groups if other == name}) > 1:
+            changed.append(f"inputs {inputs}")
         exact = {run["seed"]: run for run in group if run["head"] == "exact"}
         others: dict[str, list[Run]] = {}
         for run in sorted(group, key=lambda it: (HEADS.index(it["head"]), it["seed"])):
@@ -103,9 +106,8 @@ def plot(runs: list[Run], path: Path) -> None:
     figure = Figure(figsize=(11, 0.6 + 1.8 * len(rows)), layout="constrained")
     for row, comparison in zip(figure.subplots(len(rows), 3, squeeze=False), rows, strict=True):
         first, exact = comparison.metrics[0], list(comparison.exact.values())
-        row[0].set_title(
-            f"{comparison.title}: {METRICS[first]}", loc="left", weight="bold", size=10
-        )
+        title = textwrap.fill(f"{comparison.title}: {METRICS[first]}", 38)
+        row[0].set_title(title, loc="left", weight="bold", size=10)
         for label, paired in (comparison.others | {"exact": exact}).items():
             _draw(row[0], curves(paired, first), paired[0], label)
         for axes, metric in zip(row[1:], comparison.metrics, strict=True):

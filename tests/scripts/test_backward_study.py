@@ -59,12 +59,13 @@ def test_the_later_regimes_start_from_the_checkpoint_and_learn(study):
 
 def test_grpo_raises_the_reward(study, monkeypatch):
     monkeypatch.setattr(grpo, "WORDS", 1)
+    monkeypatch.setattr(grpo, "START_REWARD", 0.3)
     monkeypatch.setattr(grpo, "WARM_UP_RATE", 2e-3)
     study("pretrain --heads exact")
-    runs = study("grpo --steps 20 --batch 8 --rate 2e-3 --heads exact sampled")[1:]
+    runs = study("grpo --steps 20 --batch 16 --rate 2e-3 --heads exact sampled")[1:]
     assert len(runs) == 2
     for run in runs:
-        assert 0.02 < run["curve"][0]["reward"] < 0.3 and last(run, "reward") > 0.4
+        assert 0.2 < run["curve"][0]["reward"] < last(run, "reward") - 0.15
 
 
 def test_runs_from_another_checkpoint_are_not_paired(study, tmp_path):
