@@ -37,5 +37,5 @@ REGIMES = {
     "finetune": Regime("Fine-tuning", "finetune", _SHORT, 3),
     "distil": Regime("Dense teacher", "distil", _SHORT, 3, _NO_FP8),
     "top-k": Regime("Top-32 teacher", "distil", _SHORT, 3, _NO_FP8, top_k=32),
-    "grpo": Regime("GRPO", "grpo", Recipe(steps=100, batch=64, rate=3e-5), 5),
+    "grpo": Regime("GRPO", "grpo", Recipe(steps=100, batch=64, rate=1e-4), 5),
 }
