@@ -64,3 +64,15 @@ class Distillation(NextToken):
             return mx.distillation_loss(head.logits(hidden, weight), target).loss
 
         return Objective(hidden, loss)
+
+    @torch.no_grad()
+    def evaluate(self) -> dict[str, Tensor]:
+        """Also the forward KL from all of the teacher's logits."""
+        parts = [
+            mx.distillation_loss(
+                *(mx.LinearLogits(*model(part[:, :-1])) for model in (self.model, self.teacher)),
+                reduction="none",
+            ).loss
+            for part in self.data.validation.split(EVALUATION_BATCH)
+        ]
+        return super().evaluate() | {"kl": torch.cat(parts).double().mean()}

@@ -14,8 +14,14 @@ from scripts.backward_study.study import Run
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-METRICS = {"all": "loss", "rare": "loss on rare ids", "reward": "reward", "entropy": "entropy"}
-LIMITS = {"all": 0.002, "rare": 0.02}  # nats that a head may lose
+METRICS = {
+    "all": "loss",
+    "rare": "loss on rare ids",
+    "kl": "KL",
+    "reward": "reward",
+    "entropy": "entropy",
+}
+LIMITS = {"all": 0.002, "rare": 0.02, "kl": 0.002}  # nats that a head may lose
 COLOURS = {"exact": "black", "sampled": "#0072b2", "fp8": "#d55e00", "stock": "#999999"}
 
 
@@ -110,7 +116,7 @@ def plot(runs: list[Run], path: Path) -> None:
         row[0].set_title(title, loc="left", weight="bold", size=10)
         for label, paired in (comparison.others | {"exact": exact}).items():
             _draw(row[0], curves(paired, first), paired[0], label)
-        for axes, metric in zip(row[1:], comparison.metrics, strict=True):
+        for axes, metric in zip(row[1:], comparison.metrics[:2], strict=True):
             axes.set_title(f"{METRICS[metric].capitalize()}, less exact's", loc="left", size=10)
             axes.axhline(0, color="black", linewidth=0.6)
             if metric in LIMITS:
