@@ -27,7 +27,7 @@ class DenseGradients:
             gradient.compute(real, self._values_grad[:, real], adds)
 
     def add_sparse(self, gradient: SparseGradient, last: Last) -> None:
-        """Of listed ids: dense logits are never sampled."""
+        assert gradient.entries.scale is None, "dense logits have listed ids, but no sample"
         real, entries = self._zeros_or_sum()[:, : self.head.shard.columns], gradient.entries
         if real.numel():
             self.head.kernels.add_slots(real, entries.first_id, entries.ids, entries.values, None)

@@ -5,7 +5,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from megatron_xent.kernels.interface import Kernels
+from megatron_xent.kernels.sizes import spans
 from megatron_xent.kernels.sparse import Entries
+
+_SUMMED_ROWS = 8192  # at a time, which bounds their copy in fp32
 
 
 class SparseGradient(NamedTuple):
@@ -15,9 +18,7 @@ class SparseGradient(NamedTuple):
     entries: Entries
     constant: Tensor | None = None  # [N]: label smoothing's
     rows: Tensor | None = None  # the tokens it covers, if not all
-    may_wait: bool = (
-        False  # whether its dW is the call's only one, and so takes its turn in a queue
-    )
+    may_wait: bool = False  # in the queue of deferred dW, whose limit counts softmaxes alone
 
     def write_hidden_product(self, out: Tensor, weight: Tensor) -> None:
         rank_one = None
@@ -36,11 +37,17 @@ class SparseGradient(NamedTuple):
             if bias_out is not None:
                 bias_out += constant.sum()
             if out is not None:
-                scaled = constant.new_empty(hidden.shape)
-                self.kernels.scale_rows(hidden, constant, scaled)
-                shared_row = scaled.sum(0)
-                del scaled
+                shared_row = self._weighted_sum(hidden, constant)
         self.kernels.sparse_weight_product(out, bias_out, self.entries, hidden, add, shared_row)
+
+    def _weighted_sum(self, hidden: Tensor, weights: Tensor) -> Tensor:
+        """Not a GEMV, since a token of weight 0 may have a NaN hidden state."""
+        total = weights.new_zeros(hidden.shape[1])
+        for rows in spans(len(hidden), _SUMMED_ROWS):
+            scaled = weights.new_empty(hidden[rows].shape)
+            self.kernels.scale_rows(hidden[rows], weights[rows], scaled)
+            total += scaled.sum(0)
+        return total
 
     def for_later(self) -> "SparseGradient":
         """With copies of what is a view of a larger table, or of the caller's own gradient."""

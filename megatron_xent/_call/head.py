@@ -27,6 +27,8 @@ from megatron_xent.kernels.interface import Kernels
 from megatron_xent.kernels.machine import require_kernels
 from megatron_xent.kernels.tables import Census, accumulator_dtype
 
+_MOST_ENTRIES = 1 << 30  # they are sorted by int32 places, and listed ids join them
+
 
 class Head(NamedTuple):
     source: Tensor  # hidden [tokens on this rank, H], or values [..., V]
@@ -96,6 +98,11 @@ def make_head(logits: Logits, tokens: Tokens) -> Head:
     kernels, shard, enabled = kernels_for(source), shard_of(logits), torch.is_grad_enabled()
     needed = [enabled and x is not None and x.requires_grad for x in (source, weight, bias)]
     samples = samples_of(logits) if any(needed) else 0
+    if samples * tokens.labels.shape[0] > _MOST_ENTRIES:
+        raise ValueError(
+            f"backward_samples={samples} is too many for {tokens.labels.shape[0]} tokens: "
+            f"a call can hold {_MOST_ENTRIES} samples"
+        )
     head = Head(
         source=source,
         weight=weight,

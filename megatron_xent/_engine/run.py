@@ -43,8 +43,7 @@ def run(
 
     scheduled = [_schedule(head, tokens, term, selection, forecast) for term in terms]
     if tokens.on_plan is not None and not terms:
-        exact = ", so no sampled backward" if head.samples else ""
-        tokens.on_plan(f"no pass over the vocabulary{exact}")
+        tokens.on_plan(_of_lists(head, unscheduled))
     if reduction != "none":
         factor = tokens.mean_factor if reduction == "mean" else None
         scheduled = [Summed(scheduled[0], tokens.weights, factor)]
@@ -91,6 +90,14 @@ def _schedule(
 def _in_words(head: Head, plan: Plan | StreamPlan) -> str:
     text = f"{plan} of a {head.budget / MIB:g} MiB budget"
     return f"{text}; {plan.backward}" if head.permits_fp8 and any(head.needed) else text
+
+
+def _of_lists(head: Head, terms: Sequence[Term]) -> str:
+    """Only tokens with a long `Support` list, or an empty one, take a softmax."""
+    for term in terms:
+        if isinstance(term, Picked) and isinstance(term.inner, SoftmaxTerm):
+            return _in_words(head, term.inner.plan)
+    return "no pass over the vocabulary" + ", so no sampled backward" * (head.samples > 0)
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def start_on_all_tokens(
     if head.tokens * term.plan.kept_columns > _MOST_LOGITS_FOR_AN_EARLY_START:
         return None
     with Running(head), torch.no_grad():
-        return term._replace(summarized=term.summarize(head, head.block(), tokens.census))
+        return term._replace(summarized=[term.summarize(head, head.block(), tokens.census)])
 
 
 class Selection(NamedTuple):

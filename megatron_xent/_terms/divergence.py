@@ -85,7 +85,8 @@ class DivergenceTerm(NamedTuple):
             divergence[chunk], label_loss[chunk] = losses
             if sample is not None:
                 assert isinstance(part, Product) and out is not None
-                head.kernels.draw(part, self.labels[chunk], out, sample.rows(chunk))
+                no_labels = torch.full_like(self.labels[chunk], NO_LABEL)  # G has their entries
+                head.kernels.draw(part, no_labels, out, sample.rows(chunk))
             del out  # the budget has room for one chunk
         if head.samples:
             state = state._replace(kept=_settled(head, sample, state.residual))

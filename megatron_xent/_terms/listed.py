@@ -9,7 +9,7 @@ from megatron_xent._backward.gradient import Collector, Last
 from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import Plan
-from megatron_xent._terms.slabs import Slots
+from megatron_xent._terms.slabs import Slots, cap_slope
 from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.divergences import times
@@ -28,7 +28,7 @@ def raw_logits_at(head: Head, block: Block, ids: Tensor, *, like_gemm: bool) -> 
 
 
 def _slope(head: Head, raw: Tensor) -> Tensor | None:
-    return None if head.softcap is None else 1 - torch.tanh(raw / head.softcap).square()
+    return None if head.softcap is None else cap_slope(raw, head.softcap)
 
 
 def _raw_gradient(ids: Tensor, slope: Tensor | None, upstream: Tensor) -> Tensor:

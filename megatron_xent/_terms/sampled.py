@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector
 from megatron_xent._backward.sparse import SparseGradient
-from megatron_xent._terms.slabs import Replacements, Slots, mean_depth, rest_mass
+from megatron_xent._terms.slabs import Replacements, Slots, cap_slope, mean_depth, rest_mass
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
@@ -44,7 +44,7 @@ class SampledSoftmax(NamedTuple):
             constant = coefficients[Coefficient.CONSTANT]
             values[:, 0].sub_(constant.where(has_label, 0))  # the label's slot has it too
         if raw is not None and head.softcap is not None:
-            values *= 1 - torch.tanh(raw / head.softcap).square()
+            values *= cap_slope(raw, head.softcap)
 
         more = []
         if not isinstance(slots, Slots):
@@ -82,8 +82,9 @@ class SampledSoftmax(NamedTuple):
             ordered = listed.ids.sort(dim=1).values.int()
             places = torch.searchsorted(ordered, self.sample.ids).clamp_(max=ordered.shape[1] - 1)
             values.masked_fill_(ordered.gather(1, places) == self.sample.ids, 0)
-            unit = (softmax[Softmax.LOGSUMEXP] - summary[Summary.BASE]).exp()
-            listed_mass, listed_depth = times(listed.moments, unit[:, None]).unbind(1)
+            # In logs, since E over p can be beyond fp64.
+            shift = softmax[Softmax.LOGSUMEXP] - summary[Summary.BASE]
+            listed_mass, listed_depth = (listed.moments.log() + shift[:, None]).exp().unbind(1)
             mass, depth = mass - listed_mass, None if depth is None else depth - listed_depth
         exact = times(mass, coefficients[Coefficient.LINEAR])
         if depth is not None:
@@ -98,8 +99,8 @@ class SampledSoftmax(NamedTuple):
         offsets = self.sample.draws[Draw.OFFSET, :, None]
         points = (torch.arange(count, device=offsets.device) + offsets) * (columns / count)
         ids = points.int().clamp_(max=columns - 1) + block.first_id
-        tanh = torch.tanh(head.kernels.listed_logits(block, ids, True) / head.softcap)
-        return Slots(ids, tanh.square_().mul_(constant[:, None] * (-columns / count)))
+        slope = cap_slope(head.kernels.listed_logits(block, ids, True), head.softcap)
+        return Slots(ids, (slope - 1) * (constant[:, None] * (columns / count)))
 
 
 def _joined(first: list[Slots], entries: Entries) -> Entries:

@@ -54,6 +54,10 @@ def _over(gradients: Tensor, scale: Tensor) -> Tensor:
     return (gradients / scale[:, None]).where(scale[:, None] != 0, 0).to(scale.dtype)
 
 
+def cap_slope(raw: Tensor, softcap: float) -> Tensor:
+    return 1 - torch.tanh(raw / softcap).square()
+
+
 def rest_mass(summary: Tensor) -> Tensor:
     """Each row's sum of E on this rank."""
     return (summary[Summary.REST] - summary[Summary.BASE]).exp()

@@ -84,7 +84,8 @@ class SoftmaxTerm(NamedTuple):
     labels: Tensor
     wanted: Wanted = Wanted()
     mask: Mask | None = None
-    summarized: tuple[Tensor, Kept] | None = None  # `summarize`'s result, if it ran early
+    # `summarize`'s result, if it ran early. Forward takes it out, or autograd would keep it too.
+    summarized: list[tuple[Tensor, Kept]] | None = None
 
     def pick(self, rows: Rows, plan: Plan) -> "SoftmaxTerm":
         mask = None if self.mask is None else self.mask.pick(rows)
@@ -134,7 +135,7 @@ class SoftmaxTerm(NamedTuple):
         head.kernels.summarize(part, labels, bits, self.wanted, *outputs, census, sample)
 
     def forward(self, head: Head, block: Block) -> tuple[Results, SoftmaxRows]:
-        summary, kept = self.summarized or self.summarize(head, block)
+        summary, kept = self.summarized.pop() if self.summarized else self.summarize(head, block)
         summaries = head.shard.stack(summary)
         softmax, results = head.kernels.combine(summaries, self.labels, block.scale, self.wanted)
         if self.wanted.shard_max:

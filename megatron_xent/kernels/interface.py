@@ -179,8 +179,9 @@ class Kernels(Protocol):
     def draw(self, block: Product, labels: Tensor, slab: Tensor, sample: Sample) -> None:
         """Fill `sample` with the entries under K evenly spaced points on each row's magnitudes.
 
-        The first id is the label, or one more draw where the block lacks that. The row's hidden
-        state, label and mass are the seed. The slab's rows end in zeros up to a multiple of 8.
+        The first id will balance the row. It is the label, whose entry must be 0. Where the block
+        lacks that, it is the largest entry's, which is set to 0 before the points are laid.
+        A row's hidden state, label and mass seed it. It ends in zeros up to a multiple of 8.
         """
 
     def settle(self, sample: Sample, shares: Tensor | None) -> Sample:

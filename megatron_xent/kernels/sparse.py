@@ -15,7 +15,8 @@ HASH_FACTORS, HASH_STRIDE = (0x85EBCA6B, 0xC2B2AE35), 0x9E3779B9
 class Entries(NamedTuple):
     """Row i of G holds scale[i] * values[i] at ids[i], and 0 elsewhere.
 
-    An id may repeat. One that this rank does not hold is skipped, and so is a row of scale 0.
+    An id may repeat. One that this rank does not hold is skipped. So is a row of scale 0, or
+    without a scale a value of 0, even where X is NaN.
     """
 
     ids: Tensor  # [N, K]
@@ -26,13 +27,12 @@ class Entries(NamedTuple):
 
 
 class Draw(IntEnum):
-    """What goes with a row's sample, in fp64. The first three are its random numbers, in [0, 1)."""
+    """What goes with a row's sample, in fp64. The two offsets are random, from 0 to 1 step."""
 
-    OFFSET = 0  # of the first point, in steps
-    BALANCE = 1  # where on the row's mass the balancing id lies, if that is not the label
-    THINNING = 2  # the offset with which ranks thin their draws to a common step
-    STEP = 3  # between two points: the row's sum of magnitudes over K
-    SUM = 4  # of the row, with its signs
+    OFFSET = 0  # of the first point
+    THINNING = 1  # the offset with which ranks thin their draws to a common step
+    STEP = 2  # between two points: 1 / K of the row's magnitudes beside its balancing entry
+    SUM = 3  # of the whole row, with its signs
 
 
 class Sample(NamedTuple):

@@ -79,8 +79,9 @@ def test_both_back_ends_draw_the_same_sample(triton_device, count, is_thinned):
     labels = torch.tensor([-1, 3, 50, 1052, 1053, -2, 700, -1, -1], device=triton_device)
     shares = torch.rand_like(block.scale, dtype=torch.float64) if is_thinned else None
 
-    samples = []
-    for kernels, entries in ((gpu, slab), (reference, slab.float())):
+    slab[[2, 3, 6], [0, 1002, 650]] = 0  # the labels'
+    samples, sums = [], slab.double().sum(1)
+    for kernels, entries in [(gpu, slab), (reference, slab.float())]:
         sample = Sample.allocate(block.scale, count)
         kernels.draw(block, labels, entries, sample)
         samples.append(kernels.settle(sample, shares))
@@ -89,5 +90,6 @@ def test_both_back_ends_draw_the_same_sample(triton_device, count, is_thinned):
     torch.testing.assert_close(ours.draws, theirs.draws, rtol=1e-12, atol=0)
     torch.testing.assert_close(ours.values[:, 1:], theirs.values[:, 1:], rtol=1e-6, atol=0)
     assert ours.lengths[0] == 1 and ours.lengths.max() > count / 4
-    errors = ours.values.double().sum(1) - slab.double().sum(1)
+    assert ours.ids[[0, 2, 3, 6], 0].tolist() == [NO_ID, 50, 1052, 700]
+    errors = ours.values.double().sum(1) - sums
     assert (errors.abs() <= 1e-6 * count * ours.draws[Draw.STEP]).all()

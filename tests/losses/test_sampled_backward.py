@@ -426,3 +426,46 @@ def test_the_option_is_an_integer_of_at_least_16(value, error):
 def test_it_is_refused_together_with_fp8():
     with pytest.raises(ValueError, match="backward_samples=32 can't be used with fp8_backward"):
         logits_of(make_problem((2,), 4, 8, BF16, "cpu"), fp8_backward=True)
+
+
+def test_more_samples_than_a_call_can_sort_are_refused():
+    with pytest.raises(ValueError, match="backward_samples=1000000000 is too many for 2 tokens"):
+        losses_of(make_problem((2,), 4, 8, BF16, "cpu"), backward_samples=10**9)
+
+
+def test_a_listed_id_that_is_730_nats_down_gives_no_overflow(device):
+    like = {"dtype": BF16, "device": device}
+    hidden = torch.tensor([[1.0, 0]], **like, requires_grad=True)
+    weight = torch.tensor([[0.7265625, 0], [0, 1], [-1, 1]], **like)
+    logits = mx.LinearLogits(hidden, weight, temperature=1e-3, backward_samples=16)
+    labels = torch.tensor([0], device=device)
+    mx.token_stats(logits, labels, log_probs_at=labels[:, None] + 1).log_probs_at.sum().backward()
+    assert relative_error(hidden.grad, 1e3 * (weight[1:2] - weight[:1]).double()) < 4e-3
+
+
+def test_an_infinite_hidden_state_that_a_softcap_hides_reaches_dw(device):
+    problem = make_problem((4,), 16, 300, FP16, device)
+    problem.hidden.data[1, 3] = torch.inf
+    _, weight_grad = gradients_of(problem, softcap=32.0)
+    assert not weight_grad.isfinite().all()
+
+
+def test_without_labels_a_confident_tokens_top_takes_no_points(device):
+    problem = make_problem((8,), 32, 600, BF16, device)
+    top = problem.logits().argmax(1)
+
+    def error(labels):
+        exact = problem.exact()
+        expected = reference.entropy(exact.logits(temperature=0.3)).sum()
+        entropy = mx.token_stats(logits_of(problem, temperature=0.3), labels, entropy=True).entropy
+        pairs = (entropy.sum(), problem.hidden), (expected, exact.hidden)
+        return relative_error(*(torch.autograd.grad(*pair)[0] for pair in pairs))
+
+    assert error(None) < 2 * error(top)
+
+
+def test_autograd_holds_one_sample(device):
+    problem, saved = make_problem((5,), 16, 300, BF16, device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        losses_of(problem)
+    assert [x.dtype for x in saved if x.shape == (5, 1 + SAMPLES)] == [torch.int32, FP32]

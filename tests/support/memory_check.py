@@ -76,7 +76,7 @@ def check_accesses(patch):
         named = dict(zip(self.arg_names, args, strict=False)) | kwargs
         tensors = _tensors_in(tuple(named.values()))
         has_bounds = any(isinstance(named.get(it), tuple) for it in ("bounds", "values_bounds"))
-        if has_bounds or self.fn.__name__ in ("_merge", "_sum_tiles", "_pick"):
+        if has_bounds or self.fn.__name__ in ("_merge", "_sum_tiles", "_lay_out", "_pick"):
             slabs = _tensors_in(tuple(map(named.get, _SLAB_ARGUMENTS)))
             tensors += (_with_row_padding(it) for it in slabs if it.dtype != torch.float64)
         if (narrow := named.get(_WRITTEN_AS_FP8.get(self.fn.__name__))) is not None:

@@ -1,5 +1,7 @@
 """Draws entries from each row of a slab, and reads only the tiles that its points fall into."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -19,15 +21,23 @@ from megatron_xent.kernels.sparse import Sample
 DRAW, NO_ID = fields(sparse.Draw), tl.constexpr(sparse.NO_ID)
 _FIRST_FACTOR, _SECOND_FACTOR = map(tl.constexpr, sparse.HASH_FACTORS)
 _HASH_STRIDE = tl.constexpr(sparse.HASH_STRIDE)
-_RANDOM_FIELDS = tl.constexpr(int(sparse.Draw.STEP))
 _GROUP = tl.constexpr(16)  # a point finds its group of so many columns, and then its column
 _BELOW_ONE = tl.constexpr(1 - 2.0**-23)
 _SUMMED_TILES, _ROWS, _TILES, _DEPTH, _SETTLED = 16, 8, 128, 512, 128
 POINTS, POINT_WARPS = 16, 2
 
 
+class Tiles(NamedTuple):
+    """What is known of each tile of a slab's rows, as [tiles, N]."""
+
+    tops: Tensor  # ordered as the tiles' largest magnitudes are
+    masses: Tensor  # the sums of magnitudes
+    sums: Tensor | None = None  # given if entries have signs
+
+
 def draw_bytes(weight: Tensor) -> tuple[int, int]:
-    return 16, tile_table.gemm_tile(weight).columns
+    """`Tiles` in fp32, and the tiles' ends in fp64."""
+    return 20, tile_table.gemm_tile(weight).columns
 
 
 @triton.jit
@@ -35,15 +45,15 @@ def _load_entries(
     row: tl.tensor, columns: tl.tensor, is_wanted: tl.tensor, V: tl.tensor
 ) -> tl.tensor:
     """In 16-byte pieces whatever V is: a slab's rows end in zeros up to a multiple of 8."""
-    return tl.load(row + columns, is_wanted & (columns < tl.cdiv(V, 8) * 8), other=0.0).to(
-        tl.float32
-    )
+    inside = is_wanted & (columns < tl.cdiv(V, 8) * 8)
+    return tl.load(row + columns, inside, other=0.0).to(tl.float32)
 
 
 @kernel("slab", "row_stride", **SAME_BITS)
 def _sum_tiles(
     slab: tl.tensor,
     row_stride: tl.tensor,
+    tops: tl.tensor,
     masses: tl.tensor,
     sums: tl.tensor,
     N: tl.tensor,
@@ -55,8 +65,10 @@ def _sum_tiles(
     tiles = start // BN + tl.arange(0, BT)
     columns, inside = tiles[:, None] * BN + tl.arange(0, BN)[None, :], tiles * BN < V
     entries = _load_entries(slab + row * row_stride, columns, inside[:, None], V)
-    tl.store(masses + tiles.to(tl.int64) * N + row, tl.sum(tl.abs(entries), 1), inside)
-    tl.store(sums + tiles.to(tl.int64) * N + row, tl.sum(entries, 1), inside)
+    at = tiles.to(tl.int64) * N + row
+    tl.store(tops + at, tl.max(tl.abs(entries), 1), inside)
+    tl.store(masses + at, tl.sum(tl.abs(entries), 1), inside)
+    tl.store(sums + at, tl.sum(entries, 1), inside)
 
 
 @triton.jit
@@ -71,62 +83,114 @@ def _bits(numbers: tl.tensor) -> tl.tensor:
     return numbers.to(tl.float32).to(tl.uint32, bitcast=True)
 
 
-@kernel("x", "x_stride", "H", **SAME_BITS)
+@triton.jit
+def _hash_rows(rows: tl.tensor, inside: tl.tensor, H: tl.tensor, BH: tl.constexpr) -> tl.tensor:
+    """`rows` points to each one's start."""
+    hashes = tl.zeros(rows.shape, tl.uint32)
+    for start in range(0, H, BH):
+        depths = start + tl.arange(0, BH)[None, :]
+        numbers = tl.load(rows[:, None] + depths, inside[:, None] & (depths < H), other=0.0)
+        words = _mix(_bits(numbers) + depths.to(tl.uint32) * _HASH_STRIDE)
+        hashes += tl.sum(tl.where(depths < H, words, 0), 1).to(tl.uint32)
+    return hashes
+
+
+@triton.jit
+def _take_largest(
+    rows: tl.tensor,
+    tops: tl.tensor,
+    is_wanted: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    BT: tl.constexpr,
+    BN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Zero each row's largest entry. Returns its column, its size and its tile's remaining mass.
+
+    `rows` and `tops` point to each row's first.
+    """
+    best, tile = tl.full(rows.shape, -INF, tl.float32), tl.zeros(rows.shape, tl.int32)
+    for start in range(0, tl.cdiv(V, BN), BT):
+        tiles = start + tl.arange(0, BT)[:, None]
+        present = (tiles * BN < V) & is_wanted[None, :]
+        own = tl.load(tops[None, :] + tiles.to(tl.int64) * N, present, other=-INF)
+        top = tl.max(own, 0)
+        tile = tl.where(top > best, tl.min(tl.where(own == top[None, :], tiles, V), 0), tile)
+        best = tl.where(top > best, top, best)
+    places = tl.arange(0, BN)[None, :]
+    sizes = tl.abs(_load_entries(rows[:, None], tile[:, None] * BN + places, is_wanted[:, None], V))
+    largest = tl.max(sizes, 1)
+    place = tl.min(tl.where(sizes == largest[:, None], places, BN), 1) % BN  # 0 among NaNs
+    rest = tl.sum(tl.where(places == place[:, None], 0.0, sizes), 1)
+    tl.store(rows + tile * BN + place, 0.0, is_wanted)
+    return tile * BN + place, largest, rest
+
+
+@kernel("slab", "row_stride", "x", "x_stride", "H", **SAME_BITS)
 def _lay_out(
-    masses: tl.tensor,
-    sums: tl.tensor,
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    labels: tl.tensor,
-    first_id: tl.tensor,
+    slab: tl.tensor,
+    row_stride: tl.tensor,
     ends: tl.tensor,
     draws: tl.tensor,
     draws_stride: tl.tensor,
+    first_id: tl.tensor,
+    ids: tl.tensor,
     census: tl.tensor,
     obeys: tl.tensor,
     N: tl.tensor,
-    H: tl.tensor,
+    V: tl.tensor,
     K: tl.tensor,
-    count: tl.tensor,
+    BN: tl.constexpr,
+    tops: tl.tensor,
+    masses: tl.tensor,
+    sums: tl.tensor,
+    labels: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    H: tl.tensor,
     BM: tl.constexpr,
     BT: tl.constexpr,
     BH: tl.constexpr,
 ) -> None:
-    """Where each of a row's `count` tiles ends on its mass, and the row's `Draw` table.
+    """Each row's balancing id, its `Draw` table, and where each of its tiles ends on its mass.
 
-    In fp64, or the points could not tell the ids of a light tile apart.
+    The ends are in fp64, or the points could not tell the ids of a light tile apart.
     """
-    N = rows_to_compute(N, census, obeys)
+    N, count = rows_to_compute(N, census, obeys), tl.cdiv(V, BN)
     rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
-    inside = rows < N
-    mass, signed = tl.zeros((BM,), tl.float64), tl.zeros((BM,), tl.float64)
+    inside, balancing = rows < N, label_columns(labels, rows, N, first_id, V)
+    lacks_label = inside & (balancing < 0)
+    largest, rest = tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
+    if tl.max(lacks_label.to(tl.int32)) > 0:
+        starts = slab + rows * row_stride
+        column, largest, rest = _take_largest(starts, tops + rows, lacks_label, N, V, BT, BN)
+        balancing = tl.where(lacks_label, column, balancing)
+    lightened = tl.where(lacks_label, balancing // BN, -1)
+
+    mass, total = tl.zeros((BM,), tl.float64), tl.zeros((BM,), tl.float64)
     for start in range(0, count, BT):
         tiles = start + tl.arange(0, BT)[:, None]
         at, present = tiles.to(tl.int64) * N + rows[None, :], (tiles < count) & inside[None, :]
-        own = tl.load(masses + at, present, other=0.0).to(tl.float64)
+        own = tl.load(masses + at, present, other=0.0)
+        signed = own if sums is None else tl.load(sums + at, present, other=0.0)
+        total += tl.sum(signed.to(tl.float64), 0)
+        own = tl.where(tiles == lightened[None, :], rest[None, :], own).to(tl.float64)
         tl.store(ends + rows[None, :] * count + tiles, mass[None, :] + tl.cumsum(own, 0), present)
         mass += tl.sum(own, 0)
-        if sums is not None:
-            signed += tl.sum(tl.load(sums + at, present, other=0.0).to(tl.float64), 0)
+    # A row that is not finite has an E of 0, but needs some id for its NaN to reach dW.
+    is_empty = lacks_label & (largest == 0) & (tl.abs(total) < INF)
+    tl.store(ids + rows * (K + 1), tl.where(is_empty, NO_ID, balancing + first_id), inside)
 
     # The row's own bits are its seed: there is no state, and its place in the batch has no say.
-    seeds = tl.zeros((BM,), tl.uint32)
-    for start in range(0, H, BH):
-        depths = start + tl.arange(0, BH)[None, :]
-        hidden = tl.load(
-            x + rows[:, None] * x_stride + depths, inside[:, None] & (depths < H), other=0.0
-        )
-        words = _mix(_bits(hidden) + depths.to(tl.uint32) * _HASH_STRIDE)
-        seeds += tl.sum(tl.where(depths < H, words, 0), 1).to(tl.uint32)
+    seeds = _hash_rows(x + rows * x_stride, inside, H, BH)
     seeds = _mix(seeds + tl.load(labels + rows, inside, other=0).to(tl.uint32))
     seeds = _mix(_mix(seeds + first_id.to(tl.uint32)) + _bits(mass))
-
+    offset, thinning = _mix(seeds).to(tl.float64), _mix(seeds + _HASH_STRIDE).to(tl.float64)
     stride = draws_stride.to(tl.int64)
-    for field in tl.static_range(_RANDOM_FIELDS):
-        seeds += _HASH_STRIDE
-        tl.store(draws + field * stride + rows, _mix(seeds).to(tl.float64) * 2.0**-32, inside)
+    tl.store(draws + DRAW.OFFSET * stride + rows, offset * 2.0**-32, inside)
+    tl.store(draws + DRAW.THINNING * stride + rows, thinning * 2.0**-32, inside)
     tl.store(draws + DRAW.STEP * stride + rows, mass / K, inside)
-    tl.store(draws + DRAW.SUM * stride + rows, mass if sums is None else signed, inside)
+    tl.store(draws + DRAW.SUM * stride + rows, total, inside)
 
 
 @triton.jit
@@ -147,31 +211,25 @@ def _pick(
     ends: tl.tensor,
     draws: tl.tensor,
     draws_stride: tl.tensor,
-    labels: tl.tensor,
     first_id: tl.tensor,
     ids: tl.tensor,
-    values: tl.tensor,
     census: tl.tensor,
     obeys: tl.tensor,
     N: tl.tensor,
     V: tl.tensor,
     K: tl.tensor,
-    longest_jump: tl.tensor,
     BN: tl.constexpr,
+    values: tl.tensor,
+    longest_jump: tl.tensor,
     BK: tl.constexpr,
 ) -> None:
-    """The entry under each of a row's K points, and under one more that may have to balance it."""
-    row, start = row_and_start(K + 1, BK)
+    """The entry under each point: its tile by bisection, then its group, then its column."""
+    row, start = row_and_start(K, BK)
     if row >= rows_to_compute(N, census, obeys):
         return
     points, count, stride = start + tl.arange(0, BK), tl.cdiv(V, BN), draws_stride.to(tl.int64)
-    label, step = (
-        label_columns(labels, row, N, first_id, V),
-        tl.load(draws + DRAW.STEP * stride + row),
-    )
-    is_wanted = points < K + (label < 0).to(tl.int32)
-    evenly = points + tl.load(draws + DRAW.OFFSET * stride + row)
-    reach = step * tl.where(points < K, evenly, tl.load(draws + DRAW.BALANCE * stride + row) * K)
+    is_wanted, offset = points < K, tl.load(draws + DRAW.OFFSET * stride + row)
+    reach = (points + offset) * tl.load(draws + DRAW.STEP * stride + row)
 
     ends += row * count
     tiles, jump = tl.zeros((BK,), tl.int32), longest_jump
@@ -193,21 +251,17 @@ def _pick(
     place, _ = _place_among(tl.abs(members), share)
     value = tl.sum(tl.where(lanes[None, :] == place[:, None], members, 0.0), 1)
 
-    columns = tl.where(tl.abs(value) > 0, firsts + place, -1)
-    # A row that is not finite needs some id, or its NaN would not reach dW.
-    balancing = tl.where(label >= 0, label, tl.where(step < INF, columns, 0))
-    columns = tl.where(points < K, columns, balancing)
-    at = row * (K + 1) + tl.where(points < K, points + 1, 0)
-    tl.store(ids + at, tl.where(columns >= 0, columns + first_id, NO_ID), points <= K)
-    tl.store(values + at, value, points <= K)
+    at = row * (K + 1) + 1 + points
+    tl.store(ids + at, tl.where(tl.abs(value) > 0, first_id + firsts + place, NO_ID), is_wanted)
+    tl.store(values + at, value, is_wanted)
 
 
 def draw(block: Product, labels: Tensor, slab: Tensor, sample: Sample) -> None:
     (rows, columns), width = slab.shape, tile_table.gemm_tile(block.weight).columns
-    masses, sums = block.scale.new_empty(2, ceil_div(columns, width), rows)
+    tiles = Tiles(*block.scale.new_empty(3, ceil_div(columns, width), rows))
     pieces = rows * ceil_div(columns, _SUMMED_TILES * width)
-    _sum_tiles(pieces, slab, slab.stride(0), masses, sums, rows, columns, _SUMMED_TILES, width)
-    draw_from_tiles(block, labels, slab, sample, masses, sums, (labels, 0))
+    _sum_tiles(pieces, slab, slab.stride(0), *tiles, rows, columns, _SUMMED_TILES, width)
+    draw_from_tiles(block, labels, slab, sample, tiles, (labels, 0))
 
 
 def draw_from_tiles(
@@ -215,24 +269,18 @@ def draw_from_tiles(
     labels: Tensor,
     slab: Tensor,
     sample: Sample,
-    masses: Tensor,
-    sums: Tensor | None,
+    tiles: Tiles,
     gate: tuple[Tensor, int],
 ) -> None:
-    """`masses` [tiles, N] has each tile's sum of magnitudes. `sums` is given if they have signs."""
-    (rows, columns), hidden = slab.shape, aligned_rows(block.hidden)
-    tiles, count = masses.shape[0], sample.ids.shape[1] - 1
-    ends = sample.draws.new_empty(rows, tiles)
-    points, labelled = (ends, sample.draws, sample.draws.stride(0)), (labels, block.first_id)
-    inputs = masses, sums, hidden, hidden.stride(0), *labelled
-    sizes = rows, hidden.shape[1], count, tiles
-    _lay_out(ceil_div(rows, _ROWS), *inputs, *points, *gate, *sizes, _ROWS, _TILES, _DEPTH)
-
-    width = tile_table.gemm_tile(block.weight).columns
-    operands = slab, slab.stride(0), *points, *labelled, sample.ids, sample.values, *gate
-    sizes = rows, columns, count, 1 << tiles.bit_length() - 1
-    programs = rows * ceil_div(count + 1, POINTS)
-    _pick(programs, *operands, *sizes, width, POINTS, num_warps=POINT_WARPS)
+    (rows, columns), hidden, draws = slab.shape, aligned_rows(block.hidden), sample.draws
+    count, points = tiles.masses.shape[0], sample.ids.shape[1] - 1
+    shared = slab, slab.stride(0), draws.new_empty(rows, count), draws, draws.stride(0)
+    sizes = rows, columns, points, tile_table.gemm_tile(block.weight).columns
+    both = *shared, block.first_id, sample.ids, *gate, *sizes
+    seeds = labels, hidden, hidden.stride(0), hidden.shape[1]
+    _lay_out(ceil_div(rows, _ROWS), *both, *tiles, *seeds, _ROWS, _TILES, _DEPTH)
+    programs, longest_jump = rows * ceil_div(points, POINTS), 1 << count.bit_length() - 1
+    _pick(programs, *both, sample.values, longest_jump, POINTS, num_warps=POINT_WARPS)
 
 
 @kernel(num_warps=1, **SAME_BITS)
@@ -250,7 +298,7 @@ def _settle(
 ) -> None:
     row, stride = tl.program_id(0).to(tl.int64), N.to(tl.int64)
     first = row * (K + 1)
-    balancing, own_step = tl.load(ids + first), tl.load(draws + DRAW.STEP * stride + row)
+    own_step = tl.load(draws + DRAW.STEP * stride + row)
     if shares is not None:
         step = own_step / tl.load(shares + row)
         reach = tl.load(draws + DRAW.THINNING * stride + row)
@@ -260,7 +308,7 @@ def _settle(
         own = tl.load(ids + first + places, places <= K, other=NO_ID)
         before = tl.load(ids + first + places - 1, places <= K, other=NO_ID)
         value = tl.load(values + first + places, places <= K, other=0.0)
-        is_kept = (own != NO_ID) & (own != before) & (own != balancing)
+        is_kept = (own != NO_ID) & (own != before)
         sizes = tl.maximum(tl.abs(value), own_step.to(tl.float32))
         if shares is not None:
             chances = tl.where(is_kept, tl.minimum(sizes.to(tl.float64) / step, 1.0), 0.0)
@@ -274,7 +322,7 @@ def _settle(
         tl.store(out_ids + at, tl.where(is_kept, own, NO_ID), places <= K)
         tl.store(out_values + at, value, places <= K)
         kept, total = kept + tl.sum(is_kept.to(tl.int32)), total + value
-    tl.store(out_ids + first, balancing)
+    tl.store(out_ids + first, tl.load(ids + first))
     balance = tl.load(draws + DRAW.SUM * stride + row) - tl.sum(total.to(tl.float64))
     tl.store(out_values + first, balance)
     tl.store(lengths + row, 1 + kept)

@@ -139,12 +139,13 @@ def _in_order(
     places = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
     entries = tl.load(order + places, places < count, other=0).to(tl.int32)
     token, gradient = entries // K, tl.load(values + entries)
+    is_live = gradient != 0
     if scales is not None:
         scale = tl.load(scales + token)
-        gradient = tl.where(scale != 0, gradient * scale, 0.0)
+        gradient, is_live = gradient * scale, scale != 0
     # A token without a gradient may have a NaN hidden state.
-    tl.store(tokens + places, tl.where(gradient != 0, token, -1), places < count)
-    tl.store(gradients + places, gradient, places < count)
+    tl.store(tokens + places, tl.where(is_live, token, -1), places < count)
+    tl.store(gradients + places, tl.where(is_live, gradient, 0.0), places < count)
 
 
 @kernel("x", "out")

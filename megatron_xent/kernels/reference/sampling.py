@@ -13,7 +13,7 @@ _ENTRIES = 1 << 20  # at a time, which bounds the fp64 temporaries
 
 
 def draw_bytes(weight: Tensor) -> tuple[int, int]:
-    return 0, 1
+    return 0, 1  # like all temporaries here, its own are of a fixed size
 
 
 def draw(block: Product, labels: Tensor, slab: Tensor, sample: Sample) -> None:
@@ -24,22 +24,21 @@ def draw(block: Product, labels: Tensor, slab: Tensor, sample: Sample) -> None:
 
 def _draw_rows(block: Product, labels: Tensor, slab: Tensor, sample: Sample) -> None:
     count, draws, first_id = sample.ids.shape[1] - 1, sample.draws, block.first_id
-    ends = slab.abs().cumsum(1, dtype=torch.float64)
-    mass = ends[:, -1]
-    seeds = _seeds(block, labels, mass)
-    for field in (Draw.OFFSET, Draw.BALANCE, Draw.THINNING):
-        draws[field] = _mix(seeds + (field + 1) * HASH_STRIDE).double() / 2**32
-    draws[Draw.STEP], draws[Draw.SUM] = mass / count, slab.sum(1, dtype=torch.float64)
-
-    steps = torch.arange(count, device=slab.device) + draws[Draw.OFFSET, :, None]
-    points = torch.cat([draws[Draw.BALANCE, :, None] * count, steps], 1) * draws[Draw.STEP, :, None]
-    columns = torch.searchsorted(ends, points, right=True).clamp_(max=slab.shape[1] - 1)
-    values = slab.gather(1, columns)
-    ids = (columns + first_id).where(values.abs() > 0, NO_ID)
+    draws[Draw.SUM] = slab.sum(1, dtype=torch.float64)
     has_label = (labels >= first_id) & (labels < first_id + slab.shape[1])
-    ids[:, 0] = labels.where(has_label, ids[:, 0].where(mass.isfinite(), first_id))
-    sample.ids.copy_(ids)
-    sample.values.copy_(values)
+    largest, column = slab.abs().max(1)
+    sample.ids[:, 0] = labels.where(has_label, (column + first_id).masked_fill(largest == 0, NO_ID))
+    slab.scatter_(1, (labels - first_id).where(has_label, column)[:, None], 0)
+
+    ends = slab.abs().cumsum(1, dtype=torch.float64)
+    seeds, draws[Draw.STEP] = _seeds(block, labels, ends[:, -1]), ends[:, -1] / count
+    draws[Draw.OFFSET] = _mix(seeds).double() / 2**32
+    draws[Draw.THINNING] = _mix(seeds + HASH_STRIDE).double() / 2**32
+    steps = torch.arange(count, device=slab.device) + draws[Draw.OFFSET, :, None]
+    columns = torch.searchsorted(ends, steps * draws[Draw.STEP, :, None], right=True)
+    values = slab.gather(1, columns.clamp_(max=slab.shape[1] - 1))
+    sample.ids[:, 1:] = (columns + first_id).where(values.abs() > 0, NO_ID)
+    sample.values[:, 1:] = values
 
 
 def _seeds(block: Product, labels: Tensor, mass: Tensor) -> Tensor:
@@ -60,7 +59,7 @@ def _mix(words: Tensor) -> Tensor:
 def settle(sample: Sample, shares: Tensor | None) -> Sample:
     ids, values, draws = sample.ids, sample.values[:, 1:], sample.draws[:, :, None]
     drawn, step = ids[:, 1:], draws[Draw.STEP]
-    is_kept = (drawn != NO_ID) & (drawn != ids[:, :-1]) & (drawn != ids[:, :1])
+    is_kept = (drawn != NO_ID) & (drawn != ids[:, :-1])
     sizes = values.abs().maximum(step)
     if shares is not None:
         step = step / shares[:, None]

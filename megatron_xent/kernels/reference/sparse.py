@@ -32,7 +32,8 @@ def sparse_weight_product(
     shared_row: Tensor | None = None,
 ) -> None:
     values, first_id = _scaled(entries.values, entries.scale), entries.first_id
-    ids = entries.ids.masked_fill(values == 0, NO_ID)  # such a token's hidden state may be NaN
+    is_idle = values == 0 if entries.scale is None else entries.scale[:, None] == 0
+    ids = entries.ids.masked_fill(is_idle, NO_ID)  # such a token's hidden state may be NaN
     if bias_out is not None:
         for rows, places, columns in places_within(ids, first_id, len(bias_out)):
             bias_out.index_put_((columns,), values[rows, places], accumulate=True)

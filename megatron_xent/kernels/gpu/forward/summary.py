@@ -8,10 +8,10 @@ from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.forward import choice
 from megatron_xent.kernels.gpu.forward.anchors import find_anchors
 from megatron_xent.kernels.gpu.forward.general import summarize_product, summarize_values
-from megatron_xent.kernels.gpu.forward.tile_statistics import sums_in, tile_fields
+from megatron_xent.kernels.gpu.forward.tile_statistics import tile_fields, tops_and_sums
 from megatron_xent.kernels.gpu.gemm import aligned_rows
 from megatron_xent.kernels.gpu.merge import merge_tiles
-from megatron_xent.kernels.gpu.sampling import draw_from_tiles
+from megatron_xent.kernels.gpu.sampling import Tiles, draw_from_tiles
 from megatron_xent.kernels.gpu.softcap import caps_quickly
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.sparse import Sample
@@ -56,4 +56,6 @@ def summarize(
     merge_tiles(block, labels, table, fields, width, out, exponentials, gate)
     if sample is not None:
         assert isinstance(block, Product) and exponentials is not None
-        draw_from_tiles(block, labels, exponentials, sample, sums_in(table, tiles), None, gate)
+        draw_from_tiles(
+            block, labels, exponentials, sample, Tiles(*tops_and_sums(table, tiles)), gate
+        )

@@ -42,9 +42,9 @@ def tile_fields(wanted: Wanted, keeps: bool) -> int:
     return TileField.TOP + TileField.SUM + optional + TileField.BELOW_TOP * wanted.below_top
 
 
-def sums_in(table: Tensor, tiles: int) -> Tensor:
-    """The plane of SUM, which follows that of TOP."""
-    return table[2 + tiles : 2 + 2 * tiles]
+def tops_and_sums(table: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
+    """The first two planes."""
+    return table[2 : 2 + tiles], table[2 + tiles : 2 + 2 * tiles]
 
 
 @triton.jit
