@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from megatron_xent.kernels.interface import Kernels
 from megatron_xent.kernels.sizes import spans
 from megatron_xent.kernels.sparse import Entries
 
+_GROUP = 256
 _SUMMED_ROWS = 8192  # at a time, which bounds their copy in fp32
 
 
@@ -23,7 +25,7 @@ class SparseGradient(NamedTuple):
     def write_hidden_product(self, out: Tensor, weight: Tensor) -> None:
         rank_one = None
         if self.constant is not None:
-            rank_one = self.constant, weight.sum(0, dtype=self.constant.dtype)
+            rank_one = self.constant, _sum_of_rows(weight, self.constant.dtype)
         self.kernels.sparse_hidden_product(out, self.entries, weight, False, rank_one)
 
     def add_weight_product(
@@ -46,7 +48,7 @@ class SparseGradient(NamedTuple):
         for rows in spans(len(hidden), _SUMMED_ROWS):
             scaled = weights.new_empty(hidden[rows].shape)
             self.kernels.scale_rows(hidden[rows], weights[rows], scaled)
-            total += scaled.sum(0)
+            total += _sum_of_rows(scaled, scaled.dtype)
         return total
 
     def for_later(self) -> "SparseGradient":
@@ -58,3 +60,10 @@ class SparseGradient(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         return [x for x in (*self.entries, self.constant) if isinstance(x, Tensor)]
+
+
+def _sum_of_rows(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """In two stages, since PyTorch takes up to 128 MiB to sum a tall matrix in one."""
+    groups, rest = divmod(len(matrix), _GROUP)
+    grouped = matrix[rest:].unflatten(0, (groups, _GROUP)).sum(1, dtype=dtype)
+    return grouped.sum(0) + matrix[:rest].sum(0, dtype=dtype)

@@ -23,8 +23,7 @@ _FIRST_FACTOR, _SECOND_FACTOR = map(tl.constexpr, sparse.HASH_FACTORS)
 _HASH_STRIDE = tl.constexpr(sparse.HASH_STRIDE)
 _GROUP = tl.constexpr(16)  # a point finds its group of so many columns, and then its column
 _BELOW_ONE = tl.constexpr(1 - 2.0**-23)
-_SUMMED_TILES, _ROWS, _TILES, _DEPTH, _SETTLED = 16, 8, 128, 512, 128
-POINTS, POINT_WARPS = 16, 2
+_SUMMED_TILES, _ROWS, _TILES, _DEPTH, _POINTS, _SETTLED = 16, 8, 128, 512, 16, 128
 
 
 class Tiles(NamedTuple):
@@ -120,7 +119,8 @@ def _take_largest(
     places = tl.arange(0, BN)[None, :]
     sizes = tl.abs(_load_entries(rows[:, None], tile[:, None] * BN + places, is_wanted[:, None], V))
     largest = tl.max(sizes, 1)
-    place = tl.min(tl.where(sizes == largest[:, None], places, BN), 1) % BN  # 0 among NaNs
+    place = tl.min(tl.where(sizes == largest[:, None], places, BN), 1)
+    place = tl.where(largest > 0, place, 0)  # among NaNs, the largest could be the padding's 0
     rest = tl.sum(tl.where(places == place[:, None], 0.0, sizes), 1)
     tl.store(rows + tile * BN + place, 0.0, is_wanted)
     return tile * BN + place, largest, rest
@@ -204,7 +204,7 @@ def _place_among(sizes: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tens
     return place, (point - tl.max(tl.where(is_before, ends, 0.0), 1)) / own
 
 
-@kernel("slab", "row_stride", **SAME_BITS)
+@kernel("slab", "row_stride", num_warps=1, **SAME_BITS)
 def _pick(
     slab: tl.tensor,
     row_stride: tl.tensor,
@@ -279,8 +279,8 @@ def draw_from_tiles(
     both = *shared, block.first_id, sample.ids, *gate, *sizes
     seeds = labels, hidden, hidden.stride(0), hidden.shape[1]
     _lay_out(ceil_div(rows, _ROWS), *both, *tiles, *seeds, _ROWS, _TILES, _DEPTH)
-    programs, longest_jump = rows * ceil_div(points, POINTS), 1 << count.bit_length() - 1
-    _pick(programs, *both, sample.values, longest_jump, POINTS, num_warps=POINT_WARPS)
+    programs, longest_jump = rows * ceil_div(points, _POINTS), 1 << count.bit_length() - 1
+    _pick(programs, *both, sample.values, longest_jump, _POINTS)
 
 
 @kernel(num_warps=1, **SAME_BITS)
