@@ -17,12 +17,13 @@ from megatron_xent._backward.gradient import (
 )
 from megatron_xent._backward.products import WeightProduct, add_hidden_product, bias_product
 from megatron_xent._backward.queue import queued_product
+from megatron_xent._backward.sampled_dx import add_sampled_hidden_product
 from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._call.checks import Checks
 from megatron_xent._call.head import Head
 from megatron_xent._call.main_grad import Queue
 from megatron_xent._call.shard import Pending
-from megatron_xent.kernels.blocks import Block
+from megatron_xent.kernels.blocks import Block, Product
 from megatron_xent.kernels.interface import Correction
 from megatron_xent.kernels.sizes import spans
 
@@ -81,7 +82,7 @@ class LinearGradients:
             slab = whole if to_fp8 is None else to_fp8(whole)
 
             if product is not None:
-                self._add_hidden_product(product, slab, columns)
+                self._add_hidden_product(product, slab, columns, gradient)
             unscaled = None
             if self._needs_weight and hidden is None and queue is None:
                 hidden = self._hidden(gradient.rows)
@@ -182,11 +183,18 @@ class LinearGradients:
                 residual = own if residual is None or own is None else residual + own
             yield columns, slab, residual
 
-    def _add_hidden_product(self, product: Tensor, slab: Tensor | Fp8Slab, columns: slice) -> None:
-        weight, add = _rows(self._weight, columns), columns.start > 0
+    def _add_hidden_product(
+        self, product: Tensor, slab: Tensor | Fp8Slab, columns: slice, gradient: LogitGradient
+    ) -> None:
+        head, weight, add = self.head, _rows(self._weight, columns), columns.start > 0
         if isinstance(slab, Fp8Slab):
             return slab.add_hidden_product(product, weight, add)
-        add_hidden_product(product, slab, weight, add, self.head.has_large_offset())
+        if not head.dx_samples:
+            return add_hidden_product(product, slab, weight, add, head.has_large_offset())
+        block = self.block().columns(columns)
+        block = block if gradient.rows is None else block.rows(gradient.rows)
+        assert isinstance(block, Product)
+        add_sampled_hidden_product(product, slab, block, head, gradient.plan, add)
 
     def _finish_product(
         self, product: Tensor, residual: Tensor | None, gradient: LogitGradient,

@@ -16,7 +16,6 @@ from megatron_xent._call.logits import (
     shard_of,
 )
 from megatron_xent._call.main_grad import MainGrad
-from megatron_xent._call.plan import ROW_ALIGNMENT
 from megatron_xent._call.precision import Precision, precision_of
 from megatron_xent._call.read_back import ReadBack
 from megatron_xent._call.shard import Pending, Shard
@@ -48,6 +47,7 @@ class Head(NamedTuple):
     are_probabilities: bool = False
     permits_fp8: bool = False
     samples: int = 0  # that forward draws from each row of G. 0 for an exact backward, or none
+    dx_samples: int = 0  # in its place, where dW stays exact: backward draws them for dX alone
 
     @property
     def tokens(self) -> int:
@@ -58,14 +58,6 @@ class Head(NamedTuple):
         """0 where backward needs no slab: there is none, or its G is dense logits' or sampled."""
         has_slab = self.weight is not None and any(self.needed) and not self.samples
         return self.precision.slab.itemsize if has_slab else 0
-
-    @property
-    def sampling_bytes(self) -> tuple[tuple[int, int], ...]:
-        """As `Scratch.parts`: a chunk's slab lives only until it has been drawn from."""
-        if not self.samples or self.weight is None:
-            return ()
-        slab = self.precision.slab.itemsize * ROW_ALIGNMENT, ROW_ALIGNMENT
-        return slab, self.kernels.draw_bytes(self.weight)
 
     def has_large_offset(self) -> bool:
         return self.census is not None and bool(self.census.own(Census.LARGE_OFFSET))
@@ -92,7 +84,7 @@ class Head(NamedTuple):
         return whole if columns == self.shard.width else whole.columns(slice(0, columns))
 
 
-def make_head(logits: Logits, tokens: Tokens) -> Head:
+def make_head(logits: Logits, tokens: Tokens, *, exact_dw: bool = False) -> Head:
     """`tokens` may have been counted for other logits, such as a student's."""
     source, weight, bias = _inputs(logits)
     kernels, shard, enabled = kernels_for(source), shard_of(logits), torch.is_grad_enabled()
@@ -103,6 +95,7 @@ def make_head(logits: Logits, tokens: Tokens) -> Head:
             f"backward_samples={samples} is too many for {tokens.labels.shape[0]} tokens: "
             f"a call can hold {_MOST_ENTRIES} samples"
         )
+    samples, dx_samples = (0, samples) if exact_dw else (samples, 0)
     head = Head(
         source=source,
         weight=weight,
@@ -126,6 +119,7 @@ def make_head(logits: Logits, tokens: Tokens) -> Head:
         census=take_late_census(logits, tokens) if tokens.is_early else tokens.read_back,
         permits_fp8=logits.fp8_backward,
         samples=samples,
+        dx_samples=dx_samples,
     )
 
 

@@ -66,8 +66,6 @@ def _field_of(teacher: Teacher, tensor: Tensor) -> str | None:
 
 def _rereads_teacher(head: Head, scheduled: Any, term: DivergenceTerm) -> bool:
     """A teacher may be offloaded after forward if that has left the whole gradient."""
-    if head.samples:
-        return False
     if isinstance(scheduled, WithMasked):
         return True
     if streams(scheduled):

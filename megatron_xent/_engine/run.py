@@ -74,8 +74,8 @@ def _schedule(
         labels = tokens.labels if rows is None else tokens.labels[rows]
         chosen = Stream(term, plan, forecast, labels == IGNORED, rows)
         outcome = plan
-    if head.samples or (head.permits_fp8 and any(head.needed)):
-        _log_once(outcome.backward)
+    if backward := _backward_in_words(head, outcome):
+        _log_once(backward)
     if tokens.on_plan is not None:
         tokens.on_plan(_in_words(head, outcome))
     if rows is None:
@@ -88,8 +88,17 @@ def _schedule(
 
 
 def _in_words(head: Head, plan: Plan | StreamPlan) -> str:
-    text = f"{plan} of a {head.budget / MIB:g} MiB budget"
-    return f"{text}; {plan.backward}" if head.permits_fp8 and any(head.needed) else text
+    text, backward = f"{plan} of a {head.budget / MIB:g} MiB budget", _backward_in_words(head, plan)
+    return f"{text}; {backward}" if backward and not head.samples else text
+
+
+def _backward_in_words(head: Head, plan: Plan | StreamPlan) -> str | None:
+    """For people who have asked for a faster one."""
+    if head.dx_samples:
+        sampled = f"sampled dX ({head.dx_samples} samples a token)" * head.needed[0]
+        exact = "exact dW, since a dense teacher's needs every entry" * any(head.needed[1:])
+        return ", ".join(filter(None, (sampled, exact)))
+    return plan.backward if head.samples or (head.permits_fp8 and any(head.needed)) else None
 
 
 def _of_lists(head: Head, terms: Sequence[Term]) -> str:

@@ -96,7 +96,7 @@ def distillation_loss(
         shared=partial(_shared, teacher, shard, objective, reduction),
         named={"student": student, "teacher": teacher},
     )
-    head = make_head(student, tokens)
+    head = make_head(student, tokens, exact_dw=not isinstance(teacher, TopK))
     upstream = tokens.upstream(reduction)
     if isinstance(teacher, TopK):
         loss, divergence, label_loss = top_k_losses(head, teacher, tokens, objective, upstream)

@@ -11,20 +11,17 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab
-from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._call.head import Head
 from megatron_xent._call.plan import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan, slab_stride
 from megatron_xent._call.teacher import Teacher, borrowed_bytes, columns_at, ids_in
-from megatron_xent._terms.softmax import Kept, new_summary
+from megatron_xent._terms.softmax import new_summary
 from megatron_xent.kernels.blocks import Block, Product, Rows, Values, within
 from megatron_xent.kernels.divergences import Kind, Objective
 from megatron_xent.kernels.interface import Kernels
 from megatron_xent.kernels.sizes import MIB
-from megatron_xent.kernels.sparse import Draw, Entries, Sample
 from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Match, Results, Softmax, Wanted
 
 _MOST_SCRATCH = 2048 * MIB  # about 2048 tokens of two large vocabularies, which fills the GPU
-_MOST_SAMPLED_SCRATCH = 2560 * MIB  # as many, with their G
 
 
 def plan_divergence(student: Head, teacher: Head) -> Plan:
@@ -32,20 +29,18 @@ def plan_divergence(student: Head, teacher: Head) -> Plan:
     parts = [head.kernels.summary_bytes(head.weight, Wanted()) for head in heads]
     column_bytes = sum(head.scale.itemsize for head in heads if head.weight is not None)
     parts.append((column_bytes * ROW_ALIGNMENT, ROW_ALIGNMENT))  # the logits themselves
-    parts += student.sampling_bytes
     borrowed = borrowed_bytes(student.shard, teacher)
     if borrowed and teacher.weight is not None:  # a second block has its own padding
         parts.append((teacher.scale.itemsize * ROW_ALIGNMENT, columns))
     budget = teacher.budget if student.weight is None else student.budget
-    scratch = Scratch(tuple(parts), _MOST_SAMPLED_SCRATCH if student.samples else _MOST_SCRATCH, 2)
+    scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2)
     slabs = student.slab_itemsize, student.precision.defers_scale
-    demand = Demand(student.tokens, columns, budget, scratch, *slabs, borrowed=borrowed)
-    return make_plan(demand._replace(samples=student.samples))
+    return make_plan(Demand(student.tokens, columns, budget, scratch, *slabs, borrowed=borrowed))
 
 
 class DivergenceState(NamedTuple):
     match: Tensor  # for an upstream gradient of 1
-    kept: Kept
+    kept: Tensor | None
     residual: Tensor
 
     def pick(self, rows: Tensor) -> "DivergenceState":
@@ -73,23 +68,13 @@ class DivergenceTerm(NamedTuple):
         match = head.scale.new_zeros(len(Match), rows, dtype=torch.float64)
         state = DivergenceState(match, kept, head.scale.new_zeros(rows))
         divergence, label_loss = torch.empty_like(head.scale), torch.empty_like(head.scale)
-        sample = Sample.allocate(head.scale, head.samples) if head.samples and columns else None
         teachers = self._teacher_blocks(head)
         # Chunks hold collectives, so every rank must cut the same ones.
         for chunk in self.plan.chunks(rows, head.shard.most_columns):
-            part, out = block.rows(chunk), None if kept is None else kept[chunk, :kept_columns]
-            if sample is not None:
-                out = new_slab(head, *part.shape)[:, :columns]
+            out = None if kept is None else kept[chunk, :kept_columns]
             theirs = [teacher.rows(chunk) for teacher in teachers]
-            losses = self._forward_chunk(head, part, theirs, chunk, state, out)
+            losses = self._forward_chunk(head, block.rows(chunk), theirs, chunk, state, out)
             divergence[chunk], label_loss[chunk] = losses
-            if sample is not None:
-                assert isinstance(part, Product) and out is not None
-                no_labels = torch.full_like(self.labels[chunk], NO_LABEL)  # G has their entries
-                head.kernels.draw(part, no_labels, out, sample.rows(chunk))
-            del out  # the budget has room for one chunk
-        if head.samples:
-            state = state._replace(kept=_settled(head, sample, state.residual))
         loss = self.objective.mix(divergence, label_loss)
         return Results(loss, divergence=divergence, label_loss=label_loss), state
 
@@ -99,11 +84,6 @@ class DivergenceTerm(NamedTuple):
         head, given = into.head, upstream.loss
         assert given is not None
         scale, match = given.where(self.labels != IGNORED, 0).contiguous(), state.match
-        if head.samples:
-            if isinstance(sample := state.kept, Sample):
-                entries = Entries(*sample[:2], head.shard.first_id, scale, sample.lengths)
-                into.add_sparse(SparseGradient(head.kernels, entries, may_wait=True), last)
-            return
         if not head.precision.defers_scale:
             match = match.clone()
             weights = match[Match.DIVERGENCE_WEIGHT : Match.LABEL_WEIGHT + 1]
@@ -126,7 +106,7 @@ class DivergenceTerm(NamedTuple):
                 del student, others  # the budget has room for one chunk
             return residual
 
-        memory = state.kept.data if isinstance(state.kept, Tensor) else None
+        memory = None if state.kept is None else state.kept.data
         kept = state.residual if memory is not None and fresh else None
         into.add(LogitGradient(self.plan, scale, self.labels, compute, memory, kept), last)
 
@@ -188,19 +168,6 @@ class DivergenceTerm(NamedTuple):
         divergence = (divergence.clamp(min=0) * weight).where(weight != 0, 0)
         assert results.loss is not None
         return divergence.masked_fill(labels == BAD, torch.nan), results.loss
-
-
-def _settled(head: Head, sample: Sample | None, residual: Tensor) -> Sample | None:
-    """A rank without real columns has no sample, but takes part in the collective.
-
-    A rank's share of |p - t| is in no statistic that the ranks have merged.
-    """
-    steps = torch.zeros_like(residual, dtype=torch.float64)
-    if sample is not None:
-        steps = sample.draws[Draw.STEP]
-        sample.draws[Draw.SUM] -= residual
-    shares = steps / head.shard.sum_in_order(steps) if head.shard.ranks > 1 else None
-    return None if sample is None else head.kernels.settle(sample, shares)
 
 
 def _compare(

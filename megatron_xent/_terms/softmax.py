@@ -9,7 +9,7 @@ from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new
 from megatron_xent._call.fp8_cost import Fp8Offer
 from megatron_xent._call.head import Head
 from megatron_xent._call.masks import MASK_BYTES, Mask
-from megatron_xent._call.plan import Demand, Plan, Scratch, make_plan
+from megatron_xent._call.plan import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan
 from megatron_xent._call.read_back import ReadBack, is_capturing
 from megatron_xent._terms.sampled import SampledSoftmax
 from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots
@@ -40,9 +40,12 @@ def plan_softmax(
 ) -> Plan:  # fmt: skip
     """`more` is what the caller needs for each chunk besides."""
     tiles = head.kernels.summary_bytes(head.weight, wanted)
-    parts = (tiles, *(() if mask is None else (MASK_BYTES,)), *head.sampling_bytes)
+    parts: tuple[tuple[int, int], ...] = (tiles,) if mask is None else (tiles, MASK_BYTES)
     scratch = Scratch(parts, _DENSE_SCRATCH) if head.weight is None else Scratch(parts)
-    if head.samples:
+    if head.samples:  # a chunk's E lives only until it has been drawn from
+        assert head.weight is not None
+        exponentials = head.precision.slab.itemsize * ROW_ALIGNMENT, ROW_ALIGNMENT
+        parts += exponentials, head.kernels.draw_bytes(head.weight)
         scratch = Scratch(parts, _SAMPLED_SCRATCH, share=1)
     if more is not None:
         most = _DENSE_SCRATCH if head.weight is None else more.most

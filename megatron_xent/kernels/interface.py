@@ -180,8 +180,8 @@ class Kernels(Protocol):
         """Fill `sample` with the entries under K evenly spaced points on each row's magnitudes.
 
         The first id will balance the row. It is the label, whose entry must be 0. Where the block
-        lacks that, it is the largest entry's, which is set to 0 before the points are laid.
-        A row's hidden state, label and mass seed it. It ends in zeros up to a multiple of 8.
+        lacks that, it is the largest entry's, which the points then leave out. A row's hidden
+        state, label and mass are its seed. Rows must have room for a multiple of 8 columns.
         """
 
     def settle(self, sample: Sample, shares: Tensor | None) -> Sample:

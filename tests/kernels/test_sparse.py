@@ -69,7 +69,7 @@ def test_both_back_ends_draw_the_same_sample(triton_device, count, is_thinned):
     """Entries are powers of two whose sums are exact, so both get the same seeds."""
     torch.manual_seed(0)
     rows, columns = 9, 1003
-    slab = torch.zeros(rows, 1024)
+    slab = torch.full((rows, 1024), 1e4)
     sizes = torch.exp2(torch.randn(rows, columns).mul(3).round().clamp(-6, 9))
     slab[:, :columns] = sizes * torch.randint(-1, 2, (rows, columns))
     slab[0], slab[1, 256:768] = 0, 0
@@ -80,10 +80,11 @@ def test_both_back_ends_draw_the_same_sample(triton_device, count, is_thinned):
     shares = torch.rand_like(block.scale, dtype=torch.float64) if is_thinned else None
 
     slab[[2, 3, 6], [0, 1002, 650]] = 0  # the labels'
-    samples, sums = [], slab.double().sum(1)
+    samples, sums, before = [], slab.double().sum(1), slab.clone()
     for kernels, entries in [(gpu, slab), (reference, slab.float())]:
         sample = Sample.allocate(block.scale, count)
         kernels.draw(block, labels, entries, sample)
+        assert torch.equal(entries, before)
         samples.append(kernels.settle(sample, shares))
     ours, theirs = samples
     assert torch.equal(ours.ids, theirs.ids) and torch.equal(ours.lengths, theirs.lengths)
@@ -93,3 +94,18 @@ def test_both_back_ends_draw_the_same_sample(triton_device, count, is_thinned):
     assert ours.ids[[0, 2, 3, 6], 0].tolist() == [NO_ID, 50, 1052, 700]
     errors = ours.values.double().sum(1) - sums
     assert (errors.abs() <= 1e-6 * count * ours.draws[Draw.STEP]).all()
+
+
+@pytest.mark.parametrize("is_thinned", [False, True])
+def test_the_mean_of_many_samples_is_the_row_with_its_signs(is_thinned):
+    torch.manual_seed(0)
+    draws, columns, count = 40000, 100, 16
+    row, scale = torch.randn(columns) * torch.randn(columns).exp(), torch.ones(draws)
+    block = Product(torch.randn(draws, 4), torch.empty(columns, 4), None, scale, None, 0)
+    sample = Sample.allocate(scale, count)
+    reference.draw(block, torch.full((draws,), -1), row.expand(draws, -1), sample)
+    ids, values, *_ = reference.settle(sample, scale.double() / 3 if is_thinned else None)
+    rows = torch.zeros(draws, columns).scatter_add_(1, ids.long().clamp(min=0), values).double()
+    step = row.abs().sum() / count * (3 if is_thinned else 1)
+    deviations = rows.var(0).maximum(row.abs() * step * (row.abs() < step / 2)).sqrt()
+    assert ((rows.mean(0) - row).abs() <= 4.5 * deviations / draws**0.5 + 1e-6).all()

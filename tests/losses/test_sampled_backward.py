@@ -5,6 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import megatron_xent as mx
+from megatron_xent._call.stamp import stamped
 from tests.support import reference
 from tests.support.draws import LOSSES, Draws
 from tests.support.reference import GRADIENT_ERROR, make_problem, relative_error, uneven
@@ -97,11 +98,36 @@ def test_heavy_entries_are_exact_and_light_ones_are_one_step_or_nothing(
     assert (entries.sum(1, keepdim=True).abs() <= error * mass).all()
 
 
-@each_way_to_draw
+each_draw_in_forward = pytest.mark.parametrize("loss", [losses_of, with_entropy, from_top_k])
+
+
+@each_draw_in_forward
 def test_one_token_reaches_few_rows_of_dw(loss):
     problem = make_problem((1,), 16, 3000, BF16, FASTEST)
     rows = gradients_of(problem, loss, temperature=3.0)[1].any(1).sum()
     assert SAMPLES // 2 < rows <= SAMPLES + 1 + 3 * (loss is from_top_k)
+
+
+@slow_to_interpret
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("is_tight", [False, True])
+def test_a_dense_teachers_dw_is_the_exact_one_and_its_dx_is_sampled(device, dtype, is_tight):
+    problem = make_problem((200,), 32, 1003, dtype, device, bias=True)
+    options = {"memory_budget": reference.tight_budget(problem)} if is_tight else {}
+    ours = gradients_of(problem, distilled, **options)
+    exact = gradients_of(problem, distilled, backward_samples=None, **options)
+    assert_same(ours[1:], exact[1:])
+    assert relative_error(ours[0], exact[0].double()) > 2 * GRADIENT_ERROR[dtype]
+    # A row of p - t has a mass of at most 2, so its draws add a variance of at most 4 / K.
+    noise = uneven(problem.labels).norm() * problem.weight.norm(dim=1).max() * 2 / SAMPLES**0.5
+    assert (ours[0].float() - exact[0]).norm() < noise
+
+
+def test_the_plan_says_that_a_dense_teachers_dw_is_exact():
+    problem, said = make_problem((4,), 16, 300, BF16, "cpu"), []
+    teacher = mx.LinearLogits(problem.hidden.detach(), problem.weight.detach().flip(0))
+    mx.distillation_loss(stamped(logits_of(problem), said.append), teacher)
+    assert "; sampled dX (32 samples a token), exact dW, since a dense teacher" in said[0]
 
 
 def test_listed_ids_are_exact_however_unlikely():
@@ -177,7 +203,7 @@ def test_a_second_backward_takes_another_upstream_gradient(device, loss):
 
 
 @slow_to_interpret
-@each_way_to_draw
+@each_draw_in_forward
 def test_a_tokens_dx_depends_on_neither_batch_nor_budget(device, loss):
     problem = make_problem((300,), 32, 1000, BF16, device)
     upstream = uneven(problem.labels)

@@ -52,6 +52,10 @@ class Draws:
         rounding = GRADIENT_ERROR[self.dtype]
         for name, exact_part in expected.items():
             _assert_error_falls(name, errors[name], rounding * exact_part.norm())
+        if getattr(loss, "has_exact_dw", False):
+            assert errors["dX"].var(0).sum().sqrt() > 2 * rounding * expected["dX"].norm()
+            assert (errors["G"].norm(dim=(1, 2)) <= rounding * expected["G"].norm()).all()
+            return
         step = expected["G"].abs().sum(1).max() / (self.repeats * self.options["backward_samples"])
         _assert_light_entries_keep_their_mass(errors["G"], expected["G"], rounding, step)
 
@@ -185,6 +189,7 @@ def distillation(kind, form, label_weight=0.0):
         label_loss = reference.cross_entropy(logits, draws.labels)
         return (1 - label_weight) * divergence + label_weight * label_loss
 
+    loss.has_exact_dw = form != "top k"
     return loss
 
 

@@ -15,6 +15,7 @@ from megatron_xent.kernels.gpu.forward.tile_statistics import rows_to_compute
 from megatron_xent.kernels.gpu.gemm import aligned_rows
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import label_columns, row_and_start
+from megatron_xent.kernels.gpu.operands import add_slots
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.sparse import Sample
 
@@ -104,7 +105,7 @@ def _take_largest(
     BT: tl.constexpr,
     BN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Zero each row's largest entry. Returns its column, its size and its tile's remaining mass.
+    """Zero each row's largest entry. Returns its column, its value and its tile's remaining mass.
 
     `rows` and `tops` point to each row's first.
     """
@@ -117,13 +118,15 @@ def _take_largest(
         tile = tl.where(top > best, tl.min(tl.where(own == top[None, :], tiles, V), 0), tile)
         best = tl.where(top > best, top, best)
     places = tl.arange(0, BN)[None, :]
-    sizes = tl.abs(_load_entries(rows[:, None], tile[:, None] * BN + places, is_wanted[:, None], V))
+    entries = _load_entries(rows[:, None], tile[:, None] * BN + places, is_wanted[:, None], V)
+    sizes = tl.abs(entries)
     largest = tl.max(sizes, 1)
     place = tl.min(tl.where(sizes == largest[:, None], places, BN), 1)
     place = tl.where(largest > 0, place, 0)  # among NaNs, the largest could be the padding's 0
-    rest = tl.sum(tl.where(places == place[:, None], 0.0, sizes), 1)
+    is_it = places == place[:, None]
+    value, rest = tl.sum(tl.where(is_it, entries, 0.0), 1), tl.sum(tl.where(is_it, 0.0, sizes), 1)
     tl.store(rows + tile * BN + place, 0.0, is_wanted)
-    return tile * BN + place, largest, rest
+    return tile * BN + place, value, rest
 
 
 @kernel("slab", "row_stride", "x", "x_stride", "H", **SAME_BITS)
@@ -135,6 +138,7 @@ def _lay_out(
     draws_stride: tl.tensor,
     first_id: tl.tensor,
     ids: tl.tensor,
+    values: tl.tensor,
     census: tl.tensor,
     obeys: tl.tensor,
     N: tl.tensor,
@@ -180,6 +184,7 @@ def _lay_out(
     # A row that is not finite has an E of 0, but needs some id for its NaN to reach dW.
     is_empty = lacks_label & (largest == 0) & (tl.abs(total) < INF)
     tl.store(ids + rows * (K + 1), tl.where(is_empty, NO_ID, balancing + first_id), inside)
+    tl.store(values + rows * (K + 1), largest, inside)
 
     # The row's own bits are its seed: there is no state, and its place in the batch has no say.
     seeds = _hash_rows(x + rows * x_stride, inside, H, BH)
@@ -213,13 +218,13 @@ def _pick(
     draws_stride: tl.tensor,
     first_id: tl.tensor,
     ids: tl.tensor,
+    values: tl.tensor,
     census: tl.tensor,
     obeys: tl.tensor,
     N: tl.tensor,
     V: tl.tensor,
     K: tl.tensor,
     BN: tl.constexpr,
-    values: tl.tensor,
     longest_jump: tl.tensor,
     BK: tl.constexpr,
 ) -> None:
@@ -258,10 +263,15 @@ def _pick(
 
 def draw(block: Product, labels: Tensor, slab: Tensor, sample: Sample) -> None:
     (rows, columns), width = slab.shape, tile_table.gemm_tile(block.weight).columns
+    if columns % 8:
+        slab.as_strided(
+            (rows, -columns % 8), slab.stride(), slab.storage_offset() + columns
+        ).zero_()
     tiles = Tiles(*block.scale.new_empty(3, ceil_div(columns, width), rows))
     pieces = rows * ceil_div(columns, _SUMMED_TILES * width)
     _sum_tiles(pieces, slab, slab.stride(0), *tiles, rows, columns, _SUMMED_TILES, width)
     draw_from_tiles(block, labels, slab, sample, tiles, (labels, 0))
+    add_slots(slab, block.first_id, sample.ids[:, :1], sample.values[:, :1], None)  # put them back
 
 
 def draw_from_tiles(
@@ -272,15 +282,16 @@ def draw_from_tiles(
     tiles: Tiles,
     gate: tuple[Tensor, int],
 ) -> None:
+    """It takes each row's balancing entry out of the slab, and leaves it first in the sample."""
     (rows, columns), hidden, draws = slab.shape, aligned_rows(block.hidden), sample.draws
     count, points = tiles.masses.shape[0], sample.ids.shape[1] - 1
     shared = slab, slab.stride(0), draws.new_empty(rows, count), draws, draws.stride(0)
     sizes = rows, columns, points, tile_table.gemm_tile(block.weight).columns
-    both = *shared, block.first_id, sample.ids, *gate, *sizes
+    both = *shared, block.first_id, sample.ids, sample.values, *gate, *sizes
     seeds = labels, hidden, hidden.stride(0), hidden.shape[1]
     _lay_out(ceil_div(rows, _ROWS), *both, *tiles, *seeds, _ROWS, _TILES, _DEPTH)
     programs, longest_jump = rows * ceil_div(points, _POINTS), 1 << count.bit_length() - 1
-    _pick(programs, *both, sample.values, longest_jump, _POINTS)
+    _pick(programs, *both, longest_jump, _POINTS)
 
 
 @kernel(num_warps=1, **SAME_BITS)

@@ -28,7 +28,7 @@ def _draw_rows(block: Product, labels: Tensor, slab: Tensor, sample: Sample) -> 
     has_label = (labels >= first_id) & (labels < first_id + slab.shape[1])
     largest, column = slab.abs().max(1)
     sample.ids[:, 0] = labels.where(has_label, (column + first_id).masked_fill(largest == 0, NO_ID))
-    slab.scatter_(1, (labels - first_id).where(has_label, column)[:, None], 0)
+    slab = slab.scatter(1, (labels - first_id).where(has_label, column)[:, None], 0)
 
     ends = slab.abs().cumsum(1, dtype=torch.float64)
     seeds, draws[Draw.STEP] = _seeds(block, labels, ends[:, -1]), ends[:, -1] / count
