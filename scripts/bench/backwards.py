@@ -90,6 +90,7 @@ def sampled(shape: Shape) -> list[Contender]:
         *pair("K=128 Zipf", 128, zipf),
         *pair("K=256", 256),
         *pair("K=16", 16),  # what one rank of eight has of 128
+        Contender("K=16 from a graph", partial(_step, inputs, backward_samples=16), graphed=True),
         *(of_head(name, peers.CROSS_ENTROPY[name], inputs) for name in ("TE", "quack", "CCE")),
         Contender("CCE Zipf", lambda: filtered, is_peer=True),
     ]

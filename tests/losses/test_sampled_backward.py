@@ -118,9 +118,9 @@ def test_a_dense_teachers_dw_is_the_exact_one_and_its_dx_is_sampled(device, dtyp
     exact = gradients_of(problem, distilled, backward_samples=None, **options)
     assert_same(ours[1:], exact[1:])
     assert relative_error(ours[0], exact[0].double()) > 2 * GRADIENT_ERROR[dtype]
-    # A row of p - t has a mass of at most 2, so its draws add a variance of at most 4 / K.
-    noise = uneven(problem.labels).norm() * problem.weight.norm(dim=1).max() * 2 / SAMPLES**0.5
-    assert (ours[0].float() - exact[0]).norm() < noise
+    # Noise is nearly orthogonal to the exact dX, but a slab that was left out would not be.
+    sampled, whole = ours[0].double().flatten(), exact[0].double().flatten()
+    assert (sampled @ whole / whole.square().sum()).item() == pytest.approx(1, abs=0.03)
 
 
 def test_the_plan_says_that_a_dense_teachers_dw_is_exact():
