@@ -114,11 +114,11 @@ def test_one_token_reaches_few_rows_of_dw(loss):
 def test_a_dense_teachers_dw_is_the_exact_one_and_its_dx_is_sampled(device, dtype, is_tight):
     problem = make_problem((200,), 32, 1003, dtype, device, bias=True)
     options = {"memory_budget": reference.tight_budget(problem)} if is_tight else {}
-    ours = gradients_of(problem, distilled, **options)
+    ours = gradients_of(problem, distilled, backward_samples=128, **options)
     exact = gradients_of(problem, distilled, backward_samples=None, **options)
     assert_same(ours[1:], exact[1:])
     assert relative_error(ours[0], exact[0].double()) > 2 * GRADIENT_ERROR[dtype]
-    # Noise is nearly orthogonal to the exact dX, but a slab that was left out would not be.
+    # Noise averages out along the exact dX, but a slab that was left out would not.
     sampled, whole = ours[0].double().flatten(), exact[0].double().flatten()
     assert (sampled @ whole / whole.square().sum()).item() == pytest.approx(1, abs=0.03)
 
