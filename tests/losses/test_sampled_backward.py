@@ -1,5 +1,7 @@
 """One call of the sampled backward on one rank: what it draws, keeps and repeats."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -250,9 +252,15 @@ def test_an_overflow_reaches_every_gradient(device, loss, place, bad):
 
 
 @slow_to_interpret
-@pytest.mark.parametrize(("dtype", "factor"), [(BF16, 2.0**-70), (BF16, 2.0**70), (FP16, 2.0**-4)])
-@pytest.mark.parametrize("loss", [losses_of, with_entropy, distilled])
+@pytest.mark.parametrize(
+    ("loss", "dtype", "factor"),
+    [
+        *product([losses_of, with_entropy, distilled], [BF16], [2.0**-70, 2.0**70]),
+        *product([losses_of, with_entropy], [FP16], [2.0**-4]),
+    ],
+)
 def test_the_size_of_the_upstream_gradient_does_not_matter(device, loss, dtype, factor):
+    """But for a dense teacher in fp16, whose G holds the loss scale, and so seeds other draws."""
     problem = make_problem((8,), 32, 500, dtype, device)
     upstream = 256 * uneven(problem.labels)
     plain, scaled = (gradients_of(problem, loss, it * upstream) for it in (1, factor))

@@ -50,16 +50,21 @@ class Draws:
         errors = {name: torch.stack([it[name] - x for it in runs]) for name, x in expected.items()}
         # Rounding is the same in each draw, so it stays in their mean.
         rounding = GRADIENT_ERROR[self.dtype]
+        if getattr(loss, "has_exact_dw", False):
+            _assert_error_falls("dX", errors["dX"], rounding * expected["dX"].norm())
+            assert errors["dX"].var(0).sum().sqrt() > 2 * rounding * expected["dX"].norm()
+            unsampled = self._gradients(
+                loss, upstream, generator.manual_seed(0), backward_samples=None
+            )
+            unsampled = _parts(unsampled)
+            assert all(torch.equal(runs[0][it], unsampled[it]) for it in expected.keys() - {"dX"})
+            return
         for name, exact_part in expected.items():
             _assert_error_falls(name, errors[name], rounding * exact_part.norm())
-        if getattr(loss, "has_exact_dw", False):
-            assert errors["dX"].var(0).sum().sqrt() > 2 * rounding * expected["dX"].norm()
-            assert (errors["G"].norm(dim=(1, 2)) <= rounding * expected["G"].norm()).all()
-            return
         step = expected["G"].abs().sum(1).max() / (self.repeats * self.options["backward_samples"])
         _assert_light_entries_keep_their_mass(errors["G"], expected["G"], rounding, step)
 
-    def _gradients(self, loss, upstream, generator):
+    def _gradients(self, loss, upstream, generator, **options):
         """Of one call with new draws, put together from all ranks."""
         whole, group = self.whole, self.group
         hidden, is_split = whole.hidden.detach().clone(), self.options.get("sequence_parallel")
@@ -71,7 +76,8 @@ class Draws:
             for x, over in zip([hidden, *whole.inputs[1:]], groups, strict=False)
         ]
         bias = None if whole.bias is None else leaves[2]
-        results = loss(self, mx.LinearLogits(*leaves[:2], bias=bias, group=group, **self.options))
+        options = self.options | options
+        results = loss(self, mx.LinearLogits(*leaves[:2], bias=bias, group=group, **options))
         gradients = torch.autograd.grad(results, leaves, upstream.to(results.dtype))
         return [
             torch.cat(from_every_rank(x, over)) if over else x
