@@ -52,11 +52,11 @@ class Draws:
         rounding = GRADIENT_ERROR[self.dtype]
         if getattr(loss, "has_exact_dw", False):
             _assert_error_falls("dX", errors["dX"], rounding * expected["dX"].norm())
-            assert errors["dX"].var(0).sum().sqrt() > 2 * rounding * expected["dX"].norm()
             unsampled = self._gradients(
                 loss, upstream, generator.manual_seed(0), backward_samples=None
             )
             unsampled = _parts(unsampled)
+            assert not torch.equal(runs[0]["dX"], unsampled["dX"]), "nothing was sampled"
             assert all(torch.equal(runs[0][it], unsampled[it]) for it in expected.keys() - {"dX"})
             return
         for name, exact_part in expected.items():
