@@ -52,7 +52,7 @@ class SparseGradient(NamedTuple):
         return total
 
     def for_later(self) -> "SparseGradient":
-        """With copies of what is a view of a larger table, or of the caller's own gradient."""
+        """With copies of the scale and the constant, which are rows of a larger table."""
         scale, constant = (
             x if x is None else x.clone() for x in (self.entries.scale, self.constant)
         )

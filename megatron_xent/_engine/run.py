@@ -95,9 +95,11 @@ def _in_words(head: Head, plan: Plan | StreamPlan) -> str:
 def _backward_in_words(head: Head, plan: Plan | StreamPlan) -> str | None:
     """For people who have asked for a faster one."""
     if head.dx_samples:
-        sampled = f"sampled dX ({head.dx_samples} samples a token)" * head.needed[0]
-        exact = "exact dW, since a dense teacher's needs every entry" * any(head.needed[1:])
-        return ", ".join(filter(None, (sampled, exact)))
+        sampled = f"sampled dX ({head.dx_samples} samples a token)"
+        exact = "exact dW, since a dense teacher's needs every entry"
+        if not head.needed[0]:
+            return exact
+        return f"{sampled}, {exact}" if any(head.needed[1:]) else sampled
     return plan.backward if head.samples or (head.permits_fp8 and any(head.needed)) else None
 
 
@@ -106,7 +108,8 @@ def _of_lists(head: Head, terms: Sequence[Term]) -> str:
     for term in terms:
         if isinstance(term, Picked) and isinstance(term.inner, SoftmaxTerm):
             return _in_words(head, term.inner.plan)
-    return "no pass over the vocabulary" + ", so no sampled backward" * (head.samples > 0)
+    text = "no pass over the vocabulary"
+    return f"{text}, so no sampled backward" if head.samples else text
 
 
 @functools.cache
