@@ -14,6 +14,7 @@ from megatron_xent.kernels.fp8 import (
     SplitSlab,
 )
 from megatron_xent.kernels.matmul import matmul_into
+from megatron_xent.kernels.reference.operands import scaled_rows
 from megatron_xent.kernels.reference.tiles import TILE_ROWS
 from megatron_xent.kernels.sizes import spans
 
@@ -47,9 +48,7 @@ def _split_rows(slab: Tensor, thresholds: Tensor) -> tuple[Tensor, ...]:
 
 
 def fp8_operand(matrix: Tensor, centre: Tensor | None, scale: Tensor | None) -> Operand:
-    exact = matrix.float() if centre is None else matrix - centre
-    if scale is not None:
-        exact = (exact * scale[:, None]).masked_fill_(scale[:, None] == 0, 0)
+    exact = scaled_rows(matrix.float() if centre is None else matrix - centre, scale)
     tops = exact.abs().amax(0).clamp_(min=LEAST_TOP)
     factors = torch.full_like(tops, OPERAND_LIMIT) / tops
     return Operand((exact * factors).T.to(torch.float8_e4m3fn), tops)

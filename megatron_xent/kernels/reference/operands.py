@@ -29,10 +29,15 @@ def replace_slots(
     slab[rows, columns[rows, places]] = values[rows, places].to(slab.dtype)
 
 
+def scaled_rows(rows: Tensor, scale: Tensor | None) -> Tensor:
+    """With 0 in rows of scale 0, even from NaN."""
+    return rows if scale is None else (rows * scale[:, None]).masked_fill_(scale[:, None] == 0, 0)
+
+
 def scale_rows(
     source: Tensor, scale: Tensor, out: Tensor, correction: Correction | None = None,
     second: tuple[Tensor, Tensor] | None = None,
 ) -> None:  # fmt: skip
-    out.copy_((source * scale[:, None]).masked_fill_(scale[:, None] == 0, 0))
+    out.copy_(scaled_rows(source, scale))
     if second is not None:
         scale_rows(second[0], scale, second[1])

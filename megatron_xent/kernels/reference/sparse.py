@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent.kernels.reference.listed import ENTRIES, places_within
+from megatron_xent.kernels.reference.operands import scaled_rows
 from megatron_xent.kernels.sizes import spans
 from megatron_xent.kernels.sparse import NO_ID, Entries
 
@@ -19,7 +20,7 @@ def sparse_hidden_product(
     total = values.new_zeros(out.shape) if rank_one is None else torch.outer(*rank_one)
     for rows, places, columns in places_within(ids, first_id, len(weight)):
         total.index_put_((rows,), weight[columns] * values[rows, places, None], accumulate=True)
-    total = _scaled(total, scale)
+    total = scaled_rows(total, scale)
     out.copy_(out + total if add else total)
 
 
@@ -31,7 +32,7 @@ def sparse_weight_product(
     add: bool,
     shared_row: Tensor | None = None,
 ) -> None:
-    values, first_id = _scaled(entries.values, entries.scale), entries.first_id
+    values, first_id = scaled_rows(entries.values, entries.scale), entries.first_id
     is_idle = values == 0 if entries.scale is None else entries.scale[:, None] == 0
     ids = entries.ids.masked_fill(is_idle, NO_ID)  # such a token's hidden state may be NaN
     if bias_out is not None:
@@ -47,7 +48,3 @@ def sparse_weight_product(
         if shared_row is not None:
             total += shared_row
         target.copy_(target + total if add else total)
-
-
-def _scaled(rows: Tensor, scale: Tensor | None) -> Tensor:
-    return rows if scale is None else (rows * scale[:, None]).masked_fill_(scale[:, None] == 0, 0)
