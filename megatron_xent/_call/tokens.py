@@ -127,7 +127,7 @@ def count_tokens(
         int(ignore_index),
         given,
         loss_mask=loss_mask,
-        masked=None if samples_of(logits) else masked,  # a sample costs too little to skip
+        masked=None if samples_of(logits) else masked,  # or their gradient would be exact
         weight=weight_to_sample(logits, shard),
         stamped=stamped_among(named or {"logits": logits}),
     )
