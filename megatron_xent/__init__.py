@@ -6,7 +6,7 @@ Describe the logits once, with `LinearLogits` or `DenseLogits`, then ask for any
 """
 
 from megatron_xent import _torch_version  # noqa: F401
-from megatron_xent._call.logits import DenseLogits, LinearLogits
+from megatron_xent._inputs.logits import DenseLogits, LinearLogits
 from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.cross_entropy import cross_entropy, linear_cross_entropy
 from megatron_xent._losses.distillation import DistillationLoss, distillation_loss

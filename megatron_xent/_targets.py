@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megatron_xent._call.arguments import FLOATS, INTEGERS, check_tensor
+from megatron_xent._inputs.arguments import FLOATS, INTEGERS, check_tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,11 +70,11 @@ def fp8_kernels():
 @pytest.fixture
 def cheap_streaming(monkeypatch):
     """Makes streaming the choice even for chunks as short as a test's."""
-    monkeypatch.setattr("megatron_xent._call.plan._SUMMING_COST", 0)
-    monkeypatch.setattr("megatron_xent._call.plan._REREADING_COST", 0)
-    monkeypatch.setattr("megatron_xent._call.plan._GUESSING_COST", 0)
-    monkeypatch.setattr("megatron_xent._call.plan._FLOPS_PER_COLLECTIVE", 0)
-    monkeypatch.setattr("megatron_xent._call.plan._FLOPS_PER_SENT_BYTE", 0)
+    monkeypatch.setattr("megatron_xent._plan.streaming._SUMMING_COST", 0)
+    monkeypatch.setattr("megatron_xent._plan.streaming._REREADING_COST", 0)
+    monkeypatch.setattr("megatron_xent._plan.streaming._GUESSING_COST", 0)
+    monkeypatch.setattr("megatron_xent._plan.streaming._FLOPS_PER_COLLECTIVE", 0)
+    monkeypatch.setattr("megatron_xent._plan.streaming._FLOPS_PER_SENT_BYTE", 0)
 
 
 @pytest.fixture

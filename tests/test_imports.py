@@ -59,7 +59,7 @@ def test_who_may_import(package, importers):
     assert found == set(importers)
 
 
-LAYERS = ["kernels", "_call", "_lazy", "_backward", "_terms", "_engine", "_losses"]
+LAYERS = ["kernels", "_inputs", "_plan", "_lazy", "_backward", "_terms", "_engine", "_losses"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

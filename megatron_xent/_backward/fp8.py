@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import LogitGradient
-from megatron_xent._call.fp8_offer import ForcedFp8
-from megatron_xent._call.head import Head
+from megatron_xent._plan.fp8_offer import ForcedFp8
+from megatron_xent._plan.head import Head
 from megatron_xent.kernels.blocks import scattered_rows
 from megatron_xent.kernels.fp8 import HEAVY_SHARE, LEAST_TOP, NO_COLUMN, SplitSlab
 from megatron_xent.kernels.interface import Kernels

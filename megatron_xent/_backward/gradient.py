@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from megatron_xent._backward.sparse import SparseGradient
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Plan, slab_shape
+from megatron_xent._plan.budget import Plan, slab_shape
+from megatron_xent._plan.head import Head
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.sizes import round_up
 

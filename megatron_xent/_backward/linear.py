@@ -19,10 +19,10 @@ from megatron_xent._backward.products import WeightProduct, add_hidden_product, 
 from megatron_xent._backward.queue import queued_product
 from megatron_xent._backward.sampled_dx import add_sampled_hidden_product
 from megatron_xent._backward.sparse import SparseGradient
-from megatron_xent._call.checks import Checks
-from megatron_xent._call.head import Head
-from megatron_xent._call.main_grad import Queue
-from megatron_xent._call.shard import Pending
+from megatron_xent._inputs.checks import Checks
+from megatron_xent._inputs.main_grad import Queue
+from megatron_xent._inputs.shard import Pending
+from megatron_xent._plan.head import Head
 from megatron_xent.kernels.blocks import Block, Product
 from megatron_xent.kernels.interface import Correction
 from megatron_xent.kernels.sizes import spans

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from megatron_xent._backward.fp8 import Fp8Slab
 from megatron_xent._backward.sparse import SparseGradient
-from megatron_xent._call.precision import SHORT_SUM
-from megatron_xent.kernels.matmul import matmul_into
+from megatron_xent.kernels.matmul import SHORT_SUM, matmul_into
 from megatron_xent.kernels.sizes import spans
 
 AnySlab = Tensor | Fp8Slab | SparseGradient

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from megatron_xent._backward.products import AnySlab, WeightProduct
-from megatron_xent._call.head import Head
-from megatron_xent._call.shard import Pending, Shard
+from megatron_xent._inputs.shard import Pending, Shard
+from megatron_xent._plan.head import Head
 from megatron_xent.kernels.interface import Kernels
 
 

@@ -7,8 +7,8 @@ but clean, and Adam learns from it. A sample would drown it.
 import torch
 from torch import Tensor
 
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Plan
+from megatron_xent._plan.budget import Plan
+from megatron_xent._plan.head import Head
 from megatron_xent.kernels.blocks import Product
 from megatron_xent.kernels.sparse import Entries, Sample
 from megatron_xent.kernels.tables import NO_LABEL

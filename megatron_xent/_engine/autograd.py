@@ -8,13 +8,13 @@ from torch import Tensor
 
 from megatron_xent._backward.dense import DenseGradients
 from megatron_xent._backward.linear import LinearGradients
-from megatron_xent._call.checks import Checks
-from megatron_xent._call.head import Head
-from megatron_xent._call.tensor_kinds import readable
 from megatron_xent._engine.freed import check_still_there
 from megatron_xent._engine.running import Running
 from megatron_xent._engine.saved import restore, save
 from megatron_xent._engine.stream import streams
+from megatron_xent._inputs.checks import Checks
+from megatron_xent._inputs.tensor_kinds import readable
+from megatron_xent._plan.head import Head
 from megatron_xent._terms import Term
 from megatron_xent.kernels.tables import Results
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_xent._call.head import Head
-from megatron_xent._call.read_back import is_capturing
-from megatron_xent._call.stamp import differs
-from megatron_xent._call.teacher import Teacher
-from megatron_xent._call.tensor_kinds import freed, is_freed
 from megatron_xent._engine.masked import WithMasked
 from megatron_xent._engine.stream import streams
+from megatron_xent._inputs.read_back import is_capturing
+from megatron_xent._inputs.stamp import differs
+from megatron_xent._inputs.tensor_kinds import freed, is_freed
+from megatron_xent._plan.head import Head
 from megatron_xent._terms import Term
 from megatron_xent._terms.divergence import DivergenceTerm
+from megatron_xent._terms.teacher import Teacher
 from megatron_xent.kernels.tables import Census
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last, is_last
-from megatron_xent._call.head import Head
-from megatron_xent._call.read_back import ReadBack
 from megatron_xent._engine.picked import Picked
 from megatron_xent._engine.skip import places_of
+from megatron_xent._inputs.read_back import ReadBack
+from megatron_xent._plan.head import Head
 from megatron_xent._terms import GemmTerm
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.tables import Results

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, FinishedGradient, Last, LogitGradient
 from megatron_xent._backward.sparse import SparseGradient
-from megatron_xent._call.head import Head
+from megatron_xent._plan.head import Head
 from megatron_xent._terms import Term
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.tables import Results

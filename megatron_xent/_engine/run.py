@@ -4,15 +4,16 @@ import functools
 import logging
 from collections.abc import Sequence
 
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Plan, StreamPlan, Traffic, faster_stream
-from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.autograd import differentiate
 from megatron_xent._engine.masked import WithMasked
 from megatron_xent._engine.picked import Picked
 from megatron_xent._engine.skip import Selection, select_rows, start_on_all_tokens
 from megatron_xent._engine.stream import Forecast, Stream, sums_over_ranks
 from megatron_xent._engine.summed import Summed
+from megatron_xent._inputs.tokens import Tokens
+from megatron_xent._plan.budget import Plan
+from megatron_xent._plan.head import Head
+from megatron_xent._plan.streaming import StreamPlan, Traffic, faster_stream
 from megatron_xent._terms import GemmTerm, Term
 from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.sizes import MIB

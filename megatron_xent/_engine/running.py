@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron_xent._call.head import Head
+from megatron_xent._plan.head import Head
 from megatron_xent._torch_private import is_any_autocast_enabled
 from megatron_xent.kernels.sizes import MIB
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_xent._call.plan import Plan
-from megatron_xent._call.precision import Precision
-from megatron_xent._call.shard import Shard
-from megatron_xent._call.stamp import sample_of
+from megatron_xent._inputs.shard import Shard
+from megatron_xent._inputs.stamp import sample_of
+from megatron_xent._plan.budget import Plan
+from megatron_xent._plan.precision import Precision
 from megatron_xent._torch_private import (
     disable_dispatch_modes,
     dispatch_modes,

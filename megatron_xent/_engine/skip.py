@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Plan
-from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.running import Running
+from megatron_xent._inputs.tokens import Tokens
+from megatron_xent._plan.budget import Plan
+from megatron_xent._plan.head import Head
 from megatron_xent._terms import GemmTerm
 from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.tables import SKIP_ONE_IN, Census

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, FinishedGradient, Last
 from megatron_xent._backward.linear import LinearGradients
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import StreamPlan
 from megatron_xent._engine.saved import private_graph
+from megatron_xent._plan.head import Head
+from megatron_xent._plan.streaming import StreamPlan
 from megatron_xent._terms import GemmTerm
 from megatron_xent.kernels.blocks import Block, Product, Rows, within
 from megatron_xent.kernels.sizes import spans

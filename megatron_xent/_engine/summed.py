@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last
-from megatron_xent._call.head import Head
+from megatron_xent._plan.head import Head
 from megatron_xent._terms import Term
 from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.blocks import Block

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from megatron_xent._call.logits import (
+from megatron_xent._inputs.logits import (
     LinearLogits,
     Origin,
     autocast_of,

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from megatron_xent._call.arguments import FLOATS
-from megatron_xent._call.logits import LinearLogits
-from megatron_xent._call.stamp import check_now, stamped
-from megatron_xent._call.tensor_kinds import LazyTensor
+from megatron_xent._inputs.arguments import FLOATS
+from megatron_xent._inputs.logits import LinearLogits
+from megatron_xent._inputs.stamp import check_now, stamped
+from megatron_xent._inputs.tensor_kinds import LazyTensor
 from megatron_xent._lazy.source import Source
 from megatron_xent._lazy.token_view import RESHAPES, VIEWS, TokenView, as_index, shares_storage
 from megatron_xent._lazy.values import real_logits

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_xent._call.logits import LinearLogits, shard_of, token_shape
-from megatron_xent._call.main_grad import MainGrad
-from megatron_xent._call.shard import Shard
+from megatron_xent._inputs.logits import LinearLogits, shard_of, token_shape
+from megatron_xent._inputs.main_grad import MainGrad
+from megatron_xent._inputs.shard import Shard
 from megatron_xent.kernels.tables import accumulator_dtype
 
 # Finite even after a model has scaled it, since backward multiplies logits by gradients of 0.

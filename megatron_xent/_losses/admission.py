@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from megatron_xent._call.logits import LOGITS, LinearLogits, per_token_input
-from megatron_xent._call.tensor_kinds import readable
+from megatron_xent._inputs.logits import LOGITS, LinearLogits, per_token_input
+from megatron_xent._inputs.tensor_kinds import readable
 from megatron_xent._lazy.tensor import LazyLogits, describe
 from megatron_xent._losses.call_encoding import RECORDS
 from megatron_xent._torch_private import (

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup, distributed_c10d
 
-from megatron_xent._call.logits import LOGITS
-from megatron_xent._call.tensor_kinds import check_kind
+from megatron_xent._inputs.logits import LOGITS
+from megatron_xent._inputs.tensor_kinds import check_kind
 from megatron_xent._targets import Probabilities, Support, TopK
 
 RECORDS = (*LOGITS, Probabilities, Support, TopK)

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.agreement import Shared
-from megatron_xent._call.arguments import check_choice, check_fits_fp32, check_number
-from megatron_xent._call.fp8_offer import fp8_offer
-from megatron_xent._call.head import Head, make_head
-from megatron_xent._call.logits import LinearLogits, Logits, check_logits, per_token_input
-from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast, Guess
+from megatron_xent._inputs.agreement import Shared
+from megatron_xent._inputs.arguments import check_choice, check_fits_fp32, check_number
+from megatron_xent._inputs.logits import LinearLogits, Logits, check_logits, per_token_input
+from megatron_xent._inputs.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.operator import DIFFERENTIABLE, Output, compilable
+from megatron_xent._plan.fp8_offer import fp8_offer
+from megatron_xent._plan.head import Head, make_head
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.blocks import Rows
 from megatron_xent.kernels.tables import Results, Wanted

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_xent._call.agreement import Shared, activations, lists, shared_of
-from megatron_xent._call.arguments import FLOATS, check_choice, check_number, check_tensor
-from megatron_xent._call.head import Head, make_head
-from megatron_xent._call.logits import (
+from megatron_xent._engine.run import run
+from megatron_xent._engine.stream import Forecast
+from megatron_xent._inputs.agreement import Shared, activations, lists, shared_of
+from megatron_xent._inputs.arguments import FLOATS, check_choice, check_number, check_tensor
+from megatron_xent._inputs.logits import (
     LOGITS,
     DenseLogits,
     LinearLogits,
@@ -21,16 +22,15 @@ from megatron_xent._call.logits import (
     shard_of,
     token_shape,
 )
-from megatron_xent._call.shard import Shard
-from megatron_xent._call.teacher import align
-from megatron_xent._call.tokens import REDUCTIONS, Tokens, count_tokens
-from megatron_xent._engine.run import run
-from megatron_xent._engine.stream import Forecast
+from megatron_xent._inputs.shard import Shard
+from megatron_xent._inputs.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.operator import DETACHED, DIFFERENTIABLE, Output, compilable
 from megatron_xent._losses.top_k_teacher import top_k_losses
+from megatron_xent._plan.head import Head, make_head
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
+from megatron_xent._terms.teacher import align
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.divergences import Kind, Objective
 

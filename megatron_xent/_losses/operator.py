@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from megatron_xent._call.logits import check_logits, per_token_input, token_shape
-from megatron_xent._call.tensor_kinds import IS_BATCHED, LazyTensor, check_transforms
 from megatron_xent._engine.saved import private_graph, without_selective_checkpointing
+from megatron_xent._inputs.logits import check_logits, per_token_input, token_shape
+from megatron_xent._inputs.tensor_kinds import IS_BATCHED, LazyTensor, check_transforms
 from megatron_xent._losses.admission import admitted, check_all_fake, graph_obstacle, is_symbolic
 from megatron_xent._losses.call_encoding import decode, encode
 from megatron_xent._torch_private import graph_break

@@ -9,21 +9,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_xent._call.arguments import INTEGERS, check_tensor
-from megatron_xent._call.checks import Checks
-from megatron_xent._call.head import Head
-from megatron_xent._call.logits import DEFAULT_BUDGET
-from megatron_xent._call.masks import BoolMask, ListMask
-from megatron_xent._call.precision import precision_of
-from megatron_xent._call.read_back import is_capturing
-from megatron_xent._call.shard import Shard
-from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.autograd import differentiate
 from megatron_xent._engine.picked import Picked
 from megatron_xent._engine.run import run
+from megatron_xent._inputs.arguments import INTEGERS, check_tensor
+from megatron_xent._inputs.checks import Checks
+from megatron_xent._inputs.logits import DEFAULT_BUDGET
+from megatron_xent._inputs.read_back import is_capturing
+from megatron_xent._inputs.shard import Shard
+from megatron_xent._inputs.tokens import Tokens
+from megatron_xent._plan.head import Head
+from megatron_xent._plan.precision import precision_of
 from megatron_xent._targets import Support
 from megatron_xent._terms import GemmTerm, Term
 from megatron_xent._terms.listed import ListedTerm
+from megatron_xent._terms.masks import BoolMask, ListMask
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.sizes import round_up
 from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Results, Wanted

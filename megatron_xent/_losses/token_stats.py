@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_xent._call.agreement import Shared, integers, lists
-from megatron_xent._call.arguments import INTEGERS, check_integer, check_number, check_tensor
-from megatron_xent._call.fp8_cost import Fp8Offer
-from megatron_xent._call.fp8_offer import fp8_offer
-from megatron_xent._call.head import Head, make_head
-from megatron_xent._call.logits import Logits, check_logits, token_shape
-from megatron_xent._call.tokens import MASK_DTYPES, Tokens, count_tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
+from megatron_xent._inputs.agreement import Shared, integers, lists
+from megatron_xent._inputs.arguments import INTEGERS, check_integer, check_number, check_tensor
+from megatron_xent._inputs.logits import Logits, check_logits, token_shape
+from megatron_xent._inputs.tokens import MASK_DTYPES, Tokens, count_tokens
 from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.operator import DIFFERENTIABLE, IDS, Output, compilable
 from megatron_xent._losses.support import restricted_to_lists, restricted_to_mask
+from megatron_xent._plan.fp8_cost import Fp8Offer
+from megatron_xent._plan.fp8_offer import fp8_offer
+from megatron_xent._plan.head import Head, make_head
 from megatron_xent._targets import Support, TopK
 from megatron_xent._terms import GemmTerm
 from megatron_xent._terms.log_probs import LogProbsTerm

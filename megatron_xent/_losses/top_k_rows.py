@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.arguments import FLOATS, INTEGERS, check_tensor
-from megatron_xent._call.tokens import Tokens
+from megatron_xent._inputs.arguments import FLOATS, INTEGERS, check_tensor
+from megatron_xent._inputs.tokens import Tokens
 from megatron_xent._targets import TopK
 from megatron_xent.kernels.divergences import LOG_OF_ZERO
 

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from megatron_xent._call.head import Head
-from megatron_xent._call.masks import ListMask
-from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
+from megatron_xent._inputs.tokens import Tokens
 from megatron_xent._losses.top_k_rows import read_top_k, without_shared_mask
+from megatron_xent._plan.head import Head
 from megatron_xent._targets import TopK
 from megatron_xent._terms.listed import ListedAndRestTerm
+from megatron_xent._terms.masks import ListMask
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.blocks import Rows
 from megatron_xent.kernels.divergences import Objective, divergence_terms

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_xent import LinearLogits, cross_entropy, distillation_loss, token_stats
-from megatron_xent._call import plan
-from megatron_xent._call.fp8_offer import ForcedFp8
+from megatron_xent._plan import streaming
+from megatron_xent._plan.fp8_offer import ForcedFp8
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.sizes import MIB, round_up
 
@@ -107,7 +107,7 @@ def _losses(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor
 
 def _streamed(logits: LinearLogits, whole: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     context = contextvars.copy_context()
-    context.run(plan.FREE_COLLECTIVES.set, True)
+    context.run(streaming.FREE_COLLECTIVES.set, True)
     return context.run(cross_entropy, logits, labels), F.cross_entropy(whole, labels)
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_xent import LinearLogits, cross_entropy, linear_cross_entropy
-from megatron_xent._call.stamp import stamped
+from megatron_xent._inputs.stamp import stamped
 from megatron_xent._self_check.cases import SAMPLES, why_not_fp8
 from megatron_xent._self_check.measure import OUT_OF_MEMORY, Measured, measure_steps
 from megatron_xent._self_check.timing import Step

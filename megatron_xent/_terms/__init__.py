@@ -3,8 +3,8 @@
 from typing import Any, Protocol
 
 from megatron_xent._backward.gradient import Collector, Last
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Plan
+from megatron_xent._plan.budget import Plan
+from megatron_xent._plan.head import Head
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.tables import Results
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan, slab_stride
-from megatron_xent._call.teacher import Teacher, borrowed_bytes, columns_at, ids_in
+from megatron_xent._plan.budget import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan, slab_stride
+from megatron_xent._plan.head import Head
 from megatron_xent._terms.softmax import new_summary
+from megatron_xent._terms.teacher import Teacher, borrowed_bytes, columns_at, ids_in
 from megatron_xent.kernels.blocks import Block, Product, Rows, Values, within
 from megatron_xent.kernels.divergences import Kind, Objective
 from megatron_xent.kernels.interface import Kernels

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last
 from megatron_xent._backward.sparse import SparseGradient
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Plan
+from megatron_xent._plan.budget import Plan
+from megatron_xent._plan.head import Head
 from megatron_xent._terms.slabs import Slots, cap_slope
 from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels.blocks import Block, Rows

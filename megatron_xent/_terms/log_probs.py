@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Plan
+from megatron_xent._plan.budget import Plan
+from megatron_xent._plan.head import Head
 from megatron_xent._terms.listed import raw_logits_at
 from megatron_xent._terms.ranking import ranking_scratch, summarize_and_rank
 from megatron_xent._terms.slabs import Replacements

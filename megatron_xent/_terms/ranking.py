@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.head import Head
-from megatron_xent._call.plan import Scratch
+from megatron_xent._plan.budget import Scratch
+from megatron_xent._plan.head import Head
 from megatron_xent._terms.softmax import Kept, SoftmaxTerm
 from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.sizes import MIB, SLAB_STEP, round_up

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector
-from megatron_xent._call.masks import Mask
-from megatron_xent._call.plan import Plan
+from megatron_xent._plan.budget import Plan
+from megatron_xent._terms.masks import Mask
 from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab, unpadded
-from megatron_xent._call.fp8_cost import Fp8Offer
-from megatron_xent._call.head import Head
-from megatron_xent._call.masks import MASK_BYTES, Mask
-from megatron_xent._call.plan import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan
-from megatron_xent._call.read_back import ReadBack, is_capturing
+from megatron_xent._inputs.read_back import ReadBack, is_capturing
+from megatron_xent._plan.budget import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan
+from megatron_xent._plan.fp8_cost import Fp8Offer
+from megatron_xent._plan.head import Head
+from megatron_xent._terms.masks import MASK_BYTES, Mask
 from megatron_xent._terms.sampled import SampledSoftmax
 from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots
 from megatron_xent.kernels.blocks import Block, Rows

@@ -14,8 +14,8 @@ from torch._C._distributed_c10d import Backend
 from torch.distributed import HashStore, ProcessGroup
 
 from megatron_xent import DenseLogits, Probabilities, cross_entropy, distillation_loss, token_stats
-from megatron_xent._call.arguments import FLOATS, check_choice, check_number, check_tensor
-from megatron_xent._call.tokens import MASK_DTYPES
+from megatron_xent._inputs.arguments import FLOATS, check_choice, check_number, check_tensor
+from megatron_xent._inputs.tokens import MASK_DTYPES
 from megatron_xent.compat._labels import is_beyond
 
 __all__ = [

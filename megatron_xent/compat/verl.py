@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_xent import LinearLogits, token_stats
-from megatron_xent._call.arguments import check_choice
-from megatron_xent._call.logits import DEFAULT_BUDGET
+from megatron_xent._inputs.arguments import check_choice
+from megatron_xent._inputs.logits import DEFAULT_BUDGET
 from megatron_xent.compat._labels import is_beyond, score_around
 
 __all__ = ["linear_cross_entropy"]

@@ -6,6 +6,9 @@ from torch import Tensor
 from megatron_xent.kernels.sizes import spans
 from megatron_xent.kernels.tables import accumulator_dtype
 
+# Tensor cores truncate as they accumulate. Over a whole vocabulary, a large part common to all rows
+# of W then leaves 1e-2 of error in dX. GEMMs over so few columns, added in fp32, leave none.
+SHORT_SUM = 2048
 _UPCAST_SPAN = 4096  # bounds the copies that upcasting makes
 
 

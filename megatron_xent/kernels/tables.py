@@ -48,7 +48,7 @@ class Census(IntEnum):
     ANY_BAD = 3
     LARGE_OFFSET = 4  # 1 if W's rows share a part far larger than their differences
     DIGEST = 5  # of the labels, and of which are ignored or masked, for ranks to compare
-    OVERWRITTEN = 6  # 0 from the kernel: see `_call/stamp.py`
+    OVERWRITTEN = 6  # 0 from the kernel: see `_inputs/stamp.py`
 
 
 class Wanted(NamedTuple):

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from megatron_xent import LazyLogits
-from megatron_xent._call.read_back import is_capturing
-from megatron_xent._call.stamp import check_now, stamped
+from megatron_xent._inputs.read_back import is_capturing
+from megatron_xent._inputs.stamp import check_now, stamped
 from megatron_xent._lazy.source import Source
 from megatron_xent._lazy.tensor import NO_VALUES, lazy_logits
 from megatron_xent._torch_private import TorchDynamoException, checkpoint_hook

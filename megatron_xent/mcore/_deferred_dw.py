@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from megatron_xent._backward.queue import QueuedProduct, drain
-from megatron_xent._call.main_grad import QUEUE
-from megatron_xent._call.read_back import is_capturing
+from megatron_xent._inputs.main_grad import QUEUE
+from megatron_xent._inputs.read_back import is_capturing
 from megatron_xent.kernels.sizes import MIB, ceil_div
 from megatron_xent.mcore._main_grad import hook_takes_gradient
 from megatron_xent.mcore._obstacles import MEGATRON

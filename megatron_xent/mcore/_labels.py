@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.agreement import Shared
-from megatron_xent._call.arguments import INTEGERS, check_tensor
-from megatron_xent._call.head import make_head
-from megatron_xent._call.logits import Logits, per_token_input, shard_of, token_shape
-from megatron_xent._call.read_back import ReadBack, is_capturing
-from megatron_xent._call.shard import Shard
-from megatron_xent._call.tensor_kinds import readable, why_unreadable
-from megatron_xent._call.tokens import Tokens, count_tokens, take_census
 from megatron_xent._engine.saved import without_selective_checkpointing
 from megatron_xent._engine.stream import Guess
+from megatron_xent._inputs.agreement import Shared
+from megatron_xent._inputs.arguments import INTEGERS, check_tensor
+from megatron_xent._inputs.logits import Logits, per_token_input, shard_of, token_shape
+from megatron_xent._inputs.read_back import ReadBack, is_capturing
+from megatron_xent._inputs.shard import Shard
+from megatron_xent._inputs.tensor_kinds import readable, why_unreadable
+from megatron_xent._inputs.tokens import Tokens, count_tokens, take_census
 from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._plan.head import make_head
 from megatron_xent.kernels.tables import accumulator_dtype
 
 _ATTACHED_MASK = "_megatron_xent_loss_mask"  # an attribute of the labels

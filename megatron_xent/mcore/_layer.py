@@ -9,9 +9,9 @@ from megatron.core.utils import get_pg_rank
 from torch import Tensor
 
 from megatron_xent import DenseLogits
-from megatron_xent._call.arguments import INTEGERS, check_tensor
-from megatron_xent._call.logits import Logits
-from megatron_xent._call.tokens import MASK_DTYPES
+from megatron_xent._inputs.arguments import INTEGERS, check_tensor
+from megatron_xent._inputs.logits import Logits
+from megatron_xent._inputs.tokens import MASK_DTYPES
 from megatron_xent._losses.admission import admitted
 from megatron_xent.mcore import _product
 from megatron_xent.mcore._deferred_dw import take_over_deferral

@@ -8,10 +8,10 @@ from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
 
 from megatron_xent import DenseLogits, LazyLogits
-from megatron_xent._call.logits import Logits
-from megatron_xent._call.read_back import is_capturing
-from megatron_xent._call.tokens import Tokens
 from megatron_xent._engine.stream import Guess
+from megatron_xent._inputs.logits import Logits
+from megatron_xent._inputs.read_back import is_capturing
+from megatron_xent._inputs.tokens import Tokens
 from megatron_xent._lazy.tensor import describe
 from megatron_xent._losses.admission import admitted
 from megatron_xent._torch_private import current_backward

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
-from megatron_xent._call.main_grad import YIELDS_TO_HOOKS, has_hooks
-from megatron_xent._call.read_back import is_capturing
+from megatron_xent._inputs.main_grad import YIELDS_TO_HOOKS, has_hooks
+from megatron_xent._inputs.read_back import is_capturing
 
 
 def claim_main_grad(weight: Tensor, config: Any, is_untied: bool) -> bool:

@@ -20,8 +20,8 @@ from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from megatron_xent._call.read_back import is_capturing
 from megatron_xent._engine.saved import private_graph
+from megatron_xent._inputs.read_back import is_capturing
 from megatron_xent._torch_private import global_forward_hooks
 from megatron_xent.patching import Host, is_from, unwrapped
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from megatron_xent import LazyLogits
-from megatron_xent._call.arguments import check_switch
-from megatron_xent._call.logits import DEFAULT_BUDGET, check_formula, check_schedule_options
-from megatron_xent._call.shard import Shard
+from megatron_xent._inputs.arguments import check_switch
+from megatron_xent._inputs.logits import DEFAULT_BUDGET, check_formula, check_schedule_options
+from megatron_xent._inputs.shard import Shard
 from megatron_xent._lazy.values import mask_padding
 from megatron_xent._losses.cross_entropy import check_terms
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from megatron_xent import DenseLogits, LazyLogits, LinearLogits
-from megatron_xent._call.arguments import check_switch
+from megatron_xent._inputs.arguments import check_switch
 from megatron_xent._lazy.tensor import describe
 from megatron_xent.mcore._deferred_dw import check_schedules, provide_missing_buffers
 from megatron_xent.mcore._entry import install

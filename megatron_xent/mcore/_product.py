@@ -14,7 +14,7 @@ from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 
 from megatron_xent import LinearLogits
-from megatron_xent._call.tensor_kinds import unsupported_transform, why_unreadable
+from megatron_xent._inputs.tensor_kinds import unsupported_transform, why_unreadable
 from megatron_xent.kernels.machine import machine_obstacle
 from megatron_xent.mcore._main_grad import claim_main_grad
 from megatron_xent.mcore._obstacles import PRODUCTS

@@ -10,7 +10,7 @@ from megatron.core.tensor_parallel import random
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from torch import Tensor
 
-from megatron_xent._call.read_back import is_capturing
+from megatron_xent._inputs.read_back import is_capturing
 from megatron_xent._torch_private import tree_map_only
 from megatron_xent.mcore._obstacles import is_ours
 from megatron_xent.patching import assigned

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_xent import LazyLogits
-from megatron_xent._call.read_back import ReadBack, is_capturing
-from megatron_xent._call.shard import Shard
+from megatron_xent._inputs.read_back import ReadBack, is_capturing
+from megatron_xent._inputs.shard import Shard
 from megatron_xent._lazy.tensor import require_intact
 from megatron_xent._torch_private import can_swap
 from megatron_xent.mcore._head import Head

@@ -10,7 +10,7 @@ The states are repeated to 16384 tokens, since long sums of like terms show what
 import torch
 from torch import Tensor
 
-from megatron_xent._call.fp8_offer import ForcedFp8
+from megatron_xent._plan.fp8_offer import ForcedFp8
 from scripts.accuracy.backwards import (
     CROSS_ENTROPY,
     ENTROPY,

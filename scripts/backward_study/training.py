@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from megatron_xent._call.fp8_offer import ForcedFp8
+from megatron_xent._plan.fp8_offer import ForcedFp8
 from scripts.backward_study.heads import EXACT, Head
 from scripts.backward_study.model import Gpt
 from scripts.backward_study.regimes import Recipe

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_xent import LinearLogits, cross_entropy
-from megatron_xent._call.fp8_cost import Fp8Offer
-from megatron_xent._call.fp8_offer import fp8_offer
-from megatron_xent._call.plan import Demand, Scratch, faster_stream, make_plan, slab_shape
-from megatron_xent._call.stamp import stamped
+from megatron_xent._inputs.stamp import stamped
+from megatron_xent._plan.budget import Demand, Scratch, make_plan, slab_shape
+from megatron_xent._plan.fp8_cost import Fp8Offer
+from megatron_xent._plan.fp8_offer import fp8_offer
+from megatron_xent._plan.streaming import faster_stream
 from megatron_xent.kernels import machine, reference
 from megatron_xent.kernels.fp8 import BLOCK
 from megatron_xent.kernels.sizes import MIB

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent._call.main_grad import QUEUE, YIELDS_TO_HOOKS, MainGrad
+from megatron_xent._inputs.main_grad import QUEUE, YIELDS_TO_HOOKS, MainGrad
 
 
 def describe(kind, hidden, weight):

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_xent._call.plan import Demand, Scratch, Traffic, faster_stream, make_plan
+from megatron_xent._plan.budget import Demand, Scratch, make_plan
+from megatron_xent._plan.streaming import Traffic, faster_stream
 from megatron_xent.kernels.sizes import MIB, SLAB_STEP
 
 SCRATCH = Scratch(((12, 256),))

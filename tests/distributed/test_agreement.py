@@ -46,7 +46,7 @@ def test_numbers_of_samples_that_differ_are_refused(device, group, first):
 
 def test_an_h20_beside_an_h100_is_refused_only_with_fp8(device, group, monkeypatch):
     problem, slowdown = make_problem((8,), 8, 20, torch.bfloat16, device), 5 if group.rank() else 1
-    monkeypatch.setattr("megatron_xent._call.agreement.tensor_core_slowdown", lambda _: slowdown)
+    monkeypatch.setattr("megatron_xent._inputs.agreement.tensor_core_slowdown", lambda _: slowdown)
     mx.linear_cross_entropy(*problem.inputs, problem.labels, group=group)
     with pytest.raises(ValueError, match=r"the GPU must be the same .* \[1, 5"):
         mx.linear_cross_entropy(*problem.inputs, problem.labels, group=group, fp8_backward=True)

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
-from megatron_xent._call import plan
 from megatron_xent._engine import run
 from tests.support.reference import relative_error
 from tests.support.schedules import streaming, watching_streams
@@ -102,7 +101,7 @@ def test_the_planner_is_told_what_is_sent(device, group, name, sequence_parallel
 
 
 def test_slow_collectives_stop_only_a_sharded_head_from_streaming(device, group, monkeypatch):
-    monkeypatch.setattr(plan, "_FLOPS_PER_COLLECTIVE", 1e12)
+    monkeypatch.setattr("megatron_xent._plan.streaming._FLOPS_PER_COLLECTIVE", 1e12)
     call = Call(device, group)
     with watching_streams() as streams:
         call.stream()

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import megatron_xent as mx
-from megatron_xent._call.shard import Shard
+from megatron_xent._inputs.shard import Shard
 from tests.support import reference
 from tests.support.full_size import own_part
 from tests.support.lazy_chains import run_chain, score

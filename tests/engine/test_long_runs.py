@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from megatron_xent._call.plan import make_plan
+from megatron_xent._plan.budget import make_plan
 from tests.support.varying_steps import LOSSES, STEPS, Trainer
 
 pytestmark = pytest.mark.usefixtures("cheap_streaming")

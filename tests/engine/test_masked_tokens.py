@@ -8,9 +8,9 @@ import torch
 
 import megatron_xent as mx
 from megatron_xent._backward import linear
-from megatron_xent._call.plan import Demand, Scratch, make_plan
 from megatron_xent._lazy.source import Source
 from megatron_xent._lazy.tensor import lazy_logits
+from megatron_xent._plan.budget import Demand, Scratch, make_plan
 from megatron_xent._terms import softmax
 from megatron_xent.kernels import kernels_for
 from tests.support import reference

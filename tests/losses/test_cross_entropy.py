@@ -8,9 +8,9 @@ import torch
 
 import megatron_xent as mx
 from megatron_xent._backward import products
-from megatron_xent._call.head import make_head
-from megatron_xent._call.tokens import count_tokens
+from megatron_xent._inputs.tokens import count_tokens
 from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._plan.head import make_head
 from tests.support import reference
 from tests.support.reference import (
     DTYPES,

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent._call.fp8_offer import ForcedFp8
 from megatron_xent._engine import run
+from megatron_xent._plan.fp8_offer import ForcedFp8
 from megatron_xent.kernels import kernels_for
 from tests.support import reference
 from tests.support.fp8 import in_fp8

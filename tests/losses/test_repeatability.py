@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from megatron_xent._call.plan import Plan
 from megatron_xent._engine.stream import Stream
+from megatron_xent._plan.budget import Plan
 from tests.support.random_cases.draw import BF16, FP16, FP32, Case, Model, draw_case, seeds
 from tests.support.random_cases.fused import run_fused
 from tests.support.random_cases.inputs import Inputs

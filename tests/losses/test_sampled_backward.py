@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import megatron_xent as mx
-from megatron_xent._call.stamp import stamped
+from megatron_xent._inputs.stamp import stamped
 from tests.support import reference
 from tests.support.draws import LOSSES, Draws
 from tests.support.reference import GRADIENT_ERROR, make_problem, relative_error, uneven

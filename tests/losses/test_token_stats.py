@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent._call import masks
 from megatron_xent._losses.support import LONGEST_SHORT_LIST
+from megatron_xent._terms import masks
 from megatron_xent.kernels import kernels_for
 from tests.support import reference
 from tests.support.reference import (

@@ -17,7 +17,7 @@ import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 
-from megatron_xent._call.read_back import ReadBack
+from megatron_xent._inputs.read_back import ReadBack
 from megatron_xent.kernels.tables import Census
 from tests.support import variants
 from tests.support.interpreter import GPUS, route_to_kernels

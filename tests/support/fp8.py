@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from megatron_xent._call.fp8_offer import ForcedFp8
+from megatron_xent._plan.fp8_offer import ForcedFp8
 from megatron_xent.kernels.fp8 import BLOCK, OPERAND_LIMIT
 
 

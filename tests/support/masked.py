@@ -4,10 +4,10 @@ from unittest import mock
 
 import torch
 
-from megatron_xent._call.head import make_head
-from megatron_xent._call.tokens import count_tokens
 from megatron_xent._engine.stream import Guess
+from megatron_xent._inputs.tokens import count_tokens
 from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._plan.head import make_head
 from tests.support.reference import uneven
 
 

@@ -17,7 +17,7 @@ import triton
 
 import megatron_xent as mx
 from megatron_xent._backward import products
-from megatron_xent._call import plan
+from megatron_xent._plan import streaming
 from megatron_xent.kernels import gpu
 from megatron_xent.kernels.gpu import gradient
 from megatron_xent.kernels.gpu.forward import general
@@ -149,7 +149,7 @@ def run_part(part, parts, folder):
         cases = [case for case in cases if not case.fp8]
     checks = [*rare_paths(), *(partial(check_case, case, DEVICE) for case in cases)]
     triton.knobs.runtime.launch_enter_hook = lambda it: launched.add(it.get()["name"])
-    plan._SUMMING_COST = plan._REREADING_COST = 0  # so that short chunks stream
+    streaming._SUMMING_COST = streaming._REREADING_COST = 0  # so that short chunks stream
     announce_unseen_writes()
     for index in range(int(part), len(checks), int(parts)):
         print(f"case {index} of {len(checks)}", flush=True)  # names the case of any report below

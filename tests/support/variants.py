@@ -6,10 +6,10 @@ from itertools import product
 import torch
 
 import megatron_xent as mx
-from megatron_xent._call.fp8_offer import ForcedFp8
-from megatron_xent._call.head import make_head
-from megatron_xent._call.tokens import count_tokens
+from megatron_xent._inputs.tokens import count_tokens
 from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._plan.fp8_offer import ForcedFp8
+from megatron_xent._plan.head import make_head
 
 TOKENS, VOCAB = 64, 4096
 LABELS = torch.zeros(TOKENS, dtype=torch.long)

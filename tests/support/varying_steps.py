@@ -75,7 +75,7 @@ def _list_instead_of_launching():
     """Returns a dict that collects a description of each variant of a kernel."""
     import triton
 
-    from megatron_xent._call import plan
+    from megatron_xent._plan import streaming
     from megatron_xent.kernels import gpu, reference
     from tests.support.ahead_of_time import AbsentGpu, launch_through
     from tests.support.interpreter import route_to_kernels
@@ -94,7 +94,7 @@ def _list_instead_of_launching():
     patch.setattr(triton.knobs.runtime, "jit_cache_hook", note)
     launch_through(patch, launcher)
     patch.setattr(gpu, "read_labels", reference.read_labels)  # the host acts on its results
-    patch.setattr(plan, "_SUMMING_COST", 0)
+    patch.setattr(streaming, "_SUMMING_COST", 0)
     return variants
 
 

@@ -45,8 +45,8 @@ from megatron.core.pipeline_parallel import schedules
 import megatron_xent as mx
 from megatron_xent._backward.linear import LinearGradients
 from megatron_xent._backward.products import WeightProduct
-from megatron_xent._call.fp8_offer import ForcedFp8
-from megatron_xent._call.shard import Shard
+from megatron_xent._inputs.shard import Shard
+from megatron_xent._plan.fp8_offer import ForcedFp8
 from megatron_xent.mcore import (
     FusedOutputLayer,
     _deferred_dw,

@@ -6,7 +6,7 @@ import torch
 from tests.support.megatron_models import LENGTH, SHARDED, build_chunks, make_batch, without
 
 # isort: split
-from megatron_xent._call.read_back import ReadBack
+from megatron_xent._inputs.read_back import ReadBack
 from megatron_xent.mcore import patch_model
 from tests.support.schedules import watching_streams
 
@@ -15,7 +15,9 @@ VARIANTS = ["mask", "no mask", "stream", "frozen stream", "mtp", "no_grad"]
 
 
 def patched_call(variant, monkeypatch):
-    monkeypatch.setattr("megatron_xent._call.tokens.SHORT_SUM", 0)  # so that the weight is sampled
+    monkeypatch.setattr(
+        "megatron_xent._inputs.tokens.SHORT_SUM", 0
+    )  # so that the weight is sampled
     setup = SHARDED.but(config={"mtp_num_layers": 1} if variant == "mtp" else {})
     (model,), batch = build_chunks(setup), make_batch(0, batch=800 // LENGTH)
     rows = len(model.output_layer.weight)

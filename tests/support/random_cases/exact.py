@@ -17,7 +17,7 @@ import math
 import torch
 import torch.distributed as dist
 
-from megatron_xent._call.fp8_offer import ForcedFp8
+from megatron_xent._plan.fp8_offer import ForcedFp8
 from megatron_xent.kernels.fp8 import HEAVY_SHARE
 from megatron_xent.kernels.tables import SLOT_RANGE
 from tests.support import reference

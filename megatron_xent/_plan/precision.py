@@ -6,10 +6,6 @@ import torch
 
 from megatron_xent.kernels.interface import Kernels
 
-# Tensor cores truncate as they accumulate. Over a whole vocabulary, a large part common to all rows
-# of W then leaves 1e-2 of error in dX. GEMMs over so few columns, added in fp32, leave none.
-SHORT_SUM = 2048
-
 
 class Precision(NamedTuple):
     slab: torch.dtype

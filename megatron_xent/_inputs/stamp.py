@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.logits import LinearLogits, operands_of
-from megatron_xent._call.read_back import ReadBack, is_capturing
-from megatron_xent._call.tensor_kinds import is_freed
+from megatron_xent._inputs.logits import LinearLogits, operands_of
+from megatron_xent._inputs.read_back import ReadBack, is_capturing
+from megatron_xent._inputs.tensor_kinds import is_freed
 
 _FIELDS = ("hidden", "weight", "bias")
 _OPERANDS = [*product(("logits", "student", "teacher"), _FIELDS)]  # a code is 1 + a place here

@@ -6,16 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.agreement import Shared, numbers, send_census, shared_of
-from megatron_xent._call.arguments import (
+from megatron_xent._inputs.agreement import Shared, numbers, send_census, shared_of
+from megatron_xent._inputs.arguments import (
     FLOATS,
     INTEGERS,
     check_integer,
     check_no_gradient,
     check_tensor,
 )
-from megatron_xent._call.checks import Checks, Rule
-from megatron_xent._call.logits import (
+from megatron_xent._inputs.checks import Checks, Rule
+from megatron_xent._inputs.logits import (
     LinearLogits,
     Logits,
     budget_of,
@@ -26,11 +26,11 @@ from megatron_xent._call.logits import (
     shard_of,
     token_shape,
 )
-from megatron_xent._call.precision import SHORT_SUM
-from megatron_xent._call.read_back import ReadBack
-from megatron_xent._call.shard import Shard
-from megatron_xent._call.stamp import listener_of, mark_overwritten, stamped_among
+from megatron_xent._inputs.read_back import ReadBack
+from megatron_xent._inputs.shard import Shard
+from megatron_xent._inputs.stamp import listener_of, mark_overwritten, stamped_among
 from megatron_xent.kernels import kernels_for
+from megatron_xent.kernels.matmul import SHORT_SUM
 from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Census, accumulator_dtype
 
 REDUCTIONS = ("none", "sum", "mean")

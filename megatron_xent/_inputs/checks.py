@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.read_back import ReadBack
-from megatron_xent._call.shard import Shard
+from megatron_xent._inputs.read_back import ReadBack
+from megatron_xent._inputs.shard import Shard
 
 
 class Rule(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from megatron_xent._call.arguments import FLOATS, check_tensor
-from megatron_xent._call.tensor_kinds import readable
+from megatron_xent._inputs.arguments import FLOATS, check_tensor
+from megatron_xent._inputs.tensor_kinds import readable
 from megatron_xent._torch_private import backward_keeps_graph, will_engine_execute_node
 
 QUEUE = "megatron_xent_queue"  # the attribute of a weight whose dW may wait

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megatron_xent._call.head import Head
-from megatron_xent._call.shard import Shard
+from megatron_xent._inputs.shard import Shard
+from megatron_xent._plan.head import Head
 from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.sizes import spans
 

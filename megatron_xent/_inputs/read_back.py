@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_xent._call.shard import Shard
+from megatron_xent._inputs.shard import Shard
 
 # Is given [ranks, numbers] on the host, raises if they show a fault, and returns those to keep.
 Reader = Callable[[Tensor], list[list[int]]]

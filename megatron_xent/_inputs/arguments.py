@@ -7,7 +7,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from megatron_xent._call.tensor_kinds import check_kind, check_transforms
+from megatron_xent._inputs.tensor_kinds import check_kind, check_transforms
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

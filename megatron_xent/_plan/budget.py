@@ -1,11 +1,10 @@
 """Shape and budget in, schedule out. Pure, so that every rank gets the same answer."""
 
 import functools
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from megatron_xent._call.fp8_cost import Fp8Offer
+from megatron_xent._plan.fp8_cost import Fp8Offer
 from megatron_xent.kernels.fp8 import BLOCK
 from megatron_xent.kernels.sizes import MIB, SLAB_STEP, ceil_div, round_up, spans
 
@@ -15,18 +14,6 @@ LARGEST_RECOMPUTED_SLAB = 1024 * MIB  # wider slabs are no faster
 _LARGEST_FP8_OPERAND = 256 * MIB  # likewise
 _USEFUL_ROWS, _USEFUL_COLUMNS = 1024, 8192  # chunks and slabs this large fill the GPU
 _MASKED_SHARE = 16  # masked tokens rarely get a gradient, so they hold back 1 / 16 of the budget
-
-# What each streamed chunk costs beyond its GEMMs, as so many tokens through one more GEMM.
-_SUMMING_COST = 400  # dW is read and written in fp32
-_REREADING_COST = 100  # only W is read again
-# In GEMMs. To check a guess the host waits in backward, and the GPU idles until its next launch.
-_GUESSING_COST = 0.1
-_ROUND_CHUNK = 1024  # cuBLAS fills the GPU best with multiples of this
-# The flops that an H100's GEMM does meanwhile, at 680 TFLOP/s. Estimated, not measured.
-_FLOPS_PER_COLLECTIVE = 2e10  # 30 us of latency
-_FLOPS_PER_SENT_BYTE = 2000  # 340 GB/s, three quarters of NVLink's nominal rate
-# Set by the self-check, whose head is so small that several ranks would never stream it.
-FREE_COLLECTIVES = ContextVar("megatron_xent_free_collectives", default=False)
 
 
 class Scratch(NamedTuple):
@@ -102,7 +89,7 @@ class Plan:
         most = self.scratch_bytes // self.demand.scratch.row_bytes(columns)
         if most >= rows:
             return [slice(0, rows)]
-        return spans(rows, _even_chunks(rows, most, ROW_STEP if most >= ROW_STEP else 1))
+        return spans(rows, even_chunks(rows, most, ROW_STEP if most >= ROW_STEP else 1))
 
     def for_rows(self, rows: int) -> "Plan":
         return make_plan(self.demand._replace(rows=rows))
@@ -117,7 +104,7 @@ class Plan:
             demand.slab_itemsize * min(slab_stride(demand.columns), columns)
             for columns in (SLAB_STEP, _USEFUL_COLUMNS)
         )
-        least = narrowest * (rows + masked) + _least_scratch(demand, None)
+        least = narrowest * (rows + masked) + least_scratch(demand, None)
         spare = (demand.budget - demand.borrowed - least) // _MASKED_SHARE
         room = min(narrowest * masked + spare, useful * masked)
         return make_plan(demand._replace(rows=rows, budget=demand.budget - room))
@@ -169,7 +156,7 @@ def make_plan(demand: Demand) -> Plan:
     return replace(plan, fp8_gain=gain)
 
 
-def _least_scratch(demand: Demand, fp8: Fp8Offer | None) -> int:
+def least_scratch(demand: Demand, fp8: Fp8Offer | None) -> int:
     one_row = demand.scratch.row_bytes(demand.columns)
     return one_row if fp8 is None else max(one_row, BLOCK * fp8.column_bytes)
 
@@ -182,12 +169,12 @@ def _fit(demand: Demand, fp8: Fp8Offer | None) -> Plan:
     column_bytes = height * demand.slab_itemsize
     whole = column_bytes * width
     narrowest = min(whole, column_bytes * SLAB_STEP)
-    one_row, least_scratch = scratch.row_bytes(columns), _least_scratch(demand, fp8)
-    if budget < narrowest + least_scratch:
+    one_row, scratch_floor = scratch.row_bytes(columns), least_scratch(demand, fp8)
+    if budget < narrowest + scratch_floor:
         # The least budget would take one token a launch, so name one that is worth having.
         useful = column_bytes * slab_stride(min(columns, _USEFUL_COLUMNS))
         useful += scratch.share * max(min(rows, _USEFUL_ROWS), 1) * one_row
-        least = narrowest + least_scratch
+        least = narrowest + scratch_floor
         least, useful = (x * demand.passes + demand.borrowed for x in (least, max(useful, least)))
         raise ValueError(
             f"memory_budget={demand.budget} bytes is too small for one slab "
@@ -196,7 +183,7 @@ def _fit(demand: Demand, fp8: Fp8Offer | None) -> Plan:
         )
 
     scratch_bytes = min(rows * one_row, scratch.most, max(budget - whole, budget // scratch.share))
-    scratch_bytes = max(min(scratch_bytes, budget - narrowest), least_scratch)
+    scratch_bytes = max(min(scratch_bytes, budget - narrowest), scratch_floor)
     room = budget - scratch_bytes
     if not demand.can_keep:
         room = min(room, max(LARGEST_RECOMPUTED_SLAB, narrowest))
@@ -210,69 +197,9 @@ def _fit(demand: Demand, fp8: Fp8Offer | None) -> Plan:
 
 def _operand_columns(fp8: Fp8Offer, slab_columns: int, room: int) -> int:
     most = min(room, _LARGEST_FP8_OPERAND) // fp8.column_bytes if fp8.column_bytes else slab_columns
-    return _even_chunks(slab_columns, max(most, BLOCK), BLOCK)
+    return even_chunks(slab_columns, max(most, BLOCK), BLOCK)
 
 
-@dataclass(frozen=True)
-class StreamPlan:
-    chunk_rows: int
-    chunk: Plan
-    sum_bytes: int  # for dW
-
-    @property
-    def backward(self) -> str:
-        return self.chunk.backward
-
-    def __str__(self) -> str:
-        held = self.sum_bytes + self.chunk.held_bytes
-        return f"stream schedule ({self.chunk_rows} tokens at a time), {ceil_div(held, MIB)} MiB"
-
-
-class Traffic(NamedTuple):
-    """What a call sends within its group."""
-
-    collectives: int  # in each forward pass, and so in each streamed chunk
-    hidden_grad_bytes: int  # that a rank sends to sum dX
-    hidden_size: int  # turns flops into GEMMs
-
-
-def faster_stream(
-    plan: Plan, sum_bytes: int, is_guess: bool = False, traffic: Traffic | None = None
-) -> StreamPlan | None:
-    """The stream schedule, if it fits and beats recomputing what `plan` doesn't keep."""
-    demand = plan.demand
-    if not plan.recomputes:
-        return None
-    budget, scratch = demand.budget - sum_bytes, demand.scratch
-    left = budget - demand.borrowed
-    fp8 = None if demand.fp8 is None or demand.fp8.obstacle else demand.fp8
-    reserved = max(min(scratch.most, left // scratch.share), _least_scratch(demand, fp8))
-    _, width = slab_shape(ROW_STEP, demand.columns, fp8 is not None)
-    most = (left - reserved) // (demand.slab_itemsize * width)
-    if most < ROW_STEP:
-        return None
-    rows = _even_chunks(demand.rows, most, _ROUND_CHUNK if most >= 2 * _ROUND_CHUNK else ROW_STEP)
-    chunk = make_plan(demand._replace(rows=rows, budget=budget))
-    overhead = (_SUMMING_COST if sum_bytes else _REREADING_COST) / rows
-    overhead += plan.fp8_gain - chunk.fp8_gain
-    if traffic is not None and not FREE_COLLECTIVES.get():
-        overhead += _waiting_cost(plan, traffic, ceil_div(demand.rows, rows), sum_bytes > 0)
-    if overhead + is_guess * _GUESSING_COST >= 1 - plan.kept_columns / demand.columns:
-        return None
-    return StreamPlan(rows, chunk, sum_bytes)
-
-
-def _waiting_cost(plan: Plan, traffic: Traffic, chunks: int, has_weight_gemm: bool) -> float:
-    """In GEMMs, how much longer streaming waits for collectives than `plan` does."""
-    rows, columns = plan.demand.rows, plan.demand.columns
-    gemm = 2 * rows * traffic.hidden_size * columns
-    latency = (chunks - 1) * traffic.collectives * _FLOPS_PER_COLLECTIVE / gemm
-    # Both send dX once. Recomputing hides that behind its last slab's dW GEMM, if it has one.
-    last_slab = (columns - 1) % plan.slab_columns + 1 if has_weight_gemm else 0
-    sending = traffic.hidden_grad_bytes * _FLOPS_PER_SENT_BYTE / gemm
-    return latency + min(sending, last_slab / columns)
-
-
-def _even_chunks(rows: int, most: int, step: int) -> int:
+def even_chunks(rows: int, most: int, step: int) -> int:
     chunks = ceil_div(rows, most // step * step)
     return round_up(ceil_div(rows, chunks), step)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from megatron_xent._call.arguments import (
+from megatron_xent._inputs.arguments import (
     FLOATS,
     REALS,
     check_broadcasts,
@@ -18,7 +18,7 @@ from megatron_xent._call.arguments import (
     check_switch,
     check_tensor,
 )
-from megatron_xent._call.shard import Shard
+from megatron_xent._inputs.shard import Shard
 
 DEFAULT_BUDGET = 4 << 30
 FEWEST_SAMPLES = 16

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 import torch
 
-from megatron_xent._call.fp8_cost import Fp8Offer
-from megatron_xent._call.head import Head
+from megatron_xent._plan.fp8_cost import Fp8Offer
+from megatron_xent._plan.head import Head
 from megatron_xent.kernels.machine import tensor_core_slowdown
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.logits import (
+from megatron_xent._inputs.logits import (
     DenseLogits,
     LinearLogits,
     Logits,
@@ -15,11 +15,11 @@ from megatron_xent._call.logits import (
     samples_of,
     shard_of,
 )
-from megatron_xent._call.main_grad import MainGrad
-from megatron_xent._call.precision import Precision, precision_of
-from megatron_xent._call.read_back import ReadBack
-from megatron_xent._call.shard import Pending, Shard
-from megatron_xent._call.tokens import Tokens, take_late_census
+from megatron_xent._inputs.main_grad import MainGrad
+from megatron_xent._inputs.read_back import ReadBack
+from megatron_xent._inputs.shard import Pending, Shard
+from megatron_xent._inputs.tokens import Tokens, take_late_census
+from megatron_xent._plan.precision import Precision, precision_of
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.blocks import Block, Product, Rows, Values, as_rows
 from megatron_xent.kernels.interface import Kernels

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._call.logits import LOGITS, LinearLogits, token_shape
-from megatron_xent._call.read_back import ReadBack, is_capturing
-from megatron_xent._call.shard import Shard
-from megatron_xent._call.stamp import raise_if_overwritten
+from megatron_xent._inputs.logits import LOGITS, LinearLogits, token_shape
+from megatron_xent._inputs.read_back import ReadBack, is_capturing
+from megatron_xent._inputs.shard import Shard
+from megatron_xent._inputs.stamp import raise_if_overwritten
 from megatron_xent.kernels.blocks import scattered_rows
 from megatron_xent.kernels.machine import tensor_core_slowdown
 from megatron_xent.kernels.sizes import ceil_div

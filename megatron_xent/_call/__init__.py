@@ -1,1 +1,0 @@
-"""What a call is given and decides up front: logits, tokens, shard, plan and checks."""

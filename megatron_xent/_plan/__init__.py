@@ -1,0 +1,1 @@
+"""What a call decides before it launches: precision, slabs, chunks and schedule."""
