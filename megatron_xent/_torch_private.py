@@ -16,7 +16,7 @@ from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn.modules.module import _global_forward_hooks as global_forward_hooks
 from torch.utils._python_dispatch import _disable_current_modes as disable_dispatch_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "AsyncCollectiveTensor",
@@ -30,10 +30,8 @@ __all__ = [
     "global_forward_hooks",
     "graph_break",
     "is_fake",
-    "tree_flatten",
     "tree_leaves",
     "tree_map_only",
-    "tree_unflatten",
 ]
 
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active

@@ -31,6 +31,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_plans():
+    """Tests replace the machine and the back end, which a signature takes to be constant."""
+    from megatron_xent._plan import signature
+
+    signature._plans.clear()
+
+
 @pytest.fixture
 def triton_device(monkeypatch):
     """Where tensors take the Triton kernels: the GPU, or else the CPU under the interpreter."""

@@ -52,7 +52,7 @@ class LinearGradients:
         self._gather = None if is_finished or self._queue is not None else head.start_gather()
         self._block: Block | None = None
         self._weight = _rows(head.weight, slice(0, shard.columns))
-        self._reduces = shard.ranks > 1 and head.reduce_hidden_grad
+        self._reduces = shard.ranks > 1 and head.plan.reduce_hidden_grad
         self._hidden_grad: Tensor | None = None
         self._reduced: Pending | None = None
         self._weight_grad, self._adds = weight_grad, adds
@@ -189,7 +189,7 @@ class LinearGradients:
         head, weight, add = self.head, _rows(self._weight, columns), columns.start > 0
         if isinstance(slab, Fp8Slab):
             return slab.add_hidden_product(product, weight, add)
-        if not head.dx_samples:
+        if not head.plan.dx_samples:
             return add_hidden_product(product, slab, weight, add, head.has_large_offset())
         block = self.block().columns(columns)
         block = block if gradient.rows is None else block.rows(gradient.rows)

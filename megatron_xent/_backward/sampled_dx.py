@@ -18,7 +18,7 @@ def add_sampled_hidden_product(
     out: Tensor, slab: Tensor, block: Product, head: Head, plan: Plan, add: bool
 ) -> None:
     """out (+)= G W, where `block` has the slab's tokens and columns."""
-    kernels, sample = head.kernels, Sample.allocate(block.scale, head.dx_samples)
+    kernels, sample = head.kernels, Sample.allocate(block.scale, head.plan.dx_samples)
     no_labels = torch.full_like(block.scale, NO_LABEL, dtype=torch.int64)  # G has their entries
     for chunk in plan.chunks(*slab.shape):
         kernels.draw(block.rows(chunk), no_labels[chunk], slab[chunk], sample.rows(chunk))

@@ -1,4 +1,4 @@
-"""The one autograd function. It runs a call's terms, and sums their gradients in one place."""
+"""Runs a call's terms in one autograd node, and sums their gradients in one place."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +26,44 @@ def differentiate(head: Head, terms: tuple[Term, ...], checks: Checks) -> list[R
     return _by_term(_Terms.apply(head.source, head.weight, head.bias, head, terms, checks))
 
 
+def suspend(ctx: Any, checks: Checks, head: Head, terms: tuple[Term, ...], states: tuple) -> None:
+    """End a forward: leave in `ctx` what `resume` gives back."""
+    ctx.set_materialize_grads(False)
+    ctx.checks, ctx.spent = checks, set()
+    if any(head.needed):
+        save(ctx, (head, terms, states))
+
+
+def resume(
+    ctx: Any,
+    upstream: Sequence[Tensor | None],
+) -> tuple[Head, tuple[Term, ...], tuple, list[Tensor | None]]:
+    """Begin a backward: the head, terms, states and upstream gradients, all fit for kernels."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("megatron_xent has no second derivatives: drop create_graph=True")
+    usable = [x if x is None else readable(_UPSTREAM, x) for x in upstream]
+    (head, terms, states), saved = restore(ctx)
+    check_still_there(head, terms, saved, ctx.samples, not ctx.spent)
+    if head.main_grad is not None and not head.main_grad.is_accumulated_now(head.sequence_parallel):
+        head = head._replace(main_grad=None)
+    return head, terms, states, usable
+
+
+def new_collector(
+    head: Head,
+    checks: Checks,
+    *,
+    is_finished: bool = False,
+) -> DenseGradients | LinearGradients:
+    if head.weight is None:
+        checks.raise_if_flagged()
+        return DenseGradients(head)
+    main_grad = None if head.main_grad is None else head.main_grad.writable_buffer()
+    return LinearGradients(
+        head, main_grad, main_grad is not None, checks=checks, is_finished=is_finished
+    )
+
+
 def _by_term(flat: Sequence[Tensor | None]) -> list[Results]:
     return [Results(*flat[start : start + _FIELDS]) for start in range(0, len(flat), _FIELDS)]
 
@@ -33,41 +71,28 @@ def _by_term(flat: Sequence[Tensor | None]) -> list[Results]:
 class _Terms(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, source: Tensor, weight: Tensor | None, bias: Tensor | None,
-        head: Head, terms: tuple[Term, ...], checks: Checks,
-    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        ctx: Any,
+        source: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        head: Head,
+        terms: tuple[Term, ...],
+        checks: Checks,
+    ) -> tuple[Tensor | None, ...]:
         with Running(head):
             block = head.block()
             results, states = zip(*[term.forward(head, block) for term in terms], strict=True)
-        ctx.set_materialize_grads(False)
-        ctx.checks, ctx.spent = checks, set()
-        if any(head.needed):
-            save(ctx, (head, terms, states))
+        suspend(ctx, checks, head, terms, states)
         return sum(results, ())
 
     @staticmethod
     def backward(ctx: Any, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("megatron_xent has no second derivatives: drop create_graph=True")
-        upstreams = _by_term([x if x is None else readable(_UPSTREAM, x) for x in flat])
-        (head, terms, states), saved = restore(ctx)
-        check_still_there(head, terms, saved, ctx.samples, not ctx.spent)
-        if head.main_grad is not None and not head.main_grad.is_accumulated_now(
-            head.sequence_parallel
-        ):
-            head = head._replace(main_grad=None)
-        main_grad = head.main_grad and head.main_grad.writable_buffer()
+        head, terms, states, usable = resume(ctx, flat)
+        upstreams = _by_term(usable)
         reached = [i for i, own in enumerate(upstreams) if any([x is not None for x in own])]
-        with Running(head, main_grad is not None):
-            into: DenseGradients | LinearGradients
-            if head.weight is None:
-                ctx.checks.raise_if_flagged()
-                into = DenseGradients(head)
-            else:
-                into = LinearGradients(
-                    head, main_grad, main_grad is not None, checks=ctx.checks,
-                    is_finished=streams(terms[0]),  # only a lone term streams
-                )  # fmt: skip
+        with Running(head, is_backward=True):
+            # Only a lone term streams.
+            into = new_collector(head, ctx.checks, is_finished=streams(terms[0]))
             for index in reached:
                 fresh, last = index not in ctx.spent, index == reached[-1]
                 ctx.spent.add(index)

@@ -41,7 +41,9 @@ def check_still_there(
             name = "values" if weight is None else "hidden"
         elif tensor is weight or tensor is head.bias:
             name = "weight" if tensor is weight else "bias"
-        elif (term := _divergence(terms[0])) and (field := _field_of(term.teacher, tensor)):
+        elif (
+            terms and (term := _divergence(terms[0])) and (field := _field_of(term.teacher, tensor))
+        ):
             if is_first_backward and not _rereads_teacher(head, terms[0], term):
                 continue
             name = f"teacher.{field}"

@@ -1,22 +1,19 @@
 """A call from its counted tokens on: pick the rows, schedule each term, and run under autograd."""
 
-import functools
-import logging
 from collections.abc import Sequence
 
+from megatron_xent._engine.announcing import announce, describe_lists
 from megatron_xent._engine.autograd import differentiate
 from megatron_xent._engine.masked import WithMasked
 from megatron_xent._engine.picked import Picked
-from megatron_xent._engine.skip import Selection, select_rows, start_on_all_tokens
+from megatron_xent._engine.skip import Selection, select_rows, skips
 from megatron_xent._engine.stream import Forecast, Stream, sums_over_ranks
-from megatron_xent._engine.summed import Summed
 from megatron_xent._inputs.tokens import Tokens
 from megatron_xent._plan.budget import Plan
 from megatron_xent._plan.head import Head
 from megatron_xent._plan.streaming import StreamPlan, Traffic, faster_stream
 from megatron_xent._terms import GemmTerm, Term
 from megatron_xent._terms.softmax import SoftmaxTerm
-from megatron_xent.kernels.sizes import MIB
 from megatron_xent.kernels.tables import IGNORED, Results
 
 
@@ -25,32 +22,20 @@ def run(
     tokens: Tokens,
     terms: Sequence[GemmTerm],
     forecast: Forecast | None = None,
-    reduction: str = "none",
     unscheduled: Sequence[Term] = (),
 ) -> list[Results]:
     """The results of `unscheduled`, which run as they are, and then those of `terms`.
 
-    A `forecast` lets the only term stream. A `reduction` is applied to its loss.
+    A `forecast` lets the only term stream.
     """
-    if tokens.checks.has_unsent:
-        tokens.require_agreement()  # ranks whose arguments differ may not all have as many
-        tokens.checks.send()
-    started = start_on_all_tokens(head, tokens, terms)
-    tokens.require_agreement()
-    selection = select_rows(head, tokens) if terms else None
-    if selection is None and started is not None:
-        terms = [started]
-    del started  # or it would hold a slab of all tokens
-
+    tokens.send_checks()
+    selection = select_rows(tokens) if skips(head, tokens) and terms else None
     scheduled = [_schedule(head, tokens, term, selection, forecast) for term in terms]
     if tokens.on_plan is not None and not terms:
-        tokens.on_plan(_of_lists(head, unscheduled))
-    if reduction != "none":
-        factor = tokens.mean_factor if reduction == "mean" else None
-        scheduled = [Summed(scheduled[0], tokens.weights, factor)]
+        tokens.on_plan(describe_lists(head, unscheduled))
     results = differentiate(head, (*unscheduled, *scheduled), tokens.checks)
-    if tokens.may_wait and not any(head.needed):  # no backward will come to raise
-        tokens.checks.raise_if_flagged()
+    if not any(head.needed):
+        tokens.raise_without_backward()
     return results
 
 
@@ -75,10 +60,7 @@ def _schedule(
         labels = tokens.labels if rows is None else tokens.labels[rows]
         chosen = Stream(term, plan, forecast, labels == IGNORED, rows)
         outcome = plan
-    if backward := _backward_in_words(head, outcome):
-        _log_once(backward)
-    if tokens.on_plan is not None:
-        tokens.on_plan(_in_words(head, outcome))
+    announce(head, tokens, outcome)
     if rows is None:
         return chosen
     if masked is None:
@@ -86,36 +68,6 @@ def _schedule(
     held = outcome.sum_bytes if isinstance(outcome, StreamPlan) else outcome.slab_bytes
     others = whole.pick(masked, whole.plan.keeping_nothing(len(masked)))
     return WithMasked(Picked(chosen, rows), others, masked, held)
-
-
-def _in_words(head: Head, plan: Plan | StreamPlan) -> str:
-    text, backward = f"{plan} of a {head.budget / MIB:g} MiB budget", _backward_in_words(head, plan)
-    return f"{text}; {backward}" if backward and not head.samples else text
-
-
-def _backward_in_words(head: Head, plan: Plan | StreamPlan) -> str | None:
-    """For people who have asked for a faster one."""
-    if head.dx_samples:
-        sampled = f"sampled dX ({head.dx_samples} samples a token)"
-        exact = "exact dW, since a dense teacher's needs every entry"
-        if not head.needed[0]:
-            return exact
-        return f"{sampled}, {exact}" if any(head.needed[1:]) else sampled
-    return plan.backward if head.samples or (head.permits_fp8 and any(head.needed)) else None
-
-
-def _of_lists(head: Head, terms: Sequence[Term]) -> str:
-    """Only tokens with a long `Support` list, or an empty one, take a softmax."""
-    for term in terms:
-        if isinstance(term, Picked) and isinstance(term.inner, SoftmaxTerm):
-            return _in_words(head, term.inner.plan)
-    text = "no pass over the vocabulary"
-    return f"{text}, so no sampled backward" if head.samples else text
-
-
-@functools.cache
-def _log_once(message: str) -> None:
-    logging.getLogger("megatron_xent").info(message)
 
 
 def _plan_stream(head: Head, plan: Plan, forecast: Forecast, collectives: int) -> StreamPlan | None:

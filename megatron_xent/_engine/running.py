@@ -13,8 +13,8 @@ class Running:
     Autocast is off because `make_head` has already cast the operands.
     """
 
-    def __init__(self, head: Head, writes_main_grad: bool = False) -> None:
-        self._head, self._writes_main_grad = head, writes_main_grad
+    def __init__(self, head: Head, is_backward: bool = False) -> None:
+        self._head, self._is_backward = head, is_backward
 
     def __enter__(self) -> None:
         source, self._autocast = self._head.source, None
@@ -30,11 +30,12 @@ class Running:
             torch.cuda._maybe_exchange_device(self._device)
         if not isinstance(error, torch.OutOfMemoryError) or self._head.weight is None:
             return
+        budget = self._head.plan.budget
         advice = (
-            f"megatron_xent may hold up to memory_budget={self._head.budget} bytes here "
-            f"(--fused-lm-head-budget-mb {self._head.budget // MIB}). Lower it: it changes speed, "
+            f"megatron_xent may hold up to memory_budget={budget} bytes here "
+            f"(--fused-lm-head-budget-mb {budget // MIB}). Lower it: it changes speed, "
             "and no token's result."
         )
-        if self._writes_main_grad:
+        if self._is_backward and self._head.main_grad is not None:
             advice += " main_grad may hold a part of this gradient, so zero it before a retry."
         error.args = (f"{error}\n{advice}",)

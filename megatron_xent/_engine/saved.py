@@ -8,30 +8,22 @@ from torch import Tensor
 
 from megatron_xent._inputs.shard import Shard
 from megatron_xent._inputs.stamp import sample_of
-from megatron_xent._plan.budget import Plan
-from megatron_xent._plan.precision import Precision
 from megatron_xent._torch_private import (
     disable_dispatch_modes,
     dispatch_modes,
-    tree_flatten,
-    tree_unflatten,
 )
 from megatron_xent.kernels.tables import Wanted
 
 _OUTSIDE = nullcontext()
-_WITHOUT_TENSORS = (Plan, Precision, Shard, Wanted)
-
-
-class _Saved(int):
-    """A tensor's place among those that autograd holds."""
+_WITHOUT_TENSORS = {Shard, Wanted}
+# A tuple's type, its fields, and for each that is missing a tensor's place or another template.
+_Template = tuple[type[tuple], list[Any], list[tuple[int, Any]]]
 
 
 def save(ctx: Any, state: tuple) -> None:
     """Hand every tensor in nested tuples to autograd, which frees, offloads and guards it."""
-    leaves, structure = tree_flatten(state, _is_leaf)
-    tensors = [*{id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values()]
-    places = {id(tensor): _Saved(index) for index, tensor in enumerate(tensors)}
-    ctx.template, ctx.samples = ([places.get(id(leaf), leaf) for leaf in leaves], structure), {}
+    tensors: list[Tensor] = []
+    ctx.template, ctx.samples = _with_places(state, tensors, {}), {}
     for index, tensor in enumerate(tensors):
         if tensor.is_inference():  # which has no version that would show a write
             tensors[index], ctx.samples[index] = _savable(tensor), sample_of(tensor)
@@ -40,9 +32,35 @@ def save(ctx: Any, state: tuple) -> None:
 
 def restore(ctx: Any) -> tuple[Any, tuple[Tensor, ...]]:
     """The state, and the tensors in it. A checkpoint lets them be unpacked only once."""
-    (leaves, structure), tensors = ctx.template, ctx.saved_tensors
-    filled = [tensors[leaf] if type(leaf) is _Saved else leaf for leaf in leaves]
-    return tree_unflatten(filled, structure), tensors
+    tensors = ctx.saved_tensors
+    return _with_tensors(ctx.template, tensors), tensors
+
+
+# Not torch's pytree, which takes a third of a small call's time.
+def _with_places(record: tuple, tensors: list[Tensor], places: dict[int, int]) -> _Template:
+    fields = list(record)
+    holes: list[tuple[int, Any]] = []
+    for index, field in enumerate(record):
+        if field is None:
+            continue
+        if isinstance(field, tuple):
+            if type(field) not in _WITHOUT_TENSORS:
+                fields[index] = None
+                holes.append((index, _with_places(field, tensors, places)))
+        elif isinstance(field, Tensor):
+            fields[index] = None
+            holes.append((index, place := places.setdefault(id(field), len(tensors))))
+            if place == len(tensors):
+                tensors.append(field)
+    return type(record), fields, holes
+
+
+def _with_tensors(template: _Template, tensors: tuple[Tensor, ...]) -> tuple:
+    kind, fields, holes = template
+    fields = fields.copy()
+    for index, hole in holes:
+        fields[index] = tensors[hole] if type(hole) is int else _with_tensors(hole, tensors)
+    return tuple.__new__(kind, fields)
 
 
 def private_graph() -> AbstractContextManager[None]:
@@ -59,10 +77,6 @@ def without_selective_checkpointing() -> AbstractContextManager[object]:
         if type(mode).__module__ == "torch.utils.checkpoint":
             return disable_dispatch_modes()
     return _OUTSIDE
-
-
-def _is_leaf(item: object) -> bool:
-    return isinstance(item, _WITHOUT_TENSORS) or not isinstance(item, tuple)
 
 
 def _savable(tensor: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ def streams(term: object) -> bool:
 
 
 def sums_over_ranks(head: Head) -> bool:
-    return head.shard.ranks > 1 and head.reduce_hidden_grad and head.needed[0]
+    return head.shard.ranks > 1 and head.plan.reduce_hidden_grad and head.needed[0]
 
 
 def _any_large_offset(head: Head) -> bool:

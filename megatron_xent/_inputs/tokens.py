@@ -64,6 +64,17 @@ class Tokens(NamedTuple):
         if self.may_wait:
             self.read_back.raise_if_faulty()
 
+    def send_checks(self) -> None:
+        """Start reading the flags of the checks that have been added since the census."""
+        if self.checks.has_unsent:
+            self.require_agreement()  # ranks whose arguments differ may not all have as many
+            self.checks.send()
+
+    def raise_without_backward(self) -> None:
+        """Raise for bad values now, in a call that has no backward to do so."""
+        if self.may_wait:
+            self.checks.raise_if_flagged()
+
     def spoiled(self, bad: Tensor) -> "Tokens":
         """The same tokens, with NaN results for the counted ones among `bad`."""
         return self._replace(labels=self.labels.masked_fill(bad & self.counted, BAD))
@@ -80,8 +91,12 @@ class Tokens(NamedTuple):
         if self.weights is not None:
             losses = losses * self.weights
         if reduction == "none":
-            return losses.view(self.shape)
-        return losses.sum() * self.mean_factor if reduction == "mean" else losses.sum()
+            return self.shaped(losses)
+        total = losses.sum(dtype=torch.float64)  # as `weighted_sum` does
+        return (total * self.mean_factor if reduction == "mean" else total).to(losses.dtype)
+
+    def shaped(self, result: Tensor) -> Tensor:
+        return result if len(self.shape) == 1 else result.view(self.shape)
 
 
 def count_tokens(

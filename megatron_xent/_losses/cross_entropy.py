@@ -1,12 +1,12 @@
 """Cross-entropy."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatron_xent._engine.keep import keep
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast, Guess
 from megatron_xent._inputs.agreement import Shared
@@ -18,7 +18,6 @@ from megatron_xent._losses.operator import DIFFERENTIABLE, Output, compilable
 from megatron_xent._plan.fp8_offer import fp8_offer
 from megatron_xent._plan.head import Head, make_head
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
-from megatron_xent.kernels.blocks import Rows
 from megatron_xent.kernels.tables import Results, Wanted
 
 
@@ -100,35 +99,21 @@ class CrossEntropy(NamedTuple):
 
     def run(self, reduction: str, guess: Guess | None = None) -> tuple[Tensor, Results]:
         """The loss, and what else the same pass gave. `guess` is for an unreduced loss."""
-        term = self._term()
-        forecast = self._forecast(reduction, guess) if term.plan.recomputes else None
-        if reduction == "none" or self.label_smoothing or self.z_loss:
-            (results,) = run(self.head, self.tokens, [term], forecast)
-            return self.tokens.reduce(self._loss_of()(results, None), reduction), results
-        (results,) = run(self.head, self.tokens, [term], forecast, reduction)
+        head, tokens, _, _, argmax, shard_max = self
+        wanted = Wanted(
+            argmax=argmax or shard_max,
+            shard_max=shard_max,
+            loss=True,
+            label_smoothing=float(self.label_smoothing),
+            z_loss=float(self.z_loss),
+        )
+        results = keep(head, tokens, wanted, reduction)
+        is_reduced = results is not None and reduction != "none"
+        if results is None:
+            plan, forecast = plan_softmax(head, wanted, fp8=fp8_offer(head)), None
+            if plan.recomputes:
+                expected = guess or (tokens.upstream(reduction), None)
+                forecast = Forecast(lambda results, rows: results.loss, *expected)
+            (results,) = run(head, tokens, [SoftmaxTerm(plan, tokens.labels, wanted)], forecast)
         assert results.loss is not None
-        return results.loss, results
-
-    def _term(self) -> SoftmaxTerm:
-        argmax, total = self.argmax or self.shard_max, self.label_smoothing > 0
-        wanted = Wanted(False, argmax, total, self.shard_max, loss=True)
-        plan = plan_softmax(self.head, wanted, fp8=fp8_offer(self.head))
-        return SoftmaxTerm(plan, self.tokens.labels, wanted)
-
-    def _forecast(self, reduction: str, guess: Guess | None) -> Forecast:
-        return Forecast(self._loss_of(), *(guess or (self.tokens.upstream(reduction), None)))
-
-    def _loss_of(self) -> Callable[[Results, Rows | None], Tensor]:
-        """Holds no tensor, since it outlives forward."""
-        return partial(_losses, self.label_smoothing, self.z_loss, self.head.shard.vocab_size)
-
-
-def _losses(
-    label_smoothing: float, z_loss: float, vocab_size: int, results: Results, rows: Rows | None
-) -> Tensor:
-    losses, logsumexp = results.loss, results.logsumexp
-    assert losses is not None and logsumexp is not None
-    if results.total is not None:
-        uniform_loss = logsumexp - results.total / vocab_size
-        losses = (1 - label_smoothing) * losses + label_smoothing * uniform_loss
-    return losses + z_loss * logsumexp.square() if z_loss else losses
+        return results.loss if is_reduced else tokens.reduce(results.loss, reduction), results

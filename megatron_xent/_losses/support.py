@@ -20,6 +20,7 @@ from megatron_xent._inputs.shard import Shard
 from megatron_xent._inputs.tokens import Tokens
 from megatron_xent._plan.head import Head
 from megatron_xent._plan.precision import precision_of
+from megatron_xent._plan.signature import HeadPlan
 from megatron_xent._targets import Support
 from megatron_xent._terms import GemmTerm, Term
 from megatron_xent._terms.listed import ListedTerm
@@ -162,10 +163,8 @@ def _log_prob_among(logits: Tensor, listed: Tensor, labels: Tensor, head: Head) 
     places = labels.where(has_no_label, place.masked_fill(~is_listed, NO_LABEL))
     shard = Shard.of(None, logits.shape[1], None)
     precision = precision_of(head.kernels, logits.dtype, False)
-    among = Head(
-        logits, None, None, head.scale, None, shard, head.kernels, precision,
-        (logits.requires_grad, False, False), DEFAULT_BUDGET,
-    )  # fmt: skip
+    plan = HeadPlan(head.kernels, precision, (logits.requires_grad, False, False), DEFAULT_BUDGET)
+    among = Head(logits, None, None, head.scale, shard, plan)
     term = SoftmaxTerm(plan_softmax(among, Wanted()), places)
     (results,) = differentiate(among, (term,), Checks(shard))
     assert results.log_prob is not None

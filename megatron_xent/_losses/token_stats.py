@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_xent._engine.keep import keep
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast
 from megatron_xent._inputs.agreement import Shared, integers, lists
@@ -112,7 +113,8 @@ def token_stats(
     if support is None:
         can_stream = only_log_prob and labels is not None
         forecast = Forecast(lambda results, rows: results.log_prob) if can_stream else None
-        (whole,) = run(head, tokens, [whole_term(1, fp8_offer(head))], forecast)
+        kept = keep(head, tokens, wanted) if ids is None and top_k is None else None
+        whole = kept or run(head, tokens, [whole_term(1, fp8_offer(head))], forecast)[0]
         log_prob = None if labels is None else whole.log_prob
     else:
         if isinstance(support, Support):
@@ -124,7 +126,7 @@ def token_stats(
         log_prob = among.masked_fill(among == -torch.inf, -torch.inf)
 
     each = log_prob, whole.logsumexp, whole.entropy, whole.argmax if argmax else None
-    shaped = [None if x is None else x.view(tokens.shape) for x in each]
+    shaped = [None if x is None else tokens.shaped(x) for x in each]
     return _from_tensors(*shaped, *_listed_results(whole, tokens.shape, ids))
 
 

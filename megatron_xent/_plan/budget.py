@@ -124,6 +124,21 @@ class Plan:
         return f"{name}, {ceil_div(self.held_bytes, MIB)} MiB"
 
 
+class Sizes(NamedTuple):
+    """What is known of a `Demand` whatever its number of rows."""
+
+    demand: Demand
+    most_rows: int  # that are one chunk, with room for all columns. FP8 needs more room
+    kept_columns: int  # of so many rows: all or none
+
+    @classmethod
+    def of(cls, demand: Demand) -> "Sizes":
+        scratch = demand.scratch.row_bytes(demand.columns)
+        row = scratch + demand.slab_itemsize * slab_stride(demand.columns)
+        kept = demand.columns if demand.can_keep and demand.slab_itemsize else 0
+        return cls(demand, min(demand.scratch.most // scratch, demand.budget // row), kept)
+
+
 def slab_stride(columns: int) -> int:
     return round_up(columns, ROW_ALIGNMENT)
 

@@ -31,7 +31,7 @@ class ForcedFp8:
 
 def fp8_offer(head: Head) -> Fp8Offer | None:
     """The same on every rank. None unless the call permits FP8 and has a backward."""
-    if not (head.permits_fp8 and any(head.needed)):
+    if not (head.plan.permits_fp8 and any(head.needed)):
         return None
     assert head.weight is not None
     weight, is_forced = head.weight, ForcedFp8.current is not None

@@ -7,23 +7,18 @@ import torch
 from torch import Tensor
 
 from megatron_xent._inputs.logits import (
-    DenseLogits,
     LinearLogits,
     Logits,
-    autocast_of,
-    budget_of,
-    samples_of,
     shard_of,
 )
 from megatron_xent._inputs.main_grad import MainGrad
 from megatron_xent._inputs.read_back import ReadBack
 from megatron_xent._inputs.shard import Pending, Shard
 from megatron_xent._inputs.tokens import Tokens, take_late_census
-from megatron_xent._plan.precision import Precision, precision_of
-from megatron_xent.kernels import kernels_for
+from megatron_xent._plan.precision import Precision
+from megatron_xent._plan.signature import HeadPlan, plan_head
 from megatron_xent.kernels.blocks import Block, Product, Rows, Values, as_rows
 from megatron_xent.kernels.interface import Kernels
-from megatron_xent.kernels.machine import require_kernels
 from megatron_xent.kernels.tables import Census, accumulator_dtype
 
 _MOST_ENTRIES = 1 << 30  # they are sorted by int32 places, and listed ids join them
@@ -34,20 +29,32 @@ class Head(NamedTuple):
     weight: Tensor | None  # None for dense logits
     bias: Tensor | None
     scale: Tensor  # 1 / temperature for each token; NaN where that is invalid
-    softcap: float | None
     shard: Shard
-    kernels: Kernels
-    precision: Precision
-    needed: tuple[bool, bool, bool]  # which of source, weight and bias get a gradient
-    budget: int
+    plan: HeadPlan
     sequence_parallel: bool = False
-    reduce_hidden_grad: bool = True
     main_grad: MainGrad | None = None
     census: ReadBack | None = None  # for LARGE_OFFSET
     are_probabilities: bool = False
-    permits_fp8: bool = False
-    samples: int = 0  # that forward draws from each row of G. 0 for an exact backward, or none
-    dx_samples: int = 0  # in its place, where dW stays exact: backward draws them for dX alone
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.plan.kernels
+
+    @property
+    def precision(self) -> Precision:
+        return self.plan.precision
+
+    @property
+    def needed(self) -> tuple[bool, bool, bool]:
+        return self.plan.needed
+
+    @property
+    def softcap(self) -> float | None:
+        return self.plan.softcap
+
+    @property
+    def samples(self) -> int:
+        return self.plan.samples
 
     @property
     def tokens(self) -> int:
@@ -86,57 +93,32 @@ class Head(NamedTuple):
 
 def make_head(logits: Logits, tokens: Tokens, *, exact_dw: bool = False) -> Head:
     """`tokens` may have been counted for other logits, such as a student's."""
-    source, weight, bias = _inputs(logits)
-    kernels, shard, enabled = kernels_for(source), shard_of(logits), torch.is_grad_enabled()
-    needed = [enabled and x is not None and x.requires_grad for x in (source, weight, bias)]
-    samples = samples_of(logits) if any(needed) else 0
-    if samples * tokens.labels.shape[0] > _MOST_ENTRIES:
+    shard = shard_of(logits)
+    plan = plan_head(logits, shard, exact_dw)
+    if not isinstance(logits, LinearLogits):
+        return Head(logits.values, None, None, _scale(logits, logits.values, tokens), shard, plan)
+    hidden, weight = logits.hidden, logits.weight
+    if plan.autocast is not None:  # as `linear` does, where autograd sees it
+        hidden, weight = hidden.to(plan.autocast), weight.to(plan.autocast)
+    if hidden.dim() != 2:
+        hidden = hidden.reshape(-1, hidden.shape[-1])
+    if (samples := plan.samples + plan.dx_samples) and samples * len(tokens.labels) > _MOST_ENTRIES:
         raise ValueError(
-            f"backward_samples={samples} is too many for {tokens.labels.shape[0]} tokens: "
+            f"backward_samples={samples} is too many for {len(tokens.labels)} tokens: "
             f"a call can hold {_MOST_ENTRIES} samples"
         )
-    samples, dx_samples = (0, samples) if exact_dw else (samples, 0)
-    head = Head(
-        source=source,
+    adds = logits.accumulate_into_main_grad and plan.needed[1]
+    return Head(
+        source=hidden,
         weight=weight,
-        bias=bias,
-        scale=_scale(logits, source, tokens),
-        softcap=None if logits.softcap is None else float(logits.softcap),
+        bias=logits.bias,
+        scale=_scale(logits, hidden, tokens),
         shard=shard,
-        kernels=kernels,
-        precision=precision_of(kernels, source.dtype, weight is not None, samples > 0),
-        needed=(needed[0], needed[1], needed[2]),
-        budget=budget_of(logits),
-    )
-    if not isinstance(logits, LinearLogits):
-        return head
-    require_kernels(source)
-    adds = logits.accumulate_into_main_grad and needed[1]
-    return head._replace(
+        plan=plan,
         sequence_parallel=logits.sequence_parallel and shard.ranks > 1,
-        reduce_hidden_grad=logits.reduce_hidden_grad,
         main_grad=MainGrad(logits.weight) if adds else None,
         census=take_late_census(logits, tokens) if tokens.is_early else tokens.read_back,
-        permits_fp8=logits.fp8_backward,
-        samples=samples,
-        dx_samples=dx_samples,
     )
-
-
-def _inputs(logits: Logits) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Cast as `linear` does under autocast, where autograd sees it."""
-    if isinstance(logits, DenseLogits):
-        return logits.values, None, None
-    hidden, weight = logits.hidden, logits.weight
-    if (dtype := autocast_of(logits)) is not None:
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-    if hidden.dtype != weight.dtype:
-        raise TypeError(
-            f"hidden has dtype {hidden.dtype}, but weight has {weight.dtype}: "
-            "cast one of them, or use torch.autocast"
-        )
-    flat = hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1])
-    return flat, weight, logits.bias
 
 
 def _scale(logits: Logits, like: Tensor, tokens: Tokens) -> Tensor:

@@ -32,7 +32,7 @@ def plan_divergence(student: Head, teacher: Head) -> Plan:
     borrowed = borrowed_bytes(student.shard, teacher)
     if borrowed and teacher.weight is not None:  # a second block has its own padding
         parts.append((teacher.scale.itemsize * ROW_ALIGNMENT, columns))
-    budget = teacher.budget if student.weight is None else student.budget
+    budget = teacher.plan.budget if student.weight is None else student.plan.budget
     scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2)
     slabs = student.slab_itemsize, student.precision.defers_scale
     return make_plan(Demand(student.tokens, columns, budget, scratch, *slabs, borrowed=borrowed))

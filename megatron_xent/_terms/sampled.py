@@ -16,7 +16,7 @@ from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.sparse import Draw, Entries, Sample
-from megatron_xent.kernels.tables import LOG2E, Coefficient, Results, Softmax, Summary
+from megatron_xent.kernels.tables import LOG2E, Coefficient, Results, Softmax, Summary, Wanted
 
 _UNDERFLOW = -1024.0  # any exponent whose power is 0
 
@@ -28,6 +28,7 @@ class SampledSoftmax(NamedTuple):
     state: SoftmaxRows
     sample: Sample
     labels: Tensor
+    wanted: Wanted
     coefficients: Tensor
 
     def gradient(self, upstream: Results, slots: Slots | Replacements | None) -> SparseGradient:
@@ -40,7 +41,7 @@ class SampledSoftmax(NamedTuple):
             self._balance(values, has_entropy, slots if isinstance(slots, Replacements) else None)
 
         has_label, constant = sample.ids[:, 0] == self.labels, None
-        if upstream.total is not None:
+        if self.wanted.total:
             constant = coefficients[Coefficient.CONSTANT]
             values[:, 0].sub_(constant.where(has_label, 0))  # the label's slot has it too
         if raw is not None and head.softcap is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab, unpadded
 from megatron_xent._inputs.read_back import ReadBack, is_capturing
-from megatron_xent._plan.budget import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan
+from megatron_xent._plan.budget import ROW_ALIGNMENT, Demand, Plan, Scratch, Sizes, make_plan
 from megatron_xent._plan.fp8_cost import Fp8Offer
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.masks import MASK_BYTES, Mask
@@ -35,12 +35,36 @@ Kept = Tensor | Sample | None  # a slab with its padding, or the draws
 
 
 def plan_softmax(
-    head: Head, wanted: Wanted, mask: Mask | None = None, rows: int | None = None, passes: int = 1,
-    more: Scratch | None = None, fp8: Fp8Offer | None = None,
-) -> Plan:  # fmt: skip
+    head: Head,
+    wanted: Wanted,
+    mask: Mask | None = None,
+    rows: int | None = None,
+    passes: int = 1,
+    more: Scratch | None = None,
+    fp8: Fp8Offer | None = None,
+) -> Plan:
     """`more` is what the caller needs for each chunk besides."""
+    demand = softmax_sizes(head, wanted, mask is not None, more).demand
+    return make_plan(
+        demand._replace(rows=head.tokens if rows is None else rows, passes=passes, fp8=fp8)
+    )
+
+
+def softmax_sizes(
+    head: Head,
+    wanted: Wanted,
+    is_masked: bool = False,
+    more: Scratch | None = None,
+) -> Sizes:
+    key = wanted.entropy, wanted.argmax, wanted.total, wanted.below_top, is_masked, more
+    if (sizes := head.plan.softmaxes.get(key)) is None:
+        sizes = head.plan.softmaxes[key] = Sizes.of(_demand(head, wanted, is_masked, more))
+    return sizes
+
+
+def _demand(head: Head, wanted: Wanted, is_masked: bool, more: Scratch | None) -> Demand:
     tiles = head.kernels.summary_bytes(head.weight, wanted)
-    parts: tuple[tuple[int, int], ...] = (tiles,) if mask is None else (tiles, MASK_BYTES)
+    parts: tuple[tuple[int, int], ...] = (tiles, MASK_BYTES) if is_masked else (tiles,)
     scratch = Scratch(parts, _DENSE_SCRATCH) if head.weight is None else Scratch(parts)
     if head.samples:  # a chunk's E lives only until it has been drawn from
         assert head.weight is not None
@@ -52,10 +76,14 @@ def plan_softmax(
         scratch = Scratch(parts + more.parts, most, more.share)
     # What is kept has the softcap's slope folded in, so G's constant term can't be added to it.
     can_keep = head.precision.defers_scale and not (head.softcap and wanted.total)
-    shape = head.tokens if rows is None else rows, head.shard.most_columns
-    slabs = head.slab_itemsize, can_keep
-    return make_plan(
-        Demand(*shape, head.budget, scratch, *slabs, passes, fp8=fp8, samples=head.samples)
+    return Demand(
+        rows=0,
+        columns=head.shard.most_columns,
+        budget=head.plan.budget,
+        scratch=scratch,
+        slab_itemsize=head.slab_itemsize,
+        can_keep=can_keep,
+        samples=head.samples,
     )
 
 
@@ -68,6 +96,18 @@ def new_summary(block: Block, below_top: bool = False) -> Tensor:
         for field in (Summary.REST, Summary.LABEL, Summary.TOP, slice(Summary.BELOW_TOP, None)):
             summary[field] = -torch.inf
     return summary
+
+
+def combine_ranks(
+    head: Head,
+    summary: Tensor,
+    labels: Tensor,
+    wanted: Wanted,
+) -> tuple[Tensor, Results]:
+    """The `Softmax` table and the results, from every rank's `Summary`."""
+    shard = head.shard
+    summaries = summary if shard.ranks == 1 else shard.stack(summary)
+    return head.kernels.combine(summaries, labels, head.scale, wanted, shard.vocab_size)
 
 
 def state_of(head: Head, summary: Tensor, softmax: Tensor, kept: Kept) -> SoftmaxRows:
@@ -87,8 +127,6 @@ class SoftmaxTerm(NamedTuple):
     labels: Tensor
     wanted: Wanted = Wanted()
     mask: Mask | None = None
-    # `summarize`'s result, if it ran early. Forward takes it out, or autograd would keep it too.
-    summarized: list[tuple[Tensor, Kept]] | None = None
 
     def pick(self, rows: Rows, plan: Plan) -> "SoftmaxTerm":
         mask = None if self.mask is None else self.mask.pick(rows)
@@ -104,13 +142,11 @@ class SoftmaxTerm(NamedTuple):
             kept = new_slab(head, rows, kept_columns, self.plan.is_fp8)
         return new_summary(block, self.wanted.below_top), kept
 
-    def summarize(
-        self, head: Head, block: Block, census: Tensor | None = None
-    ) -> tuple[Tensor, Kept]:
+    def summarize(self, head: Head, block: Block) -> tuple[Tensor, Kept]:
         """The part of forward that needs no other rank. It fills what `allocate` gives."""
         summary, kept = self.allocate(head, block)
         for chunk in self.plan.chunks(*block.shape):
-            self.summarize_chunk(head, block.rows(chunk), chunk, summary, kept, census=census)
+            self.summarize_chunk(head, block.rows(chunk), chunk, summary, kept)
         return summary, kept
 
     def summarize_chunk(
@@ -122,7 +158,6 @@ class SoftmaxTerm(NamedTuple):
         kept: Kept,
         *,
         values: Tensor | None = None,
-        census: Tensor | None = None,
     ) -> None:
         (rows, columns), labels, sample = part.shape, self.labels, None
         is_all = rows == labels.shape[0]  # views cost the host about as much as launches
@@ -134,45 +169,54 @@ class SoftmaxTerm(NamedTuple):
             kept_columns = min(self.plan.kept_columns, columns)
             kept = unpadded(kept if is_all else kept[chunk], rows, kept_columns)
         bits = None if self.mask is None else self.mask.bits(head.kernels, chunk, part)
-        outputs = summary, kept, values
-        head.kernels.summarize(part, labels, bits, self.wanted, *outputs, census, sample)
+        head.kernels.summarize(
+            part, labels, bits, self.wanted, summary, kept, values, sample=sample
+        )
 
     def forward(self, head: Head, block: Block) -> tuple[Results, SoftmaxRows]:
-        summary, kept = self.summarized.pop() if self.summarized else self.summarize(head, block)
-        summaries = head.shard.stack(summary)
-        softmax, results = head.kernels.combine(summaries, self.labels, block.scale, self.wanted)
+        summary, kept = self.summarize(head, block)
+        softmax, results = combine_ranks(head, summary, self.labels, self.wanted)
         if self.wanted.shard_max:
             counted = self.labels.clamp(min=NO_LABEL)
-            own, best = head.kernels.combine(summary[None], counted, head.scale, self.wanted)
+            own, best = head.kernels.combine(summary, counted, head.scale, self.wanted)
             assert best.argmax is not None
             top, column = own[Softmax.TOP].to(head.scale.dtype), best.argmax - head.shard.first_id
             results = results._replace(shard_max=top, shard_argmax=column)
         return results, state_of(head, summary, softmax, kept)
 
     def backward(
-        self, state: SoftmaxRows, upstream: Results, into: Collector, fresh: bool, last: Last,
-        slots: Slots | Replacements | None = None, factor: Tensor | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        state: SoftmaxRows,
+        upstream: Results,
+        into: Collector,
+        fresh: bool,
+        last: Last,
+        slots: Slots | Replacements | None = None,
+        factor: Tensor | None = None,
+    ) -> None:
         head = into.head
         if head.samples and not head.shard.columns:
             return
         # Without these two, the gradient is E itself but for one factor and one entry a row.
-        is_plain = upstream.entropy is None and upstream.total is None
+        is_plain = upstream.entropy is None and not self.wanted.total
         # `data`, so that overwriting it doesn't make autograd refuse a second backward.
         memory = state.kept.data if isinstance(state.kept, Tensor) else None
         kept = None
-        if fresh and memory is not None and _can_start_from(memory, head, upstream):
+        if fresh and memory is not None and (is_plain or _can_start_from(memory, head, upstream)):
             kept = unpadded(memory, head.tokens, min(self.plan.kept_columns, head.shard.columns))
         coefficients = head.kernels.coefficients(
             SoftmaxRows(state.summary, state.softmax, kept if is_plain else None),
             self.labels, head.scale, head.softcap, head.shard.first_id, head.shard.vocab_size,
+            self.wanted,
             upstream, None if slots is None else slots.sizes(), head.precision.defers_scale, factor,
         )  # fmt: skip
         scale = coefficients.select(0, Coefficient.SCALE)
         if slots is not None:
             slots = slots.over(scale)
         if isinstance(state.kept, Sample):
-            sampled = SampledSoftmax(into, state, state.kept, self.labels, coefficients)
+            sampled = SampledSoftmax(
+                into, state, state.kept, self.labels, self.wanted, coefficients
+            )
             return into.add_sparse(sampled.gradient(upstream, slots), last)
         # G from a 16-bit E is rounded twice. Only the row's exact sum shows the first rounding.
         whole_sums = kept is not None and not is_plain and kept.itemsize == 2
@@ -195,9 +239,7 @@ class SoftmaxTerm(NamedTuple):
 
 
 def _can_start_from(kept: Tensor, head: Head, upstream: Results) -> bool:
-    """Whether G can be made of the E that forward kept, as far as the host knows."""
-    if upstream.entropy is None and upstream.total is None:
-        return True
+    """Whether a G that is not E itself can be made of the kept E, as far as the host knows."""
     # E has the softcap's slope folded in. And a CUDA graph can't wait to see if the rows are flat.
     may_be_flat = upstream.entropy is not None and kept.itemsize == 2 and is_capturing(kept)
     return head.softcap is None and not may_be_flat

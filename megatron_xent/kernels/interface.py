@@ -83,25 +83,42 @@ class Kernels(Protocol):
         """
 
     def combine(
-        self, summaries: Tensor, labels: Tensor, like: Tensor, wanted: Wanted
+        self,
+        summaries: Tensor,
+        labels: Tensor,
+        like: Tensor,
+        wanted: Wanted,
+        vocab_size: int = 1,
     ) -> tuple[Tensor, Results]:
-        """Merge [ranks, `Summary`, N] in rank order: the `Softmax` table, and the results."""
+        """Merge [ranks, `Summary`, N] in rank order: the `Softmax` table, and the results.
+
+        A lone rank may leave out the first dimension. Only label smoothing needs `vocab_size`.
+        """
 
     def weighted_sum(self, values: Tensor, weights: Tensor | None, factor: Tensor | None) -> Tensor:
-        """sum(values * weights) * factor."""
+        """sum(values * weights) * factor, summed in fp64."""
 
     def coefficients(
-        self, rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None,
-        first_id: int, vocab_size: int, upstream: Results, largest_slot: Tensor | None,
-        defers_scale: bool, factor: Tensor | None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        rows: SoftmaxRows,
+        labels: Tensor,
+        scale: Tensor,
+        softcap: float | None,
+        first_id: int,
+        vocab_size: int,
+        wanted: Wanted,
+        upstream: Results,
+        largest_slot: Tensor | None,
+        defers_scale: bool,
+        factor: Tensor | None,
+    ) -> Tensor:
         """This rank's `Coefficient` table. SCALE is 0 for a row without a gradient.
 
-        With `defers_scale`, a gradient of neither `entropy` nor `total` is E itself: LINEAR is 1,
+        With `defers_scale`, a gradient without entropy or label smoothing is E itself: LINEAR is 1,
         or a power of two for an extreme upstream gradient. Then `rows.kept` may be given, and is
         turned into G in place. Any other has such a SCALE. Without `defers_scale`, SCALE is 1.
         `largest_slot` bounds gradients that the caller will add to G, and leaves it all slots.
-        With a `factor`, `upstream.loss` is one number, and every token's gradient is their product.
+        `upstream.loss` may be one number for all tokens. It is multiplied by `factor`, if given.
         """
 
     def softmax_gradient(

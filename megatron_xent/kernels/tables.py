@@ -56,11 +56,17 @@ class Wanted(NamedTuple):
 
     entropy: bool = False
     argmax: bool = False
-    total: bool = False
     shard_max: bool = False  # needs `argmax`
     loss: bool = False  # in place of `log_prob`
     below_top: bool = False  # the `Summary` row of that name
     exact_cap: bool = False  # the softcap's long formula, by which `divergence` caps stored logits
+    label_smoothing: float = 0.0  # of `loss`
+    z_loss: float = 0.0  # likewise
+
+    @property
+    def total(self) -> bool:
+        """Whether the sum of the logits is needed."""
+        return self.label_smoothing > 0
 
 
 class Results(NamedTuple):
@@ -70,7 +76,6 @@ class Results(NamedTuple):
     log_prob: Tensor | None = None
     logsumexp: Tensor | None = None
     entropy: Tensor | None = None
-    total: Tensor | None = None  # the sum of the logits, for label smoothing
     argmax: Tensor | None = None
     shard_max: Tensor | None = None  # this rank's largest logit
     shard_argmax: Tensor | None = None  # and its column

@@ -72,7 +72,8 @@ def plan_on(monkeypatch):
         on_gpu = {"is_cuda": True, "device": torch.device("cuda", 0)}
         weight = SimpleNamespace(shape=(columns, hidden_size), dtype=torch.bfloat16, **on_gpu)
         needed = True, True, False
-        head = SimpleNamespace(weight=weight, needed=needed, permits_fp8=True, kernels=reference)
+        permits = SimpleNamespace(permits_fp8=True)
+        head = SimpleNamespace(weight=weight, needed=needed, plan=permits, kernels=reference)
         return plan(rows, hidden_size, columns, slowdown=fp8_offer(head).slowdown)
 
     yield plan_on

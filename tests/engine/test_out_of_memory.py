@@ -7,7 +7,7 @@ import torch
 
 import megatron_xent as mx
 from megatron_xent._backward import products
-from megatron_xent._terms import softmax
+from megatron_xent._engine import keep
 from tests.support import reference
 from tests.support.reference import make_problem, uneven
 
@@ -20,7 +20,7 @@ def test_a_failed_call_frees_its_slab(monkeypatch, no_cycle_collector, phase):
     problem = make_problem((12,), 24, 600, torch.bfloat16, device)
     hidden, weight = problem.inputs
     weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
-    slabs, new_slab = [], softmax.new_slab
+    slabs, new_slab = [], keep.new_slab
 
     def step():
         options = {"accumulate_into_main_grad": True, "memory_budget": 64 * MIB}
@@ -39,8 +39,8 @@ def test_a_failed_call_frees_its_slab(monkeypatch, no_cycle_collector, phase):
 
     # Autograd's CUDA thread would let go of the graph only just after the error has arrived here.
     with monkeypatch.context() as patch, torch.autograd.set_multithreading_enabled(False):
-        patch.setattr(softmax, "new_slab", watched_slab)
-        place = (softmax, "new_summary") if phase == "forward" else (products, "matmul_into")
+        patch.setattr(keep, "new_slab", watched_slab)
+        place = (keep, "combine_ranks") if phase == "forward" else (products, "matmul_into")
         patch.setattr(*place, fail)
         with pytest.raises(torch.OutOfMemoryError) as caught:
             step()

@@ -5,6 +5,7 @@ import torch
 
 import megatron_xent as mx
 from megatron_xent._backward import products
+from megatron_xent._engine import keep
 from megatron_xent._terms import softmax
 from tests.support import reference
 from tests.support.reference import assert_gradients, assert_values, make_problem, uneven
@@ -88,6 +89,7 @@ def test_the_gemm_that_starts_before_the_count_is_known_writes_nothing(device, m
         slabs.append(new_slab(*args).fill_(7))
         return slabs[-1]
 
+    monkeypatch.setattr(keep, "new_slab", marked_slab)
     monkeypatch.setattr(softmax, "new_slab", marked_slab)
     mx.linear_cross_entropy(*problem.inputs, problem.labels)
     untouched = [(len(slab), bool((slab == 7).all())) for slab in slabs]

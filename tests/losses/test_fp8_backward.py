@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent._engine import run
+from megatron_xent._engine import announcing
 from megatron_xent._plan.fp8_offer import ForcedFp8
 from megatron_xent.kernels import kernels_for
 from tests.support import reference
@@ -230,7 +230,7 @@ def test_where_it_gives_way_nothing_changes_and_the_log_says_why_once(
     caplog, dtype, loss, is_forced, cause
 ):
     problem = make_problem((20,), 32, 500, dtype, "cuda" if torch.cuda.is_available() else "cpu")
-    run._log_once.cache_clear()
+    announcing._log_once.cache_clear()
     with caplog.at_level(logging.INFO, "megatron_xent"), contextlib.ExitStack() as stack:
         if is_forced:
             stack.enter_context(ForcedFp8())
@@ -249,7 +249,7 @@ def test_another_gpu_gives_way(triton_device, monkeypatch, caplog):
 
     interpreter.route_to_kernels(monkeypatch, interpreter.AMPERE)
     problem = make_problem((5,), 32, 300, BF16, triton_device)
-    run._log_once.cache_clear()
+    announcing._log_once.cache_clear()
     with caplog.at_level(logging.INFO, "megatron_xent"), ForcedFp8() as forced:
         losses_of(problem).sum().backward()
     assert caplog.messages == ["no FP8 backward, since the GPU is not a Hopper"]

@@ -14,6 +14,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from megatron_xent import kernels
+from megatron_xent._plan import signature
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.fp8 import products
 from tests.support.fp8 import multiply_in_torch
@@ -37,6 +38,7 @@ def route_to_kernels(patch, gpu=HOPPER):
     """Send CPU tensors to the Triton back end, tiled as for `gpu`."""
     patch.setattr(kernels, "uses_triton", lambda tensor: tensor.dtype != torch.float64)
     patch.setattr(tile_table, "gpu_of", lambda device: gpu)
+    patch.setattr(signature, "_plans", {})
 
 
 def repair(patch):

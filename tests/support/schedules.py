@@ -4,8 +4,6 @@ import contextlib
 from unittest import mock
 
 from megatron_xent._engine.stream import Stream
-from megatron_xent._terms.log_probs import LogProbsTerm
-from megatron_xent._terms.softmax import SoftmaxTerm
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.tables import Census
 
@@ -28,16 +26,9 @@ def streaming():
 def schedule_of(call):
     """Runs `call`, and describes the plan of its first softmax."""
     plans = []
-
-    def watching(kind):
-        forward = kind.forward
-        return mock.patch.object(
-            kind, "forward", lambda *it: plans.append(it[0].plan) or forward(*it)
-        )
-
-    with watching_streams() as streams, watching(SoftmaxTerm), watching(LogProbsTerm):
+    with mock.patch("megatron_xent._inputs.tokens.listener_of", lambda logits: plans.append):
         call()
-    return str((streams or plans)[0])
+    return plans[0].partition(" of a ")[0]
 
 
 def count_logits_computed(monkeypatch, like):

@@ -20,7 +20,7 @@ from megatron_xent.kernels.gpu.rows import times
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.sparse import Sample
-from megatron_xent.kernels.tables import SAFE_SCALE, USUAL_UPSTREAM, Coefficient, Results
+from megatron_xent.kernels.tables import SAFE_SCALE, USUAL_UPSTREAM, Coefficient, Results, Wanted
 
 _ROWS, _RESCALED_COLUMNS = 128, tl.constexpr(2048)
 _COEFFICIENT_FIELDS = len(Coefficient)
@@ -100,13 +100,30 @@ def _rescale_rows(
 
 @kernel()
 def _coefficients(
-    summary: tl.tensor, softmax: tl.tensor, labels: tl.tensor, scales: tl.tensor,
-    softcap: tl.tensor, of_log_probs: tl.tensor, log_prob_stride: tl.tensor,
-    log_prob_sign: tl.tensor, factor: tl.tensor, of_logsumexps: tl.tensor, of_entropies: tl.tensor,
-    of_totals: tl.tensor, largest_slots: tl.tensor, table: tl.tensor, kept: tl.tensor,
-    kept_stride: tl.tensor, kept_columns: tl.tensor, first_id: tl.tensor, vocab_size: tl.tensor,
-    count: tl.tensor, BM: tl.constexpr, DEFERS_SCALE: tl.constexpr,
-) -> None:  # fmt: skip
+    summary: tl.tensor,
+    softmax: tl.tensor,
+    labels: tl.tensor,
+    scales: tl.tensor,
+    softcap: tl.tensor,
+    of_log_probs: tl.tensor,
+    log_prob_stride: tl.tensor,
+    log_prob_sign: tl.tensor,
+    factor: tl.tensor,
+    of_logsumexps: tl.tensor,
+    of_entropies: tl.tensor,
+    smoothing: tl.tensor,
+    z_loss: tl.tensor,
+    largest_slots: tl.tensor,
+    table: tl.tensor,
+    kept: tl.tensor,
+    kept_stride: tl.tensor,
+    kept_columns: tl.tensor,
+    first_id: tl.tensor,
+    vocab_size: tl.tensor,
+    count: tl.tensor,
+    BM: tl.constexpr,
+    DEFERS_SCALE: tl.constexpr,
+) -> None:
     N = count.to(tl.int64)
     rows = tl.minimum(tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), N - 1)
     ids, scale = tl.load(labels + rows), tl.load(scales + rows).to(tl.float64)
@@ -114,12 +131,18 @@ def _coefficients(
     if factor is not None:
         of_log_prob = (of_log_prob.to(tl.float32) * tl.load(factor)).to(tl.float64)
     of_logsumexp = _optional(of_logsumexps, rows)
-    of_entropy, of_total = _optional(of_entropies, rows), _optional(of_totals, rows)
+    of_entropy, of_total = _optional(of_entropies, rows), tl.zeros((BM,), tl.float64)
+    logsumexp = tl.load(softmax + SOFTMAX.LOGSUMEXP * N + rows)
+    if z_loss is not None:
+        of_logsumexp -= 2.0 * z_loss * times(of_log_prob, logsumexp)
+    if smoothing is not None:
+        of_total = of_log_prob * smoothing / vocab_size
+        of_logsumexp -= of_log_prob * smoothing
+        of_log_prob *= 1.0 - smoothing
     largest = _optional(largest_slots, rows)
     size = tl.abs(of_log_prob) + tl.abs(of_logsumexp) + tl.abs(of_entropy) + tl.abs(of_total)
     is_live = (size + largest != 0) & (ids != IGNORED)
 
-    logsumexp = tl.load(softmax + SOFTMAX.LOGSUMEXP * N + rows)
     label = tl.load(softmax + SOFTMAX.LABEL * N + rows)
     top = tl.load(softmax + SOFTMAX.TOP * N + rows)
     gap = tl.load(softmax + SOFTMAX.GAP * N + rows)
@@ -145,7 +168,7 @@ def _coefficients(
     log, constant = -of_entropy * LN2 * unit, of_total * scale
     if DEFERS_SCALE:
         excess = _excess(tl.where(is_live, size * scale + largest, 0.0))
-        if of_entropies is None and of_totals is None:
+        if of_entropies is None and smoothing is None:
             # The slot divides by the factor on p, which can be 0 while the slot is not.
             mass = tl.maximum(tl.exp(own_rest - base), 2.0**-32)
             least = tl.maximum(tl.abs(slot), largest) / (mass * SLOT_RANGE)
@@ -184,21 +207,31 @@ def _coefficients(
 
 
 def coefficients(
-    rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None, first_id: int,
-    vocab_size: int, upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
+    rows: SoftmaxRows,
+    labels: Tensor,
+    scale: Tensor,
+    softcap: float | None,
+    first_id: int,
+    vocab_size: int,
+    wanted: Wanted,
+    upstream: Results,
+    largest_slot: Tensor | None,
+    defers_scale: bool,
     factor: Tensor | None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     count, kept = labels.shape[0], rows.kept
     assert not isinstance(kept, Sample)
     table = scale.new_empty(_COEFFICIENT_FIELDS, count)
     first, sign = (upstream.log_prob, 1) if upstream.loss is None else (upstream.loss, -1)
     layout = (0, 0) if kept is None else (kept.stride(0), kept.shape[1])
-    others = upstream.logsumexp, upstream.entropy, upstream.total
+    of_logsumexp, of_entropy = upstream.logsumexp, upstream.entropy
     if count:
         _coefficients(
             ceil_div(count, _ROWS), rows.summary, rows.softmax, labels, scale, softcap,
-            first, 0 if first is None or factor is not None else first.stride(0), sign, factor,
-            *[None if gradient is None else gradient.contiguous() for gradient in others],
+            first, 0 if first is None or not first.dim() else first.stride(0), sign, factor,
+            None if of_logsumexp is None else of_logsumexp.contiguous(),
+            None if of_entropy is None else of_entropy.contiguous(),
+            wanted.label_smoothing or None, wanted.z_loss or None,
             largest_slot, table, kept, *layout, first_id, vocab_size, count, _ROWS, defers_scale,
         )  # fmt: skip
     return table

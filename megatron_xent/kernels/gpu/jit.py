@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from megatron_xent.kernels.gpu.launch_key import Role, reader_for
+
 # The compiler contracts to FMAs differently in each variant of a kernel, which changes the bits.
 SAME_BITS: dict[str, Any] = {"enable_fp_fusion": False}
 
@@ -22,9 +24,10 @@ _KNOBS = triton.knobs.runtime
 class Kernel:
     """Called with the grid, then the kernel's arguments in order."""
 
-    def __init__(self, function: Any, options: dict[str, Any]) -> None:
+    def __init__(self, function: Any, roles: list[Role], options: dict[str, Any]) -> None:
         # Triton 3.9 warns unless a kernel states this, since its default is about to change.
         self.function, self._options = function, {"enable_fp_fusion": True, **options}
+        self.reader_for = functools.cache(lambda *types: reader_for(roles, types))
         self._variants: dict[tuple, tuple] = {}
         self._is_interpreted = not isinstance(function, triton.JITFunction)
         if not self._is_interpreted and IS_TRITON_3_4:
@@ -38,21 +41,22 @@ class Kernel:
         if self._is_interpreted or getattr(hooks, "calls", hooks):
             self.function[x, y](*args, **self._options, **options)
             return
-        device = torch._C._cuda_getDevice()
-        # Triton's binder says which variant these arguments need, so the cache can't disagree.
-        _, specialization, _ = self.function.device_caches[device][-1](*args)
-        key = (device, *specialization, *options.values())
+        device, read = torch._C._cuda_getDevice(), self.reader_for(*map(type, args))
+        of_arguments, addresses = read(*args)
+        key = (device, read, of_arguments, *options.values())
         if (variant := self._variants.get(key)) is None:
             compiled = self.function[x, y](*args, **self._options, **options)
             self._variants[key] = compiled.run, compiled.function, compiled.packed_metadata
             return
         launch, function, metadata = variant
         stream = torch._C._cuda_getCurrentRawStream(device)
-        launch(x, y, 1, stream, function, metadata, None, None, None, *args)
+        launch(x, y, 1, stream, function, metadata, None, None, None, *addresses)
 
 
 def kernel(
-    *specialized: str, jit: Callable[..., Any] = triton.jit, **options: Any
+    *specialized: str,
+    jit: Callable[..., Any] = triton.jit,
+    **options: Any,
 ) -> Callable[[Callable[..., None]], Kernel]:
     """`triton.jit`, except that only the named arguments may cause another compilation.
 
@@ -65,9 +69,12 @@ def kernel(
     def decorate(function: Callable[..., None]) -> Kernel:
         parameters = inspect.signature(function).parameters
         assert set(specialized) <= set(parameters)
-        values = (name for name, it in parameters.items() if it.annotation is not tl.constexpr)
-        loose = [name for name in values if name not in specialized]
-        return Kernel(jit(function, do_not_specialize=loose), options)
+        roles = dict.fromkeys(parameters, Role.LOOSE) | dict.fromkeys(specialized, Role.SPECIALIZED)
+        roles |= {
+            name: Role.CONSTANT for name in roles if parameters[name].annotation is tl.constexpr
+        }
+        loose = [name for name, role in roles.items() if role is Role.LOOSE]
+        return Kernel(jit(function, do_not_specialize=loose), [*roles.values()], options)
 
     return decorate
 

@@ -40,11 +40,22 @@ def times(probability: tl.tensor, log: tl.tensor) -> tl.tensor:
 
 @kernel(**SAME_BITS)
 def _combine(
-    summaries: tl.tensor, rank_stride: tl.tensor, ranks: tl.tensor, labels: tl.tensor,
-    softmax: tl.tensor, log_probs: tl.tensor, logsumexps: tl.tensor, entropies: tl.tensor,
-    totals: tl.tensor, argmaxes: tl.tensor, count: tl.tensor, BM: tl.constexpr,
+    summaries: tl.tensor,
+    rank_stride: tl.tensor,
+    ranks: tl.tensor,
+    labels: tl.tensor,
+    softmax: tl.tensor,
+    log_probs: tl.tensor,
+    logsumexps: tl.tensor,
+    entropies: tl.tensor,
+    argmaxes: tl.tensor,
+    smoothing: tl.tensor,
+    z_loss: tl.tensor,
+    vocab_size: tl.tensor,
+    count: tl.tensor,
+    BM: tl.constexpr,
     NEGATE: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     N = count.to(tl.int64)
     # Lanes past the end repeat the last row, which spares every load and store a mask.
     rows = tl.minimum(tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), N - 1)
@@ -80,40 +91,52 @@ def _combine(
     tl.store(softmax + SOFTMAX.TOP * N + rows, top)
     tl.store(softmax + SOFTMAX.GAP * N + rows, gap)
     counted = ids != IGNORED
-    tl.store(log_probs + rows, tl.where(counted, 0.0 - log_prob if NEGATE else log_prob, 0.0))
+    first = 0.0 - log_prob if NEGATE else log_prob
+    if smoothing is not None:
+        first = (1.0 - smoothing) * first + smoothing * (logsumexp - total / vocab_size)
+    if z_loss is not None:
+        first += z_loss * logsumexp * logsumexp
+    tl.store(log_probs + rows, tl.where(counted, first, 0.0))
     tl.store(logsumexps + rows, tl.where(counted, logsumexp, 0.0))
     if entropies is not None:
         tl.store(entropies + rows, tl.where(counted, _larger(logsumexp - top + gap, zero), 0.0))
-    if totals is not None:
-        tl.store(totals + rows, tl.where(counted, total, 0.0))
     if argmaxes is not None:
         has_one = counted & (tl.abs(logsumexp) < INF)
         tl.store(argmaxes + rows, tl.where(has_one, argmax, -1.0).to(tl.int64))
 
 
 def combine(
-    summaries: Tensor, labels: Tensor, like: Tensor, wanted: Wanted
+    summaries: Tensor,
+    labels: Tensor,
+    like: Tensor,
+    wanted: Wanted,
+    vocab_size: int = 1,
 ) -> tuple[Tensor, Results]:
     count = labels.shape[0]
     softmax = summaries.new_empty(_SOFTMAX_FIELDS, count)
     first, logsumexp = like.new_empty(count), like.new_empty(count)
     entropy = like.new_empty(count) if wanted.entropy else None
-    total = like.new_empty(count) if wanted.total else None
+    ranks = summaries.shape[0] if summaries.dim() == 3 else 1
     argmax = torch.empty_like(labels) if wanted.argmax else None
     if count:
         _combine(
-            ceil_div(count, _ROWS), summaries, summaries.stride(0), summaries.shape[0], labels,
-            softmax, first, logsumexp, entropy, total, argmax, count, _ROWS, wanted.loss,
+            ceil_div(count, _ROWS), summaries, summaries.stride(0), ranks, labels,
+            softmax, first, logsumexp, entropy, argmax, wanted.label_smoothing or None,
+            wanted.z_loss or None, vocab_size, count, _ROWS, wanted.loss,
         )  # fmt: skip
     loss, log_prob = (first, None) if wanted.loss else (None, first)
-    return softmax, Results(loss, log_prob, logsumexp, entropy, total, argmax)
+    return softmax, Results(loss, log_prob, logsumexp, entropy, argmax)
 
 
 @kernel(num_warps=8)
 def _weighted_sum(
-    values: tl.tensor, weights: tl.tensor, factor: tl.tensor, out: tl.tensor, N: tl.tensor,
+    values: tl.tensor,
+    weights: tl.tensor,
+    factor: tl.tensor,
+    out: tl.tensor,
+    N: tl.tensor,
     BM: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     sums = tl.zeros((BM,), tl.float64)
     for start in range(0, N, BM):
         rows = start + tl.arange(0, BM)

@@ -26,8 +26,13 @@ from megatron_xent.kernels.tables import (
 
 
 def combine(
-    summaries: Tensor, labels: Tensor, like: Tensor, wanted: Wanted
+    summaries: Tensor,
+    labels: Tensor,
+    like: Tensor,
+    wanted: Wanted,
+    vocab_size: int = 1,
 ) -> tuple[Tensor, Results]:
+    summaries = summaries if summaries.dim() == 3 else summaries[None]
     rests, tops = summaries[:, Summary.REST], summaries[:, Summary.TOP]
     rest = reduce(torch.logaddexp, rests).masked_fill(labels == BAD, torch.nan)
     label = summaries[:, Summary.LABEL].amax(0)
@@ -36,13 +41,17 @@ def combine(
     # log p = -log(1 + rest / label), which is never positive. x - x passes a NaN on.
     log_prob = (logsumexp - logsumexp) - torch.logaddexp(rest - label, torch.zeros_like(rest))
 
-    gap, entropy, total, argmax = torch.zeros_like(rest), None, None, None
+    gap, entropy, argmax = torch.zeros_like(rest), None, None
     if wanted.entropy:
         gaps = times((rests - logsumexp).exp(), summaries[:, Summary.GAP] + (top - tops))
         gap = reduce(torch.add, gaps) + times((label - logsumexp).exp(), top - label)
         entropy = (logsumexp - top + gap).clamp(min=0)
-    if wanted.total:
-        total = reduce(torch.add, summaries[:, Summary.TOTAL])
+    losses = 0 - log_prob
+    if smoothing := wanted.label_smoothing:
+        mean_logit = reduce(torch.add, summaries[:, Summary.TOTAL]) / vocab_size
+        losses = (1 - smoothing) * losses + smoothing * (logsumexp - mean_logit)
+    if wanted.z_loss:
+        losses = losses + wanted.z_loss * logsumexp.square()
     if wanted.argmax:
         best = summaries[:, Summary.ARGMAX].where(tops == top, torch.inf).amin(0)
         best = best.minimum(labels.double().where((label == top) & (labels >= 0), torch.inf))
@@ -51,34 +60,49 @@ def combine(
     def finished(result: Tensor | None) -> Tensor | None:
         return None if result is None else result.masked_fill(labels == IGNORED, 0).to(like.dtype)
 
-    loss, own = (finished(0 - log_prob), None) if wanted.loss else (None, finished(log_prob))
-    results = Results(loss, own, finished(logsumexp), finished(entropy), finished(total), argmax)
+    loss, own = (finished(losses), None) if wanted.loss else (None, finished(log_prob))
+    results = Results(loss, own, finished(logsumexp), finished(entropy), argmax)
     return torch.stack([logsumexp, rest, label, top, gap]), results
 
 
 def weighted_sum(values: Tensor, weights: Tensor | None, factor: Tensor | None) -> Tensor:
-    total = (values if weights is None else values * weights).sum()
-    return total if factor is None else total * factor
+    total = (values if weights is None else values * weights).sum(dtype=torch.float64)
+    return (total if factor is None else total * factor).to(values.dtype)
 
 
 def coefficients(
-    rows: SoftmaxRows, labels: Tensor, scale: Tensor, softcap: float | None, first_id: int,
-    vocab_size: int, upstream: Results, largest_slot: Tensor | None, defers_scale: bool,
+    rows: SoftmaxRows,
+    labels: Tensor,
+    scale: Tensor,
+    softcap: float | None,
+    first_id: int,
+    vocab_size: int,
+    wanted: Wanted,
+    upstream: Results,
+    largest_slot: Tensor | None,
+    defers_scale: bool,
     factor: Tensor | None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     summary, softmax, kept = rows
     assert not isinstance(kept, Sample)
     zero = torch.zeros_like(softmax[0])
     first = upstream.log_prob if upstream.loss is None else -upstream.loss
     if first is not None and factor is not None:
-        first = (first * factor).expand_as(zero)
-    given = first, upstream.logsumexp, upstream.entropy, upstream.total
-    of_log_prob, of_logsumexp, of_entropy, of_total = (
-        zero if gradient is None else gradient.double() for gradient in given
+        first = first * factor
+    of_log_prob, of_logsumexp, of_entropy = (
+        zero if gradient is None else gradient.double().expand_as(zero)
+        for gradient in (first, upstream.logsumexp, upstream.entropy)
     )
+    logsumexp, label, gap = softmax[Softmax.LOGSUMEXP], softmax[Softmax.LABEL], softmax[Softmax.GAP]
+    of_total = zero
+    if wanted.z_loss:
+        of_logsumexp = of_logsumexp - 2 * wanted.z_loss * times(of_log_prob, logsumexp)
+    if smoothing := wanted.label_smoothing:
+        of_total = of_log_prob * smoothing / vocab_size
+        of_logsumexp = of_logsumexp - of_log_prob * smoothing
+        of_log_prob = of_log_prob * (1 - smoothing)
     size = (of_log_prob.abs() + of_logsumexp.abs() + of_entropy.abs() + of_total.abs()) * scale
     is_live = (of_log_prob != 0) | (of_logsumexp != 0) | (of_entropy != 0) | (of_total != 0)
-    logsumexp, label, gap = softmax[Softmax.LOGSUMEXP], softmax[Softmax.LABEL], softmax[Softmax.GAP]
 
     hit, miss = (label - logsumexp).exp(), (softmax[Softmax.REST] - logsumexp).exp()
     slot = of_log_prob * miss + of_logsumexp * hit + of_total
@@ -95,7 +119,7 @@ def coefficients(
         is_live, largest = is_live | (largest_slot != 0), largest.maximum(largest_slot)
         size = size + largest_slot
     excess, divisor = _excess(size), torch.ones_like(linear)
-    if defers_scale and (upstream.entropy is not None or upstream.total is not None):
+    if defers_scale and (upstream.entropy is not None or wanted.total):
         row_scale = divisor = excess
     elif defers_scale:
         # The factor on p can be 0 while the label's gradient is not, and the slot divides by it.

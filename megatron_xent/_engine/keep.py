@@ -1,0 +1,181 @@
+"""The plain call, from top to bottom: one softmax, whose tokens all fit the budget at once.
+
+Forward is one GEMM, which keeps the exponentials E. Backward turns E into the logits' gradient G by
+writing one entry a row, and takes two more GEMMs. docs/algorithm.md has the same six steps in plain
+torch. Calls that skip tokens, take them in chunks or have other terms go through `run.py`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_xent._backward.gradient import InputGradients, new_slab, unpadded
+from megatron_xent._backward.products import WeightProduct, add_hidden_product
+from megatron_xent._engine.announcing import announce
+from megatron_xent._engine.autograd import new_collector, resume, suspend
+from megatron_xent._engine.running import Running
+from megatron_xent._engine.skip import may_skip, skips
+from megatron_xent._inputs.checks import Checks
+from megatron_xent._inputs.tokens import Tokens
+from megatron_xent._plan.head import Head
+from megatron_xent._terms.softmax import (
+    SoftmaxTerm,
+    combine_ranks,
+    new_summary,
+    plan_softmax,
+    softmax_sizes,
+    state_of,
+)
+from megatron_xent.kernels.interface import Correction, SoftmaxRows
+from megatron_xent.kernels.sparse import Sample
+from megatron_xent.kernels.tables import Coefficient, Results, Wanted
+
+# A call that then skips has allocated a slab in vain. Beyond this many kept logits that would be
+# large, and the wait for the census is only a small part of the call.
+_MOST_LOGITS_FOR_AN_EARLY_START = 1 << 29
+_SOFTMAX_RESULTS = Results._fields.index("argmax") + 1
+
+
+def keep(head: Head, tokens: Tokens, wanted: Wanted, reduction: str = "none") -> Results | None:
+    """The softmax's results, with its loss reduced. None unless the call is plain."""
+    size, rows = softmax_sizes(head, wanted), head.tokens
+    if not 0 < rows <= size.most_rows or head.plan.permits_fp8 or wanted.shard_max:
+        return None
+    tokens.send_checks()
+    # Waiting for the census drains the stream, and the GPU would idle until the GEMM is launched.
+    # So the GEMM starts first. Its kernels return at once if the census says that the call skips.
+    starts_early = (
+        may_skip(head, tokens)
+        and not (tokens.read_back.is_read or head.sequence_parallel)
+        and rows * size.kept_columns <= _MOST_LOGITS_FOR_AN_EARLY_START
+    )
+    if not starts_early and skips(head, tokens):
+        return None
+    call = head, tokens, wanted, reduction, size.kept_columns > 0, starts_early
+    if (results := _Keep.apply(head.source, head.weight, head.bias, call)) is None:
+        return None
+    if tokens.on_plan is not None or head.samples:
+        announce(head, tokens, plan_softmax(head, wanted))
+    if not any(head.needed):
+        tokens.raise_without_backward()
+    return Results(*results)
+
+
+class _Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        source: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        call: tuple[Head, Tokens, Wanted, str, bool, bool],
+    ) -> tuple[Tensor | None, ...] | None:
+        head, tokens, wanted, reduction, keeps, starts_early = call
+        kernels, labels = head.kernels, tokens.labels
+        with Running(head):
+            block = head.block()
+            rows, columns = block.shape
+            summary, slab, sample = new_summary(block), None, None
+            if columns and (keeps or head.samples):
+                slab = new_slab(head, rows, columns)
+                sample = Sample.allocate(head.scale, head.samples) if head.samples else None
+
+            # 1 to 3. Anchor each row, take the GEMM, whose epilogue writes E, and merge its tiles.
+            if columns:
+                census = tokens.census if starts_early else None
+                exponentials = unpadded(slab, rows, columns)
+                kernels.summarize(
+                    block, labels, None, wanted, summary, exponentials, census=census, sample=sample
+                )
+            if starts_early and skips(head, tokens):
+                return None
+
+            # 4. Combine the ranks' sums into each token's results, and reduce the loss.
+            softmax, results = combine_ranks(head, summary, labels, wanted)
+            state = state_of(head, summary, softmax, sample or slab)
+            weights = factor = None
+            if reduction != "none":
+                assert results.loss is not None
+                weights, factor = (
+                    tokens.weights,
+                    tokens.mean_factor if reduction == "mean" else None,
+                )
+                results = Results(kernels.weighted_sum(results.loss, weights, factor))
+        suspend(ctx, tokens.checks, head, (), (state, labels, wanted, weights, factor))
+        return results[:_SOFTMAX_RESULTS]
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        head, _, (state, labels, wanted, weights, factor), usable = resume(ctx, given)
+        upstream, fresh = Results(*usable), not ctx.spent
+        ctx.spent.add(0)
+        if weights is not None and upstream.loss is not None:
+            each = upstream.loss if factor is None else upstream.loss * factor
+            upstream, factor = Results(each * weights), None
+        with Running(head, is_backward=True):
+            is_plain = upstream.entropy is None and not wanted.total  # G is E but for the labels
+            if fresh and is_plain and isinstance(state.kept, Tensor) and _is_alone(head):
+                return *_backward(head, state, labels, wanted, upstream, factor, ctx.checks), None
+            into, term = (
+                new_collector(head, ctx.checks),
+                SoftmaxTerm(plan_softmax(head, wanted), labels, wanted),
+            )
+            term.backward(state, upstream, into, fresh, True, factor=factor)
+            return *into.finish(), None
+
+
+def _backward(
+    head: Head,
+    state: SoftmaxRows,
+    labels: Tensor,
+    wanted: Wanted,
+    upstream: Results,
+    factor: Tensor | None,
+    checks: Checks,
+) -> InputGradients:
+    kernels, hidden, weight = head.kernels, head.source, head.weight
+    assert weight is not None and isinstance(state.kept, Tensor)
+
+    # 5. The logits' gradient is scale * G, where G is E with one more entry a row, at the label.
+    # `data`, so that overwriting E doesn't make autograd refuse a second backward.
+    gradient = unpadded(state.kept.data, hidden.shape[0], weight.shape[0])
+    assert gradient is not None
+    coefficients = kernels.coefficients(
+        rows=SoftmaxRows(state.summary, state.softmax, gradient),
+        labels=labels,
+        scale=head.scale,
+        softcap=head.softcap,
+        first_id=0,
+        vocab_size=weight.shape[0],
+        wanted=wanted,
+        upstream=upstream,
+        largest_slot=None,
+        defers_scale=True,
+        factor=factor,
+    )
+    scale, residual = coefficients[Coefficient.SCALE], coefficients[Coefficient.RESIDUAL]
+
+    # 6. dX = scale * (G W) and dW = G' (scale * X). One launch applies the scale to both.
+    product = scale.new_empty(hidden.shape)
+    add_hidden_product(product, gradient, weight, add=False, short=head.has_large_offset())
+    hidden_grad, scaled = hidden.new_empty(hidden.shape), gradient.new_empty(hidden.shape)
+    correction = Correction(residual, weight, labels, first_id=0)
+    kernels.scale_rows(product, scale, hidden_grad, correction, second=(hidden, scaled))
+    del product
+    checks.raise_if_flagged()
+    weight_grad = weight.new_empty(weight.shape)
+    WeightProduct(weight_grad, gradient, scaled, add=False).run()
+    return hidden_grad, weight_grad, None
+
+
+def _is_alone(head: Head) -> bool:
+    """Whether the gradients are dX and dW, and need no other rank, `main_grad` or padding."""
+    shard = head.shard
+    is_whole = shard.ranks == 1 and shard.columns == shard.width
+    return (
+        is_whole
+        and head.needed == (True, True, False)
+        and head.main_grad is None
+        and head.precision.defers_scale
+    )
