@@ -3,6 +3,7 @@ file. Only CUDA's, which other builds lack, stay with their callers."""
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._dynamo import graph_break
@@ -43,6 +44,11 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 will_engine_execute_node = torch._C._will_engine_execute_node
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def applier_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python, which serves only the transforms that we refuse."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def checkpoint_hook() -> Callable | None:

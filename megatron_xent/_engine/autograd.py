@@ -16,6 +16,7 @@ from megatron_xent._inputs.checks import Checks
 from megatron_xent._inputs.tensor_kinds import readable
 from megatron_xent._plan.head import Head
 from megatron_xent._terms import Term
+from megatron_xent._torch_private import applier_of
 from megatron_xent.kernels.tables import Results
 
 _FIELDS = len(Results._fields)
@@ -23,7 +24,7 @@ _UPSTREAM = "the upstream gradient"
 
 
 def differentiate(head: Head, terms: tuple[Term, ...], checks: Checks) -> list[Results]:
-    return _by_term(_Terms.apply(head.source, head.weight, head.bias, head, terms, checks))
+    return _by_term(_apply_terms(head.source, head.weight, head.bias, head, terms, checks))
 
 
 def suspend(ctx: Any, checks: Checks, head: Head, terms: tuple[Term, ...], states: tuple) -> None:
@@ -98,3 +99,6 @@ class _Terms(torch.autograd.Function):
                 ctx.spent.add(index)
                 terms[index].backward(states[index], upstreams[index], into, fresh, last)
             return *into.finish(), None, None, None
+
+
+_apply_terms = applier_of(_Terms)

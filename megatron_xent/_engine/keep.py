@@ -27,6 +27,7 @@ from megatron_xent._terms.softmax import (
     softmax_sizes,
     state_of,
 )
+from megatron_xent._torch_private import applier_of
 from megatron_xent.kernels.interface import Correction, SoftmaxRows
 from megatron_xent.kernels.sparse import Sample
 from megatron_xent.kernels.tables import Coefficient, Results, Wanted
@@ -53,7 +54,7 @@ def keep(head: Head, tokens: Tokens, wanted: Wanted, reduction: str = "none") ->
     if not starts_early and skips(head, tokens):
         return None
     call = head, tokens, wanted, reduction, size.kept_columns > 0, starts_early
-    if (results := _Keep.apply(head.source, head.weight, head.bias, call)) is None:
+    if (results := _apply_keep(head.source, head.weight, head.bias, call)) is None:
         return None
     if tokens.on_plan is not None or head.samples:
         announce(head, tokens, plan_softmax(head, wanted))
@@ -123,6 +124,9 @@ class _Keep(torch.autograd.Function):
             )
             term.backward(state, upstream, into, fresh, True, factor=factor)
             return *into.finish(), None
+
+
+_apply_keep = applier_of(_Keep)
 
 
 def _backward(

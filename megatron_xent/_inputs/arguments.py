@@ -1,8 +1,10 @@
 """Checks on arguments that need no look at tensor values. Every error names its argument."""
 
+import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from numbers import Integral, Real
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +17,24 @@ INTEGERS += (torch.uint16, torch.uint32)  # type: ignore[assignment]
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 REALS = (*FLOATS, *_FP8, torch.float8_e8m0fnu, *INTEGERS, torch.uint64, torch.bool)
 _LARGEST_FP32 = 2.0**126  # whose reciprocal is not denormal
+
+Check = TypeVar("Check", bound=Callable[..., Any])
+
+
+def once_for_each_value(check: Check) -> Check:
+    """Remembers what a check of plain options has passed, and what it returned."""
+    remembered = functools.lru_cache(maxsize=256, typed=True)(check)
+
+    @functools.wraps(check)
+    def checked(*options: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            try:
+                return remembered(*options)
+            except TypeError:  # maybe for a value without a hash, which the check will name
+                pass
+        return check(*options)
+
+    return cast(Check, checked)
 
 
 def check_tensor(

@@ -17,8 +17,10 @@ from megatron_xent._inputs.arguments import (
     check_number,
     check_switch,
     check_tensor,
+    once_for_each_value,
 )
 from megatron_xent._inputs.shard import Shard
+from megatron_xent._torch_private import is_any_autocast_enabled
 
 DEFAULT_BUDGET = 4 << 30
 FEWEST_SAMPLES = 16
@@ -98,15 +100,16 @@ class LinearLogits(_LikeATensor):
         check_tensor("weight", weight, FLOATS)
         if weight.device != hidden.device:
             raise ValueError(f"weight is on device {weight.device}, but hidden on {hidden.device}")
-        if weight.dim() != 2 or weight.numel() == 0:
-            raise ValueError(f"weight has shape {tuple(weight.shape)}, expected a non-empty [V, H]")
-        if hidden.shape[-1:] != weight.shape[1:]:
+        shape = weight.shape
+        if len(shape) != 2 or 0 in shape:
+            raise ValueError(f"weight has shape {tuple(shape)}, expected a non-empty [V, H]")
+        if not hidden.dim() or hidden.shape[-1] != shape[1]:
             raise ValueError(
                 f"hidden has shape {tuple(hidden.shape)}, but weight of shape "
-                f"{tuple(weight.shape)} needs [..., {weight.shape[1]}]"
+                f"{tuple(shape)} needs [..., {shape[1]}]"
             )
         if self.bias is not None:
-            check_tensor("bias", self.bias, FLOATS, shape=weight.shape[:1], device=hidden.device)
+            check_tensor("bias", self.bias, FLOATS, shape=shape[:1], device=hidden.device)
         if self.sequence_parallel and hidden.dim() < 2:
             raise ValueError(
                 f"sequence_parallel=True needs a sequence dimension, but hidden has shape "
@@ -119,7 +122,8 @@ class LinearLogits(_LikeATensor):
             )
         check_schedule_options(self.memory_budget, self.fp8_backward, self.backward_samples)
         _check_shared_options(self)
-        self._detach_and_note_replacements()
+        if self._stamped or not torch.is_grad_enabled():
+            self._detach_and_note_replacements()
 
     def _detach_and_note_replacements(self) -> None:
         operands = operands_of(self)
@@ -191,6 +195,8 @@ def autocast_of(logits: LinearLogits) -> torch.dtype | None:
     """The dtype that autocast gives the product, if it does."""
     if logits._origin is not None:
         return logits._origin.autocast
+    if not is_any_autocast_enabled():
+        return None
     device, dtypes = logits.hidden.device.type, (logits.hidden.dtype, logits.weight.dtype)
     is_cast = device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes
     return torch.get_autocast_dtype(device) if is_cast else None
@@ -211,14 +217,17 @@ def token_shape(logits: Logits) -> tuple[int, ...]:
         return tuple(logits.values.shape[:-1])
     if logits._origin is not None:
         return logits._origin.shape
-    shape = tuple(logits.hidden.shape[:-1])
+    shape = tuple(logits.hidden.shape)[:-1]
     if logits.sequence_parallel and logits.group is not None:
         return (shape[0] * logits.group.size(), *shape[1:])
     return shape
 
 
+@once_for_each_value
 def check_schedule_options(
-    memory_budget: int, fp8_backward: bool, backward_samples: int | None
+    memory_budget: int,
+    fp8_backward: bool,
+    backward_samples: int | None,
 ) -> None:
     check_number("memory_budget", memory_budget, 0, strict=True)
     check_switch("fp8_backward", fp8_backward)
@@ -233,11 +242,18 @@ def check_schedule_options(
         )
 
 
-def check_formula(softcap: float | None, vocab_size: int | None, in_fp32: bool) -> None:
-    if softcap is not None:
-        check_number("softcap", softcap, 0, strict=True)
+@once_for_each_value
+def check_formula(
+    softcap: float | None,
+    vocab_size: int | None,
+    in_fp32: bool,
+    temperature: float = 1.0,
+) -> None:
+    divisors = {"temperature": temperature} | ({} if softcap is None else {"softcap": softcap})
+    for name, divisor in divisors.items():
+        check_number(name, divisor, 0, strict=True)
         if in_fp32:
-            check_fits_fp32("softcap", softcap, divides=True)
+            check_fits_fp32(name, divisor, divides=True)
     if vocab_size is not None:
         check_integer("vocab_size", vocab_size)
         check_number("vocab_size", vocab_size, 1)
@@ -247,17 +263,15 @@ def _check_shared_options(logits: Logits) -> None:
     if logits.group is not None and not isinstance(logits.group, ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup of this rank or None, got {logits.group!r}")
     in_fp32 = per_token_input(logits).dtype != torch.float64
-    if isinstance(temperature := logits.temperature, Tensor):
+    temperature = logits.temperature
+    if isinstance(temperature, Tensor):
         check_tensor("temperature", temperature, REALS)
         check_no_gradient("temperature", temperature)
         if temperature.dim():
             check_tensor("temperature", temperature, REALS, device=logits.device)
             check_broadcasts("temperature", temperature, token_shape(logits))
-    else:
-        check_number("temperature", temperature, 0, strict=True)
-        if in_fp32:
-            check_fits_fp32("temperature", temperature, divides=True)
-    check_formula(logits.softcap, logits.vocab_size, in_fp32)
+        temperature = 1.0
+    check_formula(logits.softcap, logits.vocab_size, in_fp32, temperature)
     if logits.vocab_size is not None:
         ranks = 1 if logits.group is None else logits.group.size()
         check_number("vocab_size", logits.vocab_size, 1, ranks * shard_width(logits))

@@ -1,5 +1,6 @@
 """This rank's part of the vocabulary, and the collectives that join the parts."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,10 +22,9 @@ class Shard(NamedTuple):
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None, width: int, vocab_size: int | None) -> "Shard":
-        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-        size, first_id = int(vocab_size or ranks * width), rank * width
-        columns = min(max(size - first_id, 0), width)
-        return cls(group, rank, ranks, width, size, first_id, columns, min(size, width))
+        if group is None:
+            return _without_group(0, 1, width, vocab_size)
+        return cls(group, *_without_group(group.rank(), group.size(), width, vocab_size)[1:])
 
     def ids_of(self, rank: int) -> range:
         """The real ids that `rank` holds."""
@@ -72,3 +72,10 @@ class Shard(NamedTuple):
             return out
 
         return wait
+
+
+@functools.lru_cache(maxsize=64)  # which must not keep a group alive
+def _without_group(rank: int, ranks: int, width: int, vocab_size: int | None) -> Shard:
+    size, first_id = int(vocab_size or ranks * width), rank * width
+    columns = min(max(size - first_id, 0), width)
+    return Shard(None, rank, ranks, width, size, first_id, columns, min(size, width))

@@ -56,8 +56,11 @@ def listener_of(logits: object) -> Listener | None:
 
 
 def stamped_among(named: dict[str, object]) -> dict[str, LinearLogits]:
-    linear = ((name, it) for name, it in named.items() if isinstance(it, LinearLogits))
-    return {name: it for name, it in linear if it._stamp is not None}
+    return {
+        name: it
+        for name, it in named.items()
+        if isinstance(it, LinearLogits) and it._stamp is not None
+    }
 
 
 def mark_overwritten(name: str, logits: LinearLogits, code: Tensor) -> None:

@@ -40,13 +40,14 @@ def check_kind(name: str, tensor: Tensor) -> None:
 
 def readable(name: str, tensor: Tensor) -> Tensor:
     """`tensor` if its memory holds its values. Otherwise a differentiable copy, or an error."""
-    if type(tensor) not in _PLAIN:
+    is_ordinary = type(tensor) in _PLAIN and has_storage(tensor)
+    if not is_ordinary or tensor.is_nested or tensor.is_meta or is_in_forward_ad():
         if isinstance(tensor, LazyTensor):
             tensor.refuse(f"the argument {name}")
         if isinstance(tensor, AsyncCollectiveTensor):
             tensor = tensor.clone()
-    if complaint := why_unreadable(name, tensor):
-        raise TypeError(f"megatron_xent: {complaint}")
+        if complaint := why_unreadable(name, tensor):
+            raise TypeError(f"megatron_xent: {complaint}")
     if tensor._is_zerotensor():
         return tensor.clone()
     if is_freed(tensor):

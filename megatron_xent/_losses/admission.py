@@ -18,6 +18,8 @@ from megatron_xent._torch_private import (
     is_in_forward_ad,
 )
 
+PLAIN_OPTIONS = {type(None), bool, int, float, str}  # which need no look
+
 
 def admitted(name: str, value: Any) -> Any:
     """An argument, with every tensor in it one that kernels can read, and lazy logits described."""
@@ -31,6 +33,8 @@ def admitted(name: str, value: Any) -> Any:
         return value
     prefix, given = "" if name == "logits" else f"{name}.", value
     for field, item in vars(given).items():
+        if type(item) in PLAIN_OPTIONS:
+            continue
         if isinstance(item, Tensor) and (usable := readable(prefix + field, item)) is not item:
             if field == "weight" and given.accumulate_into_main_grad:  # type: ignore[union-attr]
                 raise TypeError(

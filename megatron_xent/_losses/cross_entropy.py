@@ -1,7 +1,7 @@
 """Cross-entropy."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,12 @@ from megatron_xent._engine.keep import keep
 from megatron_xent._engine.run import run
 from megatron_xent._engine.stream import Forecast, Guess
 from megatron_xent._inputs.agreement import Shared
-from megatron_xent._inputs.arguments import check_choice, check_fits_fp32, check_number
+from megatron_xent._inputs.arguments import (
+    check_choice,
+    check_fits_fp32,
+    check_number,
+    once_for_each_value,
+)
 from megatron_xent._inputs.logits import LinearLogits, Logits, check_logits, per_token_input
 from megatron_xent._inputs.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._lazy.tensor import LazyLogits
@@ -43,14 +48,20 @@ def cross_entropy(
         z_loss: Adds z_loss * logsumexp ** 2 to each token's loss.
     """
     logits = check_logits("logits", logits)
-    check_choice("reduction", reduction, REDUCTIONS)
-    check_terms(label_smoothing, z_loss, per_token_input(logits).dtype != torch.float64)
+    in_fp32 = per_token_input(logits).dtype != torch.float64
+    wanted = _wanted(reduction, label_smoothing, z_loss, in_fp32)
     if labels is None:
         raise TypeError("labels must be a tensor, got NoneType")
-    shared = partial(_shared, reduction, label_smoothing, z_loss)
+    shared = partial(_shared, reduction, wanted)
     tokens = count_tokens(logits, labels, ignore_index, loss_mask, shared=shared)
-    loss = CrossEntropy(make_head(logits, tokens), tokens, label_smoothing, z_loss)
-    return loss.run(reduction)[0]
+    return run_cross_entropy(make_head(logits, tokens), tokens, wanted, reduction)[0]
+
+
+@once_for_each_value
+def _wanted(reduction: str, label_smoothing: float, z_loss: float, in_fp32: bool) -> Wanted:
+    check_choice("reduction", reduction, REDUCTIONS)
+    check_terms(label_smoothing, z_loss, in_fp32)
+    return Wanted(loss=True, label_smoothing=float(label_smoothing), z_loss=float(z_loss))
 
 
 def check_terms(label_smoothing: float, z_loss: float, in_fp32: bool) -> None:
@@ -60,8 +71,8 @@ def check_terms(label_smoothing: float, z_loss: float, in_fp32: bool) -> None:
         check_fits_fp32("z_loss", z_loss)
 
 
-def _shared(reduction: str, label_smoothing: float, z_loss: float) -> Shared:
-    terms = {"label_smoothing": float(label_smoothing), "z_loss": float(z_loss)}
+def _shared(reduction: str, wanted: Wanted) -> Shared:
+    terms = {"label_smoothing": wanted.label_smoothing, "z_loss": wanted.z_loss}
     return Shared(options={"reduction": reduction, **terms})
 
 
@@ -89,31 +100,21 @@ def linear_cross_entropy(
     )
 
 
-class CrossEntropy(NamedTuple):
-    head: Head
-    tokens: Tokens
-    label_smoothing: float = 0.0
-    z_loss: float = 0.0
-    argmax: bool = False
-    shard_max: bool = False
-
-    def run(self, reduction: str, guess: Guess | None = None) -> tuple[Tensor, Results]:
-        """The loss, and what else the same pass gave. `guess` is for an unreduced loss."""
-        head, tokens, _, _, argmax, shard_max = self
-        wanted = Wanted(
-            argmax=argmax or shard_max,
-            shard_max=shard_max,
-            loss=True,
-            label_smoothing=float(self.label_smoothing),
-            z_loss=float(self.z_loss),
-        )
-        results = keep(head, tokens, wanted, reduction)
-        is_reduced = results is not None and reduction != "none"
-        if results is None:
-            plan, forecast = plan_softmax(head, wanted, fp8=fp8_offer(head)), None
-            if plan.recomputes:
-                expected = guess or (tokens.upstream(reduction), None)
-                forecast = Forecast(lambda results, rows: results.loss, *expected)
-            (results,) = run(head, tokens, [SoftmaxTerm(plan, tokens.labels, wanted)], forecast)
-        assert results.loss is not None
-        return results.loss if is_reduced else tokens.reduce(results.loss, reduction), results
+def run_cross_entropy(
+    head: Head,
+    tokens: Tokens,
+    wanted: Wanted,
+    reduction: str,
+    guess: Guess | None = None,
+) -> tuple[Tensor, Results]:
+    """The loss, and what else the same pass gave. `guess` is for an unreduced loss."""
+    results = keep(head, tokens, wanted, reduction)
+    is_reduced = results is not None and reduction != "none"
+    if results is None:
+        plan, forecast = plan_softmax(head, wanted, fp8=fp8_offer(head)), None
+        if plan.recomputes:
+            expected = guess or (tokens.upstream(reduction), None)
+            forecast = Forecast(lambda results, rows: results.loss, *expected)
+        (results,) = run(head, tokens, [SoftmaxTerm(plan, tokens.labels, wanted)], forecast)
+    assert results.loss is not None
+    return results.loss if is_reduced else tokens.reduce(results.loss, reduction), results

@@ -20,7 +20,13 @@ from torch.types import Number
 from megatron_xent._engine.saved import private_graph, without_selective_checkpointing
 from megatron_xent._inputs.logits import check_logits, per_token_input, token_shape
 from megatron_xent._inputs.tensor_kinds import IS_BATCHED, LazyTensor, check_transforms
-from megatron_xent._losses.admission import admitted, check_all_fake, graph_obstacle, is_symbolic
+from megatron_xent._losses.admission import (
+    PLAIN_OPTIONS,
+    admitted,
+    check_all_fake,
+    graph_obstacle,
+    is_symbolic,
+)
 from megatron_xent._losses.call_encoding import decode, encode
 from megatron_xent._torch_private import graph_break
 from megatron_xent.kernels.tables import accumulator_dtype
@@ -60,10 +66,12 @@ def compilable(
             check_transforms()
             first = args[0] if args else kwargs.get(positional[0])
             if not (torch.compiler.is_dynamo_compiling() or is_symbolic(first)):
-                keywords = {key: admitted(key, value) for key, value in kwargs.items()}
+                for key, value in kwargs.items():
+                    if type(value) not in PLAIN_OPTIONS:
+                        kwargs[key] = admitted(key, value)
                 values = [*map(admitted, positional, args)]
                 with without_selective_checkpointing():
-                    return function(*values, **keywords)
+                    return function(*values, **kwargs)
             given = dict(zip(positional[: len(args)], args, strict=True))
             if twice := [key for key in given if key in kwargs]:
                 raise TypeError(f"{name} got multiple values for argument '{twice[0]}'")

@@ -14,9 +14,9 @@ from megatron_xent._inputs.read_back import ReadBack, is_capturing
 from megatron_xent._inputs.shard import Shard
 from megatron_xent._inputs.tensor_kinds import readable, why_unreadable
 from megatron_xent._inputs.tokens import Tokens, count_tokens, take_census
-from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._losses.cross_entropy import run_cross_entropy
 from megatron_xent._plan.head import make_head
-from megatron_xent.kernels.tables import accumulator_dtype
+from megatron_xent.kernels.tables import Wanted, accumulator_dtype
 
 _ATTACHED_MASK = "_megatron_xent_loss_mask"  # an attribute of the labels
 _IGNORED = -1
@@ -165,17 +165,29 @@ class TokenLosses(NamedTuple):
 
 
 def token_losses(
-    logits: Logits, tokens: Tokens, guess: Guess | None = None, **options: Any
+    logits: Logits,
+    tokens: Tokens,
+    guess: Guess | None = None,
+    *,
+    argmax: bool = False,
+    shard_max: bool = False,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
 ) -> TokenLosses:
-    """Unweighted, since Megatron applies the mask itself. `options` are `CrossEntropy`'s."""
+    """Unweighted, since Megatron applies the mask itself."""
+    wanted = Wanted(
+        argmax=argmax or shard_max,
+        shard_max=shard_max,
+        loss=True,
+        label_smoothing=float(label_smoothing),
+        z_loss=float(z_loss),
+    )
     with without_selective_checkpointing():
-        loss, results = CrossEntropy(make_head(logits, tokens), tokens, **options).run(
-            "none", guess
-        )
+        loss, results = run_cross_entropy(make_head(logits, tokens), tokens, wanted, "none", guess)
     assert results.logsumexp is not None
-    argmax = None if results.argmax is None else results.argmax.view(tokens.shape)
+    best = None if results.argmax is None else results.argmax.view(tokens.shape)
     maxima = None
     if results.shard_max is not None and results.shard_argmax is not None:
         top, column = results.shard_max.detach(), results.shard_argmax.clamp(min=0)
         maxima = top.view(tokens.shape), column.view(tokens.shape)
-    return TokenLosses(loss, results.logsumexp.view(tokens.shape), argmax, maxima)
+    return TokenLosses(loss, results.logsumexp.view(tokens.shape), best, maxima)

@@ -11,9 +11,10 @@ import megatron_xent as mx
 from megatron_xent._engine import run
 from megatron_xent._engine.stream import Guess
 from megatron_xent._inputs.tokens import count_tokens
-from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._losses.cross_entropy import run_cross_entropy
 from megatron_xent._plan.head import make_head
 from megatron_xent.kernels import kernels_for
+from megatron_xent.kernels.tables import Wanted
 from tests.support import reference
 from tests.support.reference import (
     assert_gradients,
@@ -152,7 +153,9 @@ def test_a_guessed_mask(streams, device, gradient):
     exact, mask, on_miss = problem.exact(), (uneven(problem.labels) > 0).float(), Mock()
     logits = mx.LinearLogits(*problem.inputs, memory_budget=budget)
     tokens = count_tokens(logits, problem.labels, -100)
-    losses, _ = CrossEntropy(make_head(logits, tokens), tokens).run("none", Guess(mask, on_miss))
+    losses, _ = run_cross_entropy(
+        make_head(logits, tokens), tokens, Wanted(loss=True), "none", Guess(mask, on_miss)
+    )
     upstream = mask / 37 * (torch.inf if gradient == "overflows" else 1)
     if gradient == "differs at one token":
         upstream[mask.argmin()] = 0.5
@@ -229,7 +232,7 @@ def test_a_large_offset_that_forward_did_not_wait_for(streams, triton_device, mo
     computed, gradients = count_logits_computed(monkeypatch, problem.weight), []
     for may_wait in (True, False):
         tokens = count_tokens(logits, problem.labels, -100)._replace(may_wait=may_wait)
-        loss, _ = CrossEntropy(make_head(logits, tokens), tokens).run("sum")
+        loss, _ = run_cross_entropy(make_head(logits, tokens), tokens, Wanted(loss=True), "sum")
         gradients += torch.autograd.grad(loss, problem.hidden)
     assert computed() == 3 * TOKENS * 2304
     assert torch.equal(*gradients)

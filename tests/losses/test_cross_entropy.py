@@ -9,8 +9,9 @@ import torch
 import megatron_xent as mx
 from megatron_xent._backward import products
 from megatron_xent._inputs.tokens import count_tokens
-from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._losses.cross_entropy import run_cross_entropy
 from megatron_xent._plan.head import make_head
+from megatron_xent.kernels.tables import Wanted
 from tests.support import reference
 from tests.support.reference import (
     DTYPES,
@@ -225,7 +226,9 @@ def test_predictions_come_with_the_loss(device):
     problem = make_problem((5, 3), 16, 300, torch.float32, device)
     logits = mx.LinearLogits(*problem.inputs)
     tokens = count_tokens(logits, problem.labels, -100)
-    _, results = CrossEntropy(make_head(logits, tokens), tokens, shard_max=True).run("none")
+    _, results = run_cross_entropy(
+        make_head(logits, tokens), tokens, Wanted(loss=True, argmax=True, shard_max=True), "none"
+    )
     top, argmax = problem.exact().logits().flatten(0, 1).max(-1)
     assert torch.equal(results.argmax, argmax)
     assert torch.equal(results.shard_argmax, argmax)

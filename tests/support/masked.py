@@ -6,8 +6,9 @@ import torch
 
 from megatron_xent._engine.stream import Guess
 from megatron_xent._inputs.tokens import count_tokens
-from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._losses.cross_entropy import run_cross_entropy
 from megatron_xent._plan.head import make_head
+from megatron_xent.kernels.tables import Wanted
 from tests.support.reference import uneven
 
 
@@ -16,7 +17,9 @@ def losses_with_masked(logits, labels, masked, guesses=False, **options):
     tokens = count_tokens(logits, labels, -100, masked=masked)
     tokens.checks.raise_if_flagged()
     guess = Guess((~masked).float().view(-1), mock.Mock()) if guesses else None
-    return CrossEntropy(make_head(logits, tokens), tokens, **options).run("none", guess)[0]
+    return run_cross_entropy(
+        make_head(logits, tokens), tokens, Wanted(loss=True, **options), "none", guess
+    )[0]
 
 
 def every(step, like):

@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import megatron_xent as mx
 from megatron_xent._engine.stream import Guess
 from megatron_xent._inputs.tokens import count_tokens
-from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._losses.cross_entropy import run_cross_entropy
 from megatron_xent._plan.head import make_head
 from megatron_xent.kernels import kernels_for
+from megatron_xent.kernels.tables import Wanted
 from tests.support import reference
 from tests.support.full_size import own_part
 from tests.support.reference import uneven
@@ -92,8 +93,8 @@ class Call(Sharded):
     def stream_and_miss(self):
         logits, self.on_miss = self.logits(memory_budget=self.short_budget), mock.Mock()
         tokens, guess = count_tokens(logits, self.labels, -100), self.weights.view(-1)
-        loss = CrossEntropy(make_head(logits, tokens), tokens)
-        losses, _ = loss.run("none", Guess(guess, self.on_miss))
+        head, wanted = make_head(logits, tokens), Wanted(loss=True)
+        losses, _ = run_cross_entropy(head, tokens, wanted, "none", Guess(guess, self.on_miss))
         return losses, self._exact_losses(), uneven(losses)
 
     def stream_top_k_teacher(self):

@@ -7,9 +7,10 @@ import torch
 
 import megatron_xent as mx
 from megatron_xent._inputs.tokens import count_tokens
-from megatron_xent._losses.cross_entropy import CrossEntropy
+from megatron_xent._losses.cross_entropy import run_cross_entropy
 from megatron_xent._plan.fp8_offer import ForcedFp8
 from megatron_xent._plan.head import make_head
+from megatron_xent.kernels.tables import Wanted
 
 TOKENS, VOCAB = 64, 4096
 LABELS = torch.zeros(TOKENS, dtype=torch.long)
@@ -38,7 +39,12 @@ def _listed(logits, **options):
 def _smoothed_with_argmax(logits):
     """Only a Megatron model that logs its accuracy asks for both."""
     tokens = count_tokens(logits, LABELS, -100)
-    return CrossEntropy(make_head(logits, tokens), tokens, 0.1, argmax=True).run("mean")[0]
+    return run_cross_entropy(
+        make_head(logits, tokens),
+        tokens,
+        Wanted(loss=True, argmax=True, label_smoothing=0.1),
+        "mean",
+    )[0]
 
 
 def _distilled(teacher, logits, **options):

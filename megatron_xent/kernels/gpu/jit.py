@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from megatron_xent.kernels.gpu.launch_key import Role, reader_for
+from megatron_xent.kernels.gpu.launch_key import Reader, Role, reader_for
 
 # The compiler contracts to FMAs differently in each variant of a kernel, which changes the bits.
 SAME_BITS: dict[str, Any] = {"enable_fp_fusion": False}
@@ -27,7 +27,8 @@ class Kernel:
     def __init__(self, function: Any, roles: list[Role], options: dict[str, Any]) -> None:
         # Triton 3.9 warns unless a kernel states this, since its default is about to change.
         self.function, self._options = function, {"enable_fp_fusion": True, **options}
-        self.reader_for = functools.cache(lambda *types: reader_for(roles, types))
+        self._roles = roles
+        self._readers: dict[tuple[type, ...], Reader] = {}
         self._variants: dict[tuple, tuple] = {}
         self._is_interpreted = not isinstance(function, triton.JITFunction)
         if not self._is_interpreted and IS_TRITON_3_4:
@@ -41,9 +42,11 @@ class Kernel:
         if self._is_interpreted or getattr(hooks, "calls", hooks):
             self.function[x, y](*args, **self._options, **options)
             return
-        device, read = torch._C._cuda_getDevice(), self.reader_for(*map(type, args))
+        device, types = torch._C._cuda_getDevice(), tuple(map(type, args))
+        if (read := self._readers.get(types)) is None:
+            read = self._readers[types] = reader_for(self._roles, args)
         of_arguments, addresses = read(*args)
-        key = (device, read, of_arguments, *options.values())
+        key = device, read, of_arguments, tuple(options.values()) if options else None
         if (variant := self._variants.get(key)) is None:
             compiled = self.function[x, y](*args, **self._options, **options)
             self._variants[key] = compiled.run, compiled.function, compiled.packed_metadata
