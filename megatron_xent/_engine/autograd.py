@@ -10,7 +10,7 @@ from megatron_xent._backward.dense import DenseGradients
 from megatron_xent._backward.linear import LinearGradients
 from megatron_xent._engine.freed import check_still_there
 from megatron_xent._engine.running import Running
-from megatron_xent._engine.saved import restore, save
+from megatron_xent._engine.saved import save, with_tensors, without_tensors
 from megatron_xent._engine.stream import streams
 from megatron_xent._inputs.checks import Checks
 from megatron_xent._inputs.tensor_kinds import readable
@@ -27,27 +27,31 @@ def differentiate(head: Head, terms: tuple[Term, ...], checks: Checks) -> list[R
     return _by_term(_apply_terms(head.source, head.weight, head.bias, head, terms, checks))
 
 
-def suspend(ctx: Any, checks: Checks, head: Head, terms: tuple[Term, ...], states: tuple) -> None:
-    """End a forward: leave in `ctx` what `resume` gives back."""
+def suspend(ctx: Any, checks: Checks, tensors: list[Any]) -> None:
+    """End a forward that has a backward."""
     ctx.set_materialize_grads(False)
     ctx.checks, ctx.spent = checks, set()
-    if any(head.needed):
-        save(ctx, (head, terms, states))
+    save(ctx, tensors)
 
 
 def resume(
     ctx: Any,
+    head: Head,
+    terms: Sequence[Term],
+    given: Sequence[Tensor],
     upstream: Sequence[Tensor | None],
-) -> tuple[Head, tuple[Term, ...], tuple, list[Tensor | None]]:
-    """Begin a backward: the head, terms, states and upstream gradients, all fit for kernels."""
+) -> tuple[Head, list[Tensor | None]]:
+    """Begin a backward: the head and the upstream gradients, fit for kernels.
+
+    `given` are the first of the saved tensors, which include all that the caller holds too.
+    """
     if torch.is_grad_enabled():
         raise RuntimeError("megatron_xent has no second derivatives: drop create_graph=True")
     usable = [x if x is None else readable(_UPSTREAM, x) for x in upstream]
-    (head, terms, states), saved = restore(ctx)
-    check_still_there(head, terms, saved, ctx.samples, not ctx.spent)
+    check_still_there(head, terms, given, ctx.samples, not ctx.spent)
     if head.main_grad is not None and not head.main_grad.is_accumulated_now(head.sequence_parallel):
         head = head._replace(main_grad=None)
-    return head, terms, states, usable
+    return head, usable
 
 
 def new_collector(
@@ -83,12 +87,17 @@ class _Terms(torch.autograd.Function):
         with Running(head):
             block = head.block()
             results, states = zip(*[term.forward(head, block) for term in terms], strict=True)
-        suspend(ctx, checks, head, terms, states)
+        if any(head.needed):
+            tensors: list[Tensor] = []
+            ctx.template = without_tensors((head, terms, states), tensors, {})
+            suspend(ctx, checks, tensors)
         return sum(results, ())
 
     @staticmethod
     def backward(ctx: Any, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
-        head, terms, states, usable = resume(ctx, flat)
+        saved = ctx.saved_tensors  # which a checkpoint lets us unpack only once
+        head, terms, states = with_tensors(ctx.template, saved)
+        head, usable = resume(ctx, head, terms, saved, flat)
         upstreams = _by_term(usable)
         reached = [i for i, own in enumerate(upstreams) if any([x is not None for x in own])]
         with Running(head, is_backward=True):

@@ -21,7 +21,7 @@ from megatron_xent.kernels.tables import Census
 def check_still_there(
     head: Head,
     terms: Sequence[Term],
-    saved: Sequence[Tensor],
+    saved: Sequence[Tensor | None],
     samples: dict[int, Tensor],
     is_first_backward: bool,
 ) -> None:
@@ -34,7 +34,7 @@ def check_still_there(
     ):
         raise freed("weight")
     for index, tensor in enumerate(saved):
-        if not (index in samples or is_freed(tensor)):
+        if tensor is None or not (index in samples or is_freed(tensor)):
             continue
         name = "a tensor that the loss was given"
         if tensor is source:

@@ -5,6 +5,8 @@ writing one entry a row, and takes two more GEMMs. docs/algorithm.md has the sam
 torch. Calls that skip tokens, take them in chunks or have other terms go through `run.py`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,14 +20,15 @@ from megatron_xent._engine.running import Running
 from megatron_xent._engine.skip import may_skip, skips
 from megatron_xent._inputs.checks import Checks
 from megatron_xent._inputs.tokens import Tokens
+from megatron_xent._plan.budget import Sizes
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.softmax import (
     SoftmaxTerm,
     combine_ranks,
     new_summary,
     plan_softmax,
+    settled,
     softmax_sizes,
-    state_of,
 )
 from megatron_xent._torch_private import applier_of
 from megatron_xent.kernels.interface import Correction, SoftmaxRows
@@ -35,13 +38,14 @@ from megatron_xent.kernels.tables import Coefficient, Results, Wanted
 # A call that then skips has allocated a slab in vain. Beyond this many kept logits that would be
 # large, and the wait for the census is only a small part of the call.
 _MOST_LOGITS_FOR_AN_EARLY_START = 1 << 29
+_HEAD_TENSORS = Head._fields.index("scale") + 1
 _SOFTMAX_RESULTS = Results._fields.index("argmax") + 1
 
 
 def keep(head: Head, tokens: Tokens, wanted: Wanted, reduction: str = "none") -> Results | None:
     """The softmax's results, with its loss reduced. None unless the call is plain."""
-    size, rows = softmax_sizes(head, wanted), head.tokens
-    if not 0 < rows <= size.most_rows or head.plan.permits_fp8 or wanted.shard_max:
+    sizes, rows = softmax_sizes(head, wanted), head.tokens
+    if not 0 < rows <= sizes.most_rows or head.plan.permits_fp8 or wanted.shard_max:
         return None
     tokens.send_checks()
     # Waiting for the census drains the stream, and the GPU would idle until the GEMM is launched.
@@ -49,18 +53,64 @@ def keep(head: Head, tokens: Tokens, wanted: Wanted, reduction: str = "none") ->
     starts_early = (
         may_skip(head, tokens)
         and not (tokens.read_back.is_read or head.sequence_parallel)
-        and rows * size.kept_columns <= _MOST_LOGITS_FOR_AN_EARLY_START
+        and rows * sizes.kept_columns <= _MOST_LOGITS_FOR_AN_EARLY_START
     )
     if not starts_early and skips(head, tokens):
         return None
-    call = head, tokens, wanted, reduction, size.kept_columns > 0, starts_early
-    if (results := _apply_keep(head.source, head.weight, head.bias, call)) is None:
+    forward = partial(_forward, head, tokens, wanted, reduction, sizes, starts_early)
+    trains = any(head.needed)
+    results = _apply(head.source, head.weight, head.bias, forward) if trains else forward(None)
+    if results is None:
         return None
     if tokens.on_plan is not None or head.samples:
         announce(head, tokens, plan_softmax(head, wanted))
-    if not any(head.needed):
+    if not trains:
         tokens.raise_without_backward()
     return Results(*results)
+
+
+def _forward(
+    head: Head,
+    tokens: Tokens,
+    wanted: Wanted,
+    reduction: str,
+    sizes: Sizes,
+    starts_early: bool,
+    ctx: Any,
+) -> tuple[Tensor | None, ...] | None:
+    """None if the census, once it is read, says that the call skips tokens."""
+    kernels, labels, samples = head.kernels, tokens.labels, head.samples
+    with Running(head):
+        block = head.block()
+        rows, columns = block.shape
+        summary, slab, sample = new_summary(block), None, None
+
+        # 1 to 3. Anchor each row, take the GEMM, whose epilogue writes E, and merge its tiles.
+        if columns:
+            slab = new_slab(head, rows, columns) if sizes.kept_columns or samples else None
+            sample = Sample.allocate(head.scale, samples) if samples else None
+            census = tokens.census if starts_early else None
+            exponentials = unpadded(slab, rows, columns)
+            kernels.summarize(
+                block, labels, None, wanted, summary, exponentials, census=census, sample=sample
+            )
+        if starts_early and skips(head, tokens):
+            return None
+
+        # 4. Combine the ranks' sums into each token's results, and reduce the loss.
+        softmax, results = combine_ranks(head, summary, labels, wanted)
+        outputs, weights, factor = results[:_SOFTMAX_RESULTS], None, None
+        if reduction != "none":
+            assert results.loss is not None
+            weights = tokens.weights
+            factor = tokens.mean_factor if reduction == "mean" else None
+            outputs = (kernels.weighted_sum(results.loss, weights, factor),)
+        if ctx is not None:
+            kept = [slab] if sample is None else settled(head, summary, softmax, sample)
+            tensors = [*head[:_HEAD_TENSORS], labels, weights, factor, summary, softmax, *kept]
+            suspend(ctx, tokens.checks, tensors)
+            ctx.rest_of_head, ctx.wanted = head[_HEAD_TENSORS:], wanted
+    return outputs
 
 
 class _Keep(torch.autograd.Function):
@@ -70,45 +120,17 @@ class _Keep(torch.autograd.Function):
         source: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        call: tuple[Head, Tokens, Wanted, str, bool, bool],
-    ) -> tuple[Tensor | None, ...] | None:
-        head, tokens, wanted, reduction, keeps, starts_early = call
-        kernels, labels = head.kernels, tokens.labels
-        with Running(head):
-            block = head.block()
-            rows, columns = block.shape
-            summary, slab, sample = new_summary(block), None, None
-            if columns and (keeps or head.samples):
-                slab = new_slab(head, rows, columns)
-                sample = Sample.allocate(head.scale, head.samples) if head.samples else None
-
-            # 1 to 3. Anchor each row, take the GEMM, whose epilogue writes E, and merge its tiles.
-            if columns:
-                census = tokens.census if starts_early else None
-                exponentials = unpadded(slab, rows, columns)
-                kernels.summarize(
-                    block, labels, None, wanted, summary, exponentials, census=census, sample=sample
-                )
-            if starts_early and skips(head, tokens):
-                return None
-
-            # 4. Combine the ranks' sums into each token's results, and reduce the loss.
-            softmax, results = combine_ranks(head, summary, labels, wanted)
-            state = state_of(head, summary, softmax, sample or slab)
-            weights = factor = None
-            if reduction != "none":
-                assert results.loss is not None
-                weights, factor = (
-                    tokens.weights,
-                    tokens.mean_factor if reduction == "mean" else None,
-                )
-                results = Results(kernels.weighted_sum(results.loss, weights, factor))
-        suspend(ctx, tokens.checks, head, (), (state, labels, wanted, weights, factor))
-        return results[:_SOFTMAX_RESULTS]
+        forward: Callable[[Any], Any],
+    ) -> Any:
+        return forward(ctx)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        head, _, (state, labels, wanted, weights, factor), usable = resume(ctx, given)
+        saved, wanted = ctx.saved_tensors, ctx.wanted
+        head = Head(*saved[:_HEAD_TENSORS], *ctx.rest_of_head)
+        labels, weights, factor, summary, softmax, *kept = saved[_HEAD_TENSORS:]
+        state = SoftmaxRows(summary, softmax, kept[0] if len(kept) == 1 else Sample(*kept))
+        head, usable = resume(ctx, head, (), saved[:_HEAD_TENSORS], given)
         upstream, fresh = Results(*usable), not ctx.spent
         ctx.spent.add(0)
         if weights is not None and upstream.loss is not None:
@@ -118,15 +140,14 @@ class _Keep(torch.autograd.Function):
             is_plain = upstream.entropy is None and not wanted.total  # G is E but for the labels
             if fresh and is_plain and isinstance(state.kept, Tensor) and _is_alone(head):
                 return *_backward(head, state, labels, wanted, upstream, factor, ctx.checks), None
-            into, term = (
-                new_collector(head, ctx.checks),
-                SoftmaxTerm(plan_softmax(head, wanted), labels, wanted),
-            )
-            term.backward(state, upstream, into, fresh, True, factor=factor)
+            # Any other G is made slab by slab, and its products go where the head says.
+            into = new_collector(head, ctx.checks)
+            term = SoftmaxTerm(plan_softmax(head, wanted), labels, wanted)
+            term.backward(state, upstream, into, fresh, last=True, factor=factor)
             return *into.finish(), None
 
 
-_apply_keep = applier_of(_Keep)
+_apply = applier_of(_Keep)
 
 
 def _backward(

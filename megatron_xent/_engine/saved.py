@@ -20,24 +20,20 @@ _WITHOUT_TENSORS = {Shard, Wanted}
 _Template = tuple[type[tuple], list[Any], list[tuple[int, Any]]]
 
 
-def save(ctx: Any, state: tuple) -> None:
-    """Hand every tensor in nested tuples to autograd, which frees, offloads and guards it."""
-    tensors: list[Tensor] = []
-    ctx.template, ctx.samples = _with_places(state, tensors, {}), {}
+def save(ctx: Any, tensors: list[Any]) -> None:
+    """Hand tensors to autograd, which frees, offloads and guards them."""
+    ctx.samples = {}
     for index, tensor in enumerate(tensors):
-        if tensor.is_inference():  # which has no version that would show a write
+        if tensor is not None and tensor.is_inference():  # it has no version to show a write
             tensors[index], ctx.samples[index] = _savable(tensor), sample_of(tensor)
     ctx.save_for_backward(*tensors)
 
 
-def restore(ctx: Any) -> tuple[Any, tuple[Tensor, ...]]:
-    """The state, and the tensors in it. A checkpoint lets them be unpacked only once."""
-    tensors = ctx.saved_tensors
-    return _with_tensors(ctx.template, tensors), tensors
+def without_tensors(record: tuple, tensors: list[Tensor], places: dict[int, int]) -> _Template:
+    """Moves every tensor in nested tuples to `tensors`. `places` has those that are there, by id.
 
-
-# Not torch's pytree, which takes a third of a small call's time.
-def _with_places(record: tuple, tensors: list[Tensor], places: dict[int, int]) -> _Template:
+    torch's pytree would take a third of a small call's time.
+    """
     fields = list(record)
     holes: list[tuple[int, Any]] = []
     for index, field in enumerate(record):
@@ -46,7 +42,7 @@ def _with_places(record: tuple, tensors: list[Tensor], places: dict[int, int]) -
         if isinstance(field, tuple):
             if type(field) not in _WITHOUT_TENSORS:
                 fields[index] = None
-                holes.append((index, _with_places(field, tensors, places)))
+                holes.append((index, without_tensors(field, tensors, places)))
         elif isinstance(field, Tensor):
             fields[index] = None
             holes.append((index, place := places.setdefault(id(field), len(tensors))))
@@ -55,11 +51,11 @@ def _with_places(record: tuple, tensors: list[Tensor], places: dict[int, int]) -
     return type(record), fields, holes
 
 
-def _with_tensors(template: _Template, tensors: tuple[Tensor, ...]) -> tuple:
+def with_tensors(template: _Template, tensors: tuple[Tensor, ...]) -> tuple:
     kind, fields, holes = template
     fields = fields.copy()
     for index, hole in holes:
-        fields[index] = tensors[hole] if type(hole) is int else _with_tensors(hole, tensors)
+        fields[index] = tensors[hole] if type(hole) is int else with_tensors(hole, tensors)
     return tuple.__new__(kind, fields)
 
 

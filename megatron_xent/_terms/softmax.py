@@ -113,11 +113,15 @@ def combine_ranks(
 def state_of(head: Head, summary: Tensor, softmax: Tensor, kept: Kept) -> SoftmaxRows:
     """What backward needs, once all ranks' statistics are merged."""
     if isinstance(kept, Sample):
-        # Each rank has drawn K against its own mass, and keeps its share of them.
-        is_split = head.shard.ranks > 1
-        shares = (summary[Summary.REST] - softmax[Softmax.REST]).exp_() if is_split else None
-        kept = head.kernels.settle(kept, shares)
+        kept = settled(head, summary, softmax, kept)
     return SoftmaxRows(summary, softmax, kept)
+
+
+def settled(head: Head, summary: Tensor, softmax: Tensor, sample: Sample) -> Sample:
+    """Each rank has drawn K against its own mass, and keeps its share of them."""
+    is_split = head.shard.ranks > 1
+    shares = (summary[Summary.REST] - softmax[Softmax.REST]).exp_() if is_split else None
+    return head.kernels.settle(sample, shares)
 
 
 class SoftmaxTerm(NamedTuple):
