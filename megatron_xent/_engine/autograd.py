@@ -45,13 +45,17 @@ def resume(
 
     `given` are the first of the saved tensors, which include all that the caller holds too.
     """
-    if torch.is_grad_enabled():
-        raise RuntimeError("megatron_xent has no second derivatives: drop create_graph=True")
+    refuse_second_derivatives()
     usable = [x if x is None else readable(_UPSTREAM, x) for x in upstream]
     check_still_there(head, terms, given, ctx.samples, not ctx.spent)
     if head.main_grad is not None and not head.main_grad.is_accumulated_now(head.sequence_parallel):
         head = head._replace(main_grad=None)
     return head, usable
+
+
+def refuse_second_derivatives() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("megatron_xent has no second derivatives: drop create_graph=True")
 
 
 def new_collector(

@@ -4,9 +4,9 @@
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed import ProcessGroup, distributed_c10d
@@ -17,6 +17,7 @@ from megatron_xent._targets import Probabilities, Support, TopK
 
 RECORDS = (*LOGITS, Probabilities, Support, TopK)
 _RECORDS_BY_NAME = {record.__name__: record for record in RECORDS}
+_FIELDS = {it.__name__: tuple(field.name for field in dataclasses.fields(it)) for it in RECORDS}
 _CONSTANTS = {"None": None, "True": True, "False": False}
 
 
@@ -27,7 +28,8 @@ def encode(name: str, value: object, tensors: list[Tensor], numbers: list[Any]) 
         tensors.append(value)
         return ["leaf" if value.requires_grad else "tensor"]
     if isinstance(value, RECORDS):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        # Not `dataclasses.fields`, which a guard would call again in every step.
+        fields = {name: getattr(value, name) for name in _FIELDS[type(value).__name__]}
         if fields.get("_stamped") is not None:
             fields["_stamped"] = {name: True for name in fields["_stamped"]}
         return ["record", type(value).__name__, *encode(name, fields, tensors, numbers)]
@@ -50,33 +52,31 @@ def encode(name: str, value: object, tensors: list[Tensor], numbers: list[Any]) 
     return ["number"]
 
 
-def decode(
-    words: Sequence[str], tensors: list[Tensor], numbers: Sequence[Any], needed: Sequence[int]
-) -> tuple[Any, list[Tensor]]:
-    """What was encoded, and the tensors in it, which have no history.
+class Inputs(NamedTuple):
+    tensors: Iterator[Tensor]
+    numbers: Iterator[Any]
 
-    Those at the indices `needed` require grad even if they did not when the call was recorded.
-    """
-    word_stream, tensor_stream, number_stream = iter(words), iter(tensors), iter(numbers)
-    leaves: list[Tensor] = []
 
-    def read(stream: Iterator[str]) -> Any:
-        match next(stream):
-            case "leaf" | "tensor" as kind:
-                trains = kind == "leaf" or len(leaves) in needed
-                leaves.append(next(tensor_stream).detach().requires_grad_(trains))
-                return leaves[-1]
-            case "record":
-                return _RECORDS_BY_NAME[next(stream)](**read(stream))
-            case "keywords":
-                return {next(stream): read(stream) for _ in range(int(next(stream)))}
-            case "group":
-                return distributed_c10d._resolve_process_group(next(stream))  # type: ignore[arg-type]
-            case "text":
-                return next(stream)
-            case "number":
-                return next(number_stream)
-            case constant:
-                return _CONSTANTS[constant]
+Decoder = Callable[[Inputs], Any]
 
-    return read(word_stream), leaves
+
+def decoder_of(words: Iterator[str], trains: list[bool]) -> Decoder:
+    """Parses once what `encode` wrote. `trains` gets whether each tensor required grad."""
+    match next(words):
+        case "leaf" | "tensor" as kind:
+            trains.append(kind == "leaf")
+            return lambda inputs: next(inputs.tensors)
+        case "number":
+            return lambda inputs: next(inputs.numbers)
+        case "record":
+            record, fields = _RECORDS_BY_NAME[next(words)], decoder_of(words, trains)
+            return lambda inputs: record(**fields(inputs))
+        case "keywords":
+            items = {next(words): decoder_of(words, trains) for _ in range(int(next(words)))}
+            return lambda inputs: {key: item(inputs) for key, item in items.items()}
+        case "group":
+            name: Any = next(words)
+            return lambda inputs: distributed_c10d._resolve_process_group(name)
+        case word:
+            constant = next(words) if word == "text" else _CONSTANTS[word]
+            return lambda inputs: constant

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
+from megatron_xent._engine.autograd import refuse_second_derivatives
 from megatron_xent._engine.saved import private_graph, without_selective_checkpointing
 from megatron_xent._inputs.logits import check_logits, per_token_input, token_shape
 from megatron_xent._inputs.tensor_kinds import IS_BATCHED, LazyTensor, check_transforms
@@ -27,13 +29,13 @@ from megatron_xent._losses.admission import (
     graph_obstacle,
     is_symbolic,
 )
-from megatron_xent._losses.call_encoding import decode, encode
-from megatron_xent._torch_private import graph_break
+from megatron_xent._losses.call_encoding import Decoder, Inputs, decoder_of, encode
+from megatron_xent._torch_private import graph_break, is_any_autocast_enabled
 from megatron_xent.kernels.tables import accumulator_dtype
 
 DIFFERENTIABLE, DETACHED, IDS = "differentiable", "detached", "ids"  # the kinds of output
 
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # a call reads counts on the host
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe  # a call reads counts on the host
 _SEPARATOR = "\t"  # Inductor quotes a call in a comment of its code, which a line end would break
 
 
@@ -161,13 +163,26 @@ def _run(
     trains: bool,
     needed: Sequence[int] = (),
 ) -> _Graph:
-    function, _, *words = call.split(_SEPARATOR)
-    casts = torch.autocast(tensors[0].device.type, autocast, enabled=autocast is not None)
+    function, decode, were_leaves = _parsed(call)
+    casts: AbstractContextManager[object] = nullcontext()
+    if autocast is not None or is_any_autocast_enabled():
+        casts = torch.autocast(tensors[0].device.type, autocast, enabled=autocast is not None)
     # Leaving inference mode is what turns autograd back on inside an operator.
     with torch.inference_mode(False), private_graph(), torch.set_grad_enabled(trains), casts:
-        arguments, leaves = decode(words, tensors, numbers, needed)
-        results = _fields(_FUNCTIONS[function](**arguments))
+        leaves = [tensor.detach() for tensor in tensors]
+        for index in {*were_leaves, *needed}:
+            leaves[index].requires_grad_()
+        results = _fields(function(**decode(Inputs(iter(leaves), iter(numbers)))))
     return _Graph(leaves, [result for result in results if result is not None])
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(call: str) -> tuple[Callable[..., Any], Decoder, list[int]]:
+    """The public function, what makes its arguments, and which tensors required grad."""
+    function, _, *words = call.split(_SEPARATOR)
+    trains: list[bool] = []
+    decode = decoder_of(iter(words), trains)
+    return _FUNCTIONS[function], decode, [index for index, it in enumerate(trains) if it]
 
 
 def _fields(result: Any) -> Sequence[Tensor | None]:
@@ -181,7 +196,15 @@ def _kinds_given(call: str) -> list[str]:
     return call.split(_SEPARATOR)[1].split()
 
 
-@torch.library.custom_op("megatron_xent::forward", mutates_args=(), tags=_TAGS)
+def _operator(function: Callable[..., list[Tensor]]) -> Any:
+    """As `torch.library.custom_op`, without the checks and wrappers that it runs in every call."""
+    name = f"megatron_xent::{function.__name__}"
+    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()), tags=_TAGS)
+    torch.library.impl(name, "CompositeExplicitAutograd", torch.compiler.disable(function))
+    return getattr(torch.ops.megatron_xent, function.__name__).default
+
+
+@_operator
 def forward(
     call: str,
     tensors: list[Tensor],
@@ -201,7 +224,7 @@ def forward(
     ]
 
 
-@torch.library.custom_op("megatron_xent::backward", mutates_args=(), tags=_TAGS)
+@_operator
 def backward(
     call: str,
     tensors: list[Tensor],
@@ -223,7 +246,7 @@ def backward(
     return [gradient.contiguous() for gradient in found]
 
 
-@forward.register_fake
+@torch.library.register_fake(forward)
 def _fake_forward(
     call: str, tensors: list[Tensor], numbers: Any, autocast: Any, trains: bool, shapes: list[int]
 ) -> list[Tensor]:
@@ -235,7 +258,7 @@ def _fake_forward(
     return [*results, like.new_empty(1)]
 
 
-@backward.register_fake
+@torch.library.register_fake(backward)
 def _fake_backward(
     call: str, tensors: list[Tensor], numbers: Any, autocast: Any, needed: list[int], *_: Any
 ) -> list[Tensor]:
@@ -254,6 +277,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple[Any, ...]:
+    refuse_second_derivatives()
     *tensors, ticket = ctx.saved_tensors
     found = backward(
         ctx.call, tensors, ctx.numbers, ctx.autocast, ctx.needed, ticket, upstream[:-1]
@@ -266,6 +290,6 @@ def _refuse_batch(*arguments: Any) -> None:
     raise TypeError(f"megatron_xent: the upstream gradient {IS_BATCHED}")
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
-backward.register_vmap(_refuse_batch)
+torch.library.register_autograd(forward, _differentiate, setup_context=_save)
+torch.library.register_vmap(backward, _refuse_batch)
 torch.library.impl("megatron_xent::backward", "Batched", _refuse_batch)  # is_grads_batched
