@@ -2,7 +2,13 @@
 
 from torch import Tensor
 
-from megatron_xent._backward.gradient import FinishedGradient, InputGradients, Last, LogitGradient
+from megatron_xent._backward.gradient import (
+    FinishedGradient,
+    InputGradients,
+    Last,
+    LogitGradient,
+    unpadded,
+)
 from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._plan.head import Head
 from megatron_xent.kernels.blocks import Block
@@ -18,13 +24,14 @@ class DenseGradients:
 
     def add(self, gradient: LogitGradient, last: Last) -> None:
         assert gradient.rows is None
-        real, adds = slice(0, self.head.shard.columns), self._values_grad is not None
+        head, adds = self.head, self._values_grad is not None
+        rows, real, width = head.tokens, head.shard.columns, head.shard.width
         if self._values_grad is None:
-            self._values_grad = self.head.source.new_empty(self.head.tokens, self.head.shard.width)
-            if real.stop < self.head.shard.width:
-                self._values_grad[:, real.stop :] = 0
-        if real.stop and self.head.tokens:
-            gradient.compute(real, self._values_grad[:, real], adds)
+            self._values_grad = head.source.new_empty(rows, width)
+            if real < width:
+                self._values_grad[:, real:] = 0
+        if real and rows:
+            gradient.compute(slice(0, real), unpadded(self._values_grad, rows, real), adds)
 
     def add_sparse(self, gradient: SparseGradient, last: Last) -> None:
         assert gradient.entries.scale is None, "dense logits have listed ids, but no sample"
@@ -36,7 +43,7 @@ class DenseGradients:
         raise NotImplementedError("dense logits are in memory already, so they are never streamed")
 
     def finish(self) -> InputGradients:
-        return self._zeros_or_sum().view(self.head.source.shape), None, None
+        return self._zeros_or_sum().view_as(self.head.source), None, None
 
     def _zeros_or_sum(self) -> Tensor:
         if self._values_grad is None:

@@ -22,14 +22,14 @@ def is_last(last: Last) -> bool:
 
 def new_slab(head: Head, rows: int, columns: int, is_fp8: bool = False) -> Tensor:
     """With padding, which `unpadded` takes off."""
-    slab = head.source.new_empty(slab_shape(rows, columns, is_fp8), dtype=head.precision.slab)
+    slab = head.source.new_empty(*slab_shape(rows, columns, is_fp8), dtype=head.precision.slab)
     if columns % 8:  # rescaling a row reads it in whole pieces of 8
         slab[:, columns : round_up(columns, 8)] = 0
     return slab
 
 
-def unpadded(slab: Tensor | None, rows: int, columns: int) -> Tensor | None:
-    return slab if slab is None or slab.shape == (rows, columns) else slab[:rows, :columns]
+def unpadded(slab: Tensor, rows: int, columns: int) -> Tensor:
+    return slab if slab.shape == (rows, columns) else slab[:rows, :columns]
 
 
 class LogitGradient(NamedTuple):

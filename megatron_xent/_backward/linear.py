@@ -89,7 +89,7 @@ class LinearGradients:
                 if to_fp8 is None:
                     is_a_copy = gradient.rows is not None and hidden.dtype == whole.dtype
                     in_place = is_a_copy and hidden.is_contiguous()
-                    unscaled = hidden, hidden if in_place else whole.new_empty(hidden.shape)
+                    unscaled = hidden, hidden if in_place else whole.new_empty(*hidden.shape)
                     hidden = unscaled[1]
             if product is not None and columns.stop == width:
                 self._finish_product(product, residual, gradient, unscaled, last)
@@ -177,7 +177,6 @@ class LinearGradients:
             memory = new_slab(self.head, rows, step, gradient.plan.is_fp8)
         for columns in spans(self._weight.shape[0], step):
             slab = unpadded(memory, rows, columns.stop - columns.start)
-            assert slab is not None
             if columns.start or residual is None:
                 own = gradient.compute(columns, slab, False)
                 residual = own if residual is None or own is None else residual + own
@@ -206,7 +205,7 @@ class LinearGradients:
         # and taking it out with the label's row would cancel part of the label's gradient.
         if residual is not None and head.precision.defers_scale:
             correction = Correction(residual, self._weight, gradient.labels, head.shard.first_id)
-        out = head.source.new_empty(product.shape) if self._is_final(last) else product
+        out = head.source.new_empty(*product.shape) if self._is_final(last) else product
         head.kernels.scale_rows(product, gradient.scale, out, correction, second)
         self._add_hidden_grad(out, gradient.rows, last)
 

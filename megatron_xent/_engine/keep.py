@@ -90,7 +90,7 @@ def _forward(
             slab = new_slab(head, rows, columns) if sizes.kept_columns or samples else None
             sample = Sample.allocate(head.scale, samples) if samples else None
             census = tokens.census if starts_early else None
-            exponentials = unpadded(slab, rows, columns)
+            exponentials = None if slab is None else unpadded(slab, rows, columns)
             kernels.summarize(
                 block, labels, None, wanted, summary, exponentials, census=census, sample=sample
             )
@@ -161,18 +161,18 @@ def _backward(
 ) -> InputGradients:
     kernels, hidden, weight = head.kernels, head.source, head.weight
     assert weight is not None and isinstance(state.kept, Tensor)
+    rows, (columns, depth) = labels.shape[0], weight.shape
 
     # 5. The logits' gradient is scale * G, where G is E with one more entry a row, at the label.
     # `data`, so that overwriting E doesn't make autograd refuse a second backward.
-    gradient = unpadded(state.kept.data, hidden.shape[0], weight.shape[0])
-    assert gradient is not None
+    gradient = unpadded(state.kept.data, rows, columns)
     coefficients = kernels.coefficients(
         rows=SoftmaxRows(state.summary, state.softmax, gradient),
         labels=labels,
         scale=head.scale,
         softcap=head.softcap,
         first_id=0,
-        vocab_size=weight.shape[0],
+        vocab_size=columns,
         wanted=wanted,
         upstream=upstream,
         largest_slot=None,
@@ -182,14 +182,14 @@ def _backward(
     scale, residual = coefficients[Coefficient.SCALE], coefficients[Coefficient.RESIDUAL]
 
     # 6. dX = scale * (G W) and dW = G' (scale * X). One launch applies the scale to both.
-    product = scale.new_empty(hidden.shape)
+    product = scale.new_empty(rows, depth)
     add_hidden_product(product, gradient, weight, add=False, short=head.has_large_offset())
-    hidden_grad, scaled = hidden.new_empty(hidden.shape), gradient.new_empty(hidden.shape)
+    hidden_grad, scaled = hidden.new_empty(rows, depth), gradient.new_empty(rows, depth)
     correction = Correction(residual, weight, labels, first_id=0)
     kernels.scale_rows(product, scale, hidden_grad, correction, second=(hidden, scaled))
     del product
     checks.raise_if_flagged()
-    weight_grad = weight.new_empty(weight.shape)
+    weight_grad = weight.new_empty(columns, depth)
     WeightProduct(weight_grad, gradient, scaled, add=False).run()
     return hidden_grad, weight_grad, None
 

@@ -27,6 +27,8 @@ def within(outer: Rows | None, inner: Rows) -> Rows:
 
 def as_rows(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """[..., V] as a matrix, without a copy: a view, and which of its rows are meant if not all."""
+    if tensor.dim() == 2:
+        return tensor, None
     leading = [
         pair for pair in zip(tensor.shape[:-1], tensor.stride(), strict=False) if pair[0] != 1
     ]

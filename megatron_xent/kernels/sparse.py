@@ -48,7 +48,7 @@ class Sample(NamedTuple):
         """For `count` points in each of the rows that `like` has one number for."""
         shape = like.shape[0], 1 + count
         draws = like.new_empty(len(Draw), shape[0], dtype=torch.float64)
-        return cls(like.new_empty(shape, dtype=torch.int32), like.new_empty(shape), draws)
+        return cls(like.new_empty(*shape, dtype=torch.int32), like.new_empty(*shape), draws)
 
     def rows(self, rows: slice) -> "Sample":
         if rows.stop - rows.start == self.ids.shape[0]:

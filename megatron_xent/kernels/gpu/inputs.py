@@ -86,7 +86,7 @@ def read_labels(
 ) -> Labels:  # fmt: skip
     tokens = labels.numel()
     ids, ones = labels.new_empty(tokens, dtype=torch.int64), labels.new_empty(tokens, dtype=dtype)
-    out = Labels(ids, ones, ones.new_empty(()), ids.new_empty(_CENSUS_FIELDS))
+    out = Labels(ids, ones, ones.new_empty(size=()), ids.new_empty(_CENSUS_FIELDS))
     strides, shape = (None, (0, 0)) if weight is None else (weight.stride(), weight.shape)
     _read_labels(
         2, labels, weights, masked, ignore_index, vocab_size, *out, weight, strides, tokens, *shape

@@ -151,6 +151,6 @@ def _weighted_sum(
 
 
 def weighted_sum(values: Tensor, weights: Tensor | None, factor: Tensor | None) -> Tensor:
-    out = values.new_empty(())
+    out = values.new_empty(size=())
     _weighted_sum(1, values, weights, factor, out, values.shape[0], _SUMMED_ROWS)
     return out
