@@ -31,6 +31,7 @@ from megatron.training import training
 from megatron.training.arguments import parse_and_validate_args
 from step_log import Step, record_steps
 
+from megatron_xent._self_check.timing import rotation
 from megatron_xent.mcore import patch_model, unpatch_model
 from megatron_xent.mcore._head import HEAD
 
@@ -72,10 +73,6 @@ SHARED = """
 def warm_up_order(heads: list[str]) -> list[str]:
     # Twice each: the first step compiles, and the second settles the allocator.
     return [head for head in heads for _ in range(2)]
-
-
-def timed_order(heads: list[str], rounds: int) -> list[str]:
-    return [heads[(turn + i) % len(heads)] for turn in range(rounds) for i in range(len(heads))]
 
 
 class HeadSwitcher:
@@ -150,7 +147,7 @@ def parse_own_arguments() -> tuple[argparse.Namespace, list[str]]:
         help="default: stock te fused",
     )
     parser.add_argument("--model", choices=MODELS, default="qwen3-0.6b", help="default: qwen3-0.6b")
-    parser.add_argument("--rounds", type=int, default=9, help="timed steps a head (default: 9)")
+    parser.add_argument("--rounds", type=int, default=8, help="timed steps a head (default: 8)")
     parser.add_argument("--output", type=Path, help="write every step here, as JSON")
     options, megatron_arguments = parser.parse_known_args()
     if options.rounds < 1:
@@ -161,7 +158,7 @@ def parse_own_arguments() -> tuple[argparse.Namespace, list[str]]:
 def main() -> None:
     options, overrides = parse_own_arguments()
     warm_up = warm_up_order(options.heads)
-    order = warm_up + timed_order(options.heads, options.rounds)
+    order = warm_up + rotation(options.heads, options.rounds)
     switcher = HeadSwitcher(order + options.heads, profiled_from=len(order))
     arguments = [*MODELS[options.model].split(), *SHARED.split(), *overrides]
     arguments += ["--train-iters", str(len(switcher.order))]

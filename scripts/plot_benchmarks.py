@@ -12,7 +12,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from scripts.bench.inputs import SHAPES
+from scripts.benchmark.inputs import SHAPES
 
 Record = dict[str, Any]
 OURS = "default budget"

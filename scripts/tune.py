@@ -18,8 +18,8 @@ import megatron_xent as mx
 from megatron_xent._self_check.timing import Step, time_steps
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.tile_table import GemmTile, RowTile, Warpgroups
-from scripts.bench.inputs import Inputs, Shape
-from scripts.bench.timing import graphed
+from scripts.benchmark.inputs import Inputs, Shape
+from scripts.benchmark.timing import graphed
 
 WIDE, NARROW = GemmTile(128, 256, 64, 8, 4), GemmTile(128, 128, 64, 4, 3, 2, group=16)
 GEMM_TILES = [

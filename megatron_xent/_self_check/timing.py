@@ -24,18 +24,25 @@ class Timing:
     calls: int  # in a block
 
 
-def time_steps(steps: dict[str, Step], rounds: int, block_milliseconds: float) -> dict[str, Timing]:
-    """The steps must be warm."""
-    repeats = {name: _calls_to_fill(step, block_milliseconds) for name, step in steps.items()}
-    names = list(steps)
-    times: dict[str, list[float]] = {name: [] for name in names}
+def rotation(names: list[str], rounds: int) -> list[str]:
+    """Each name once a round, in orders whose starts are spread over the whole list."""
+    turns: list[str] = []
     orders = math.ceil(rounds / 2)
     for turn in range(rounds):
         first = turn // 2 * len(names) // orders
         order = names[first:] + names[:first]
         # A step inherits the clock that the one before it left, so run each order both ways.
-        for name in reversed(order) if turn % 2 else order:
-            times[name].append(_time(steps[name], repeats[name]))
+        turns += reversed(order) if turn % 2 else order
+    return turns
+
+
+def time_steps(steps: dict[str, Step], rounds: int, block_milliseconds: float) -> dict[str, Timing]:
+    """The steps must be warm."""
+    repeats = {name: _calls_to_fill(step, block_milliseconds) for name, step in steps.items()}
+    names = list(steps)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for name in rotation(names, rounds):
+        times[name].append(_time(steps[name], repeats[name]))
 
     def summary(own: list[float], calls: int) -> Timing:
         ratios = [time / baseline for time, baseline in zip(own, times[names[0]], strict=True)]

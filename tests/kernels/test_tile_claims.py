@@ -6,7 +6,7 @@ import torch
 import megatron_xent as mx
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.forward import choice
-from scripts.bench.held_sms import with_held_sms
+from scripts.benchmark.held_sms import with_held_sms
 from tests.support.reference import ROOMY, make_problem, tight_budget, uneven
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 import time
@@ -13,12 +14,12 @@ import pytest
 import torch
 
 from megatron_xent._self_check import timing, workload
-from scripts import benchmark, plot_benchmarks
-from scripts.bench import cases, inputs, measure, peers
-from scripts.bench.accuracy import Reference
-from scripts.bench.contender import Contender
-from scripts.bench.inputs import Inputs, Shape
-from scripts.bench.working_memory import working_bytes
+from scripts import plot_benchmarks
+from scripts.benchmark import cases, cli, inputs, losses, measure, other_checkout, peers
+from scripts.benchmark.accuracy import Reference
+from scripts.benchmark.contender import Contender
+from scripts.benchmark.inputs import Inputs, Shape
+from scripts.benchmark.working_memory import working_bytes
 
 SMALL = Shape(40, 16, 300)
 QUICK = ["--rounds", "2", "--block-ms", "1"]
@@ -45,6 +46,8 @@ def without_gpu(monkeypatch):
     monkeypatch.setattr(inputs, "DEVICE", "cpu")
     monkeypatch.setattr(measure, "graphed", lambda step: step)
     monkeypatch.setattr(cases, "with_held_sms", lambda step: step)
+    # Dynamo would ask the pretended GPU for its properties.
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
@@ -58,7 +61,7 @@ def without_gpu(monkeypatch):
 def run(tmp_path):
     def run(*arguments, status=0):
         path = tmp_path / "results.jsonl"
-        assert benchmark.main([*arguments, *QUICK, "--json", str(path)]) == status
+        assert cli.main([*arguments, *QUICK, "--json", str(path)]) == status
         return [json.loads(line) for line in path.read_text().splitlines()]
 
     return run
@@ -73,8 +76,8 @@ def test_every_case_times_ours(run, case):
 
 
 def test_a_model_runs_at_each_length_with_the_chosen_contenders(run, monkeypatch, capsys):
-    monkeypatch.setitem(inputs.MODELS, "tiny", (16, 300))
-    records = run("Tiny", "--tokens", "8,24", "--only", "*budget,pytorch,typo", "--skip", "256*")
+    monkeypatch.setitem(inputs.MODELS, "toy", (16, 300))
+    records = run("Toy", "--tokens", "8,24", "--only", "*budget,pytorch,typo", "--skip", "256*")
     assert [(it["shape"], it["name"]) for it in records] == [
         ([tokens, 16, 300], name)
         for tokens in (8, 24)
@@ -91,16 +94,17 @@ def test_a_model_runs_at_each_length_with_the_chosen_contenders(run, monkeypatch
         ("8x0x8", "neither NxHxV"),
         ("gpt2 --tokens 0", "positive"),
         ("A --tokens 64", "named model"),
+        ("A --against docs", "docs has no package"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message, capsys):
     with pytest.raises(SystemExit):
-        benchmark.main(arguments.split())
+        cli.main(arguments.split())
     assert message in capsys.readouterr().err
 
 
 def test_the_documented_runs_parse():
-    runs = [benchmark.parse_run(text) for text in benchmark.DOCUMENTED]
+    runs = [cli.parse_run(text) for text in cli.DOCUMENTED]
     assert {case for case, _ in runs} == set(cases.CASES)
 
 
@@ -155,6 +159,48 @@ def test_no_step_always_follows_the_same_one(monkeypatch):
     timed.clear()
     timing.time_steps({name: name for name in "ab"}, 4, 400)
     assert sorted(timed[::2]) == ["a", "a", "b", "b"]  # each of a pair leads half of the rounds
+
+
+@pytest.mark.parametrize("rounds", [2, 4, 6])
+def test_on_a_long_list_each_step_runs_in_every_part_of_a_round(rounds):
+    names = list(map(str, range(24)))
+    turns = timing.rotation(names, rounds)
+    for name in names:
+        parts = [at % 24 * rounds // 24 for at, it in enumerate(turns) if it == name]
+        assert sorted(parts) == list(range(rounds))
+
+
+def test_each_loss_has_the_gradients_of_its_twin_in_pytorch():
+    steps = {it.name: it for it in losses.losses(SMALL) if it.name != "floor"}
+    twins = {name: f"PyTorch {name}" for name in steps if f"PyTorch {name}" in steps}
+    assert len(twins) == 11
+    for name, twin in (twins | {"DenseLogits": "PyTorch mean"}).items():
+        ours, theirs = steps[name].build()(), steps[twin].build()()
+        assert (ours is None) == (theirs is None) == (name in ("evaluation", "top 8"))
+        for own, expected in zip(ours or [], theirs or [], strict=True):
+            assert (own - expected).float().norm() < 0.03 * expected.float().norm(), name
+
+
+def test_another_checkout_is_timed_in_the_same_rounds(run, tmp_path):
+    package = tmp_path / "megatron_xent"
+    shutil.copytree(Path(workload.__file__).parents[1], package)
+    with (package / "__init__.py").open("a") as file:
+        file.write("def distillation_loss(*arguments):\n    raise ValueError('from the copy')\n")
+    cases_there = other_checkout.cases_of(tmp_path)
+    sys.modules[f"{other_checkout.BENCHMARK}.inputs"].DEVICE = "cpu"
+    assert cases_there.keys() == cases.CASES.keys()
+    chosen = "--only", "*mean,compiled,fp16,linear teacher", "--skip", "fp16 (other)"
+    records = run("losses:40x16x300", *chosen, "--against", str(tmp_path), status=1)
+    assert [(it["name"], it.get("left_out")) for it in records[1:]] == [
+        ("mean", None),
+        ("mean (other)", None),
+        ("PyTorch mean", None),
+        ("compiled", None),
+        ("compiled (other)", None),
+        ("fp16", None),
+        ("linear teacher", None),
+        ("linear teacher (other)", "ValueError: from the copy"),
+    ]
 
 
 def test_errors_show_a_wrong_head():
@@ -218,7 +264,7 @@ IN_MEGATRON = """
 import torch
 from scripts import cpu_megatron
 cpu_megatron.install()
-from scripts.bench import accuracy, inputs, megatron_head, peers
+from scripts.benchmark import accuracy, inputs, megatron_head, peers
 inputs.DEVICE = "cpu"
 batch = inputs.Inputs.random(inputs.Shape(40, 16, 300))
 for head in (peers.megatron_unfused, peers.megatron_native):

@@ -79,7 +79,7 @@ def test_the_step_benchmark_rotates_the_heads_on_one_model(tmp_path):
 
     steps = json.loads((tmp_path / "steps.json").read_text())["steps"]
     timed = " ".join(step["head"] for step in steps if not step["warm_up"])
-    assert timed == "stock native sampled native sampled stock sampled stock native"
+    assert timed == "stock native sampled sampled native stock native sampled stock"
     assert {(step["head"], step["fused"]) for step in steps} == {
         ("stock", False),
         ("native", False),

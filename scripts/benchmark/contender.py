@@ -9,13 +9,14 @@ import torch
 
 import megatron_xent as mx
 from megatron_xent._self_check.timing import Step
-from scripts.bench import peers
-from scripts.bench.accuracy import Head, Reference
-from scripts.bench.inputs import Inputs
+from scripts.benchmark import peers
+from scripts.benchmark.accuracy import Head, Reference
+from scripts.benchmark.inputs import Inputs
 
 MIB = 1 << 20
 DEFAULT = mx.LinearLogits.memory_budget
 ROOMY = 1 << 40
+SAMPLES = 128
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,9 @@ SHAPES = {
     "C": Shape(8192, 4096, 16128),
     "D": Shape(32768, 4096, 128256),
     "E": Shape(2169, 896, 151936),
+    "tiny": Shape(128, 256, 4096),
+    "small": Shape(700, 1536, 32064),
+    "large": Shape(20000, 2560, 131072),
 }
 MODELS = {  # hidden size, vocabulary
     "gpt2": (768, 50257),
@@ -55,6 +58,10 @@ class Inputs:
             inputs.hidden[:, 0], inputs.weight[:, 0] = 1, prior - prior.mean()
         labels = [torch.multinomial(part.exp(), 1)[:, 0] for part in inputs._log_probs()]
         return cls(inputs.hidden, inputs.weight, torch.cat(labels))
+
+    def to(self, dtype: torch.dtype) -> "Inputs":
+        operands = (it.detach().to(dtype).requires_grad_() for it in (self.hidden, self.weight))
+        return Inputs(*operands, self.labels)
 
     def top_k(self, count: int) -> mx.TopK:
         log_probs, ids = zip(*(part.topk(count) for part in self._log_probs()), strict=True)

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_xent._self_check.timing import Step
-from scripts.bench.accuracy import Head
-from scripts.bench.inputs import Inputs
+from scripts.benchmark.accuracy import Head
+from scripts.benchmark.inputs import Inputs
 
 
 def megatron_unfused(inputs: Inputs, reduction: str) -> Tensor:

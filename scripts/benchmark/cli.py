@@ -2,6 +2,7 @@
 
 python -m scripts.benchmark llama3-8b --tokens 4096,16384
 python -m scripts.benchmark 4096x2048x50304 rl:A --only ours,verl
+python -m scripts.benchmark losses:small losses:large --against ../another-checkout
 python -m scripts.benchmark --json results.jsonl    # the head's cases in the docs
 
 Forward and backward, in bf16. The floor is the head's three GEMMs in bare cuBLAS. Memory is the
@@ -13,6 +14,7 @@ import argparse
 import gc
 import json
 import sys
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -20,13 +22,15 @@ import torch
 import triton
 
 from megatron_xent._self_check.measure import reason
-from scripts.bench.cases import CASES
-from scripts.bench.contender import Contender
-from scripts.bench.inputs import MODELS, SHAPES, Shape
-from scripts.bench.measure import Result, measure
+from scripts.benchmark.cases import CASES
+from scripts.benchmark.contender import Contender
+from scripts.benchmark.inputs import MODELS, SHAPES, Shape
+from scripts.benchmark.measure import Result, measure
+from scripts.benchmark.other_checkout import cases_of
 
 DOCUMENTED = [
-    *SHAPES,
+    *"ABCDE",
+    *("losses:small", "losses:large"),
     *("graph:C", "graph:E", "long:D", "long:131072x4096x128256", "masked:A", "frozen:D"),
     *("held_sms:A", "options:A", "options:B", "fp8:A", "fp8:B", "fp8:C", "fp8:D"),
     *("sampled:A", "sampled:B", "sampled:C", "sampled:D", "sampled_losses:A"),
@@ -38,6 +42,7 @@ DOCUMENTED = [
     "host:128x256x4096",  # last, since its profiler slows the launches that follow
 ]
 DEFAULT_TOKENS = 8192
+OTHER = " (other)"  # ends the name of a contender from another checkout
 
 
 def parse_run(text: str, tokens: int = DEFAULT_TOKENS) -> tuple[str, Shape]:
@@ -69,6 +74,7 @@ def make_parser() -> argparse.ArgumentParser:
         "models (H x V)": {name: f"{size} x {vocab}" for name, (size, vocab) in MODELS.items()},
     }
     parser = argparse.ArgumentParser(
+        prog="python -m scripts.benchmark",
         description=__doc__,
         epilog="\n\n".join(
             "\n".join([f"{title}:", *(f"  {name:16}{text}" for name, text in entries.items())])
@@ -87,7 +93,13 @@ def make_parser() -> argparse.ArgumentParser:
     names = {"type": lambda text: text.split(","), "default": [], "metavar": "NAME,..."}
     add("--only", **names, help="contenders as printed, with * as a wildcard; or ours, or peers")
     add("--skip", **names, help="likewise; the baseline always runs")
-    add("--rounds", type=positive, default=5)
+    add(
+        "--against",
+        type=Path,
+        metavar="DIR",
+        help=f"time ours from this checkout too, in the same rounds, as NAME{OTHER}",
+    )
+    add("--rounds", type=positive, default=4, help="an even number runs each order both ways")
     add("--block-ms", type=positive, default=400, help="each contender's time in a round, at least")
     add("--no-errors", action="store_true", help="leave out the comparison with fp64")
     add("--json", type=Path, help="append the results to this file, one a line")
@@ -103,23 +115,32 @@ def run(case: str, shape: Shape, arguments: argparse.Namespace, matched: set[str
     """Adds to `matched` the patterns of --only and --skip that name one of the contenders."""
     try:
         baseline, *others = CASES[case](shape)
+        twins = cases_of(arguments.against)[case](shape) if arguments.against else []
     except torch.OutOfMemoryError as error:
         return [{"name": "inputs", "peer": False, "left_out": reason(error)}]
+    twin_of = {it.name: replace(it, name=it.name + OTHER) for it in twins if not it.is_peer}
+
+    def is_among(contender: Contender, patterns: list[str]) -> bool:
+        hits = {pattern for pattern in patterns if matches(contender, pattern)}
+        matched.update(hits)
+        return bool(hits)
+
     chosen = [baseline]
     for contender in others:
-        hits = {it for it in arguments.only + arguments.skip if matches(contender, it)}
-        matched |= hits
-        wanted = not arguments.only or hits.intersection(arguments.only)
-        if wanted and hits.isdisjoint(arguments.skip):
+        skipped = is_among(contender, arguments.skip)
+        if (not arguments.only or is_among(contender, arguments.only)) and not skipped:
             chosen.append(contender)
+            twin = twin_of.get(contender.name)
+            if twin and not is_among(twin, arguments.skip):
+                chosen.append(twin)
     return measure(chosen, arguments.rounds, arguments.block_ms, not arguments.no_errors)
 
 
 def describe(result: Result) -> str:
     if "left_out" in result:
-        return "  {name:27}left out: {left_out}".format(**result)
+        return "  {name:29}left out: {left_out}".format(**result)
     line = (
-        "  {name:27}{milliseconds:8.2f} ms {ratio:6.3f}x ({least_ratio:.3f} to {most_ratio:.3f})"
+        "  {name:29}{milliseconds:8.2f} ms {ratio:6.3f}x ({least_ratio:.3f} to {most_ratio:.3f})"
         "{peak_mib:7} MiB"
     ).format(**result)
     for title, key in (("loss", "loss_error"), ("dX", "dx_error"), ("dW", "dw_error")):
@@ -145,6 +166,8 @@ def main(argv: list[str] | None = None) -> int:
     texts, lengths = arguments.runs or DOCUMENTED, arguments.tokens or [DEFAULT_TOKENS]
     try:
         runs = dict.fromkeys(parse_run(text, tokens) for text in texts for tokens in lengths)
+        if arguments.against:
+            cases_of(arguments.against)
     except ValueError as error:
         parser.error(str(error))
     if arguments.tokens and not any(text.split(":")[-1].lower() in MODELS for text in texts):
@@ -172,10 +195,3 @@ def main(argv: list[str] | None = None) -> int:
     for pattern in sorted({*arguments.only, *arguments.skip} - matched):
         print(f"No contender is named {pattern!r}.", file=sys.stderr)
     return int(failed)
-
-
-if __name__ == "__main__":
-    status = main()
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-    sys.exit(status)

@@ -6,13 +6,14 @@ from functools import partial
 import torch
 
 import megatron_xent as mx
-from scripts.bench import peers
-from scripts.bench.accuracy import Reference
-from scripts.bench.backwards import fp8, sampled, sampled_losses, sampled_memory
-from scripts.bench.contender import (
+from scripts.benchmark import peers
+from scripts.benchmark.accuracy import Reference
+from scripts.benchmark.backwards import fp8, sampled, sampled_losses, sampled_memory
+from scripts.benchmark.contender import (
     DEFAULT,
     MIB,
     ROOMY,
+    SAMPLES,
     Contender,
     fused,
     fused_per_token,
@@ -20,9 +21,10 @@ from scripts.bench.contender import (
     of_head,
     of_loss,
 )
-from scripts.bench.held_sms import with_held_sms
-from scripts.bench.inputs import Inputs, Shape
-from scripts.bench.megatron_head import patched_head
+from scripts.benchmark.held_sms import with_held_sms
+from scripts.benchmark.inputs import Inputs, Shape
+from scripts.benchmark.losses import losses
+from scripts.benchmark.megatron_head import patched_head
 
 
 def cross_entropy(shape: Shape) -> list[Contender]:
@@ -33,6 +35,8 @@ def cross_entropy(shape: Shape) -> list[Contender]:
         "keep": partial(fused, ROOMY),
         "default budget": partial(fused, DEFAULT),
         "256 MiB budget": partial(fused_per_token, 256 * MIB),
+        "sampled": partial(fused, DEFAULT, backward_samples=SAMPLES),
+        "FP8": partial(fused, DEFAULT, fp8_backward=True),
         **peers.CROSS_ENTROPY,
     }
     return [
@@ -267,6 +271,6 @@ def distillation(shape: Shape) -> list[Contender]:
 
 
 _CROSS_ENTROPY = cross_entropy, graph, host, held_sms, options, long, masked, frozen
-_OTHERS = rl, rl_forward, log_probs_at, top_k, dense, distillation
+_OTHERS = losses, rl, rl_forward, log_probs_at, top_k, dense, distillation
 _BACKWARDS = fp8, sampled, sampled_losses, sampled_memory
 CASES = {case.__name__: case for case in (*_CROSS_ENTROPY, *_OTHERS, *_BACKWARDS)}

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron_xent._self_check.timing import Step
-from scripts.bench.inputs import Inputs
+from scripts.benchmark.inputs import Inputs
 
 
 class _Peaks(TorchDispatchMode):

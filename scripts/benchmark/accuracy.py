@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from scripts.bench.inputs import Inputs
+from scripts.benchmark.inputs import Inputs
 
 SAMPLE_TOKENS = 1024
 

@@ -7,8 +7,8 @@ import torch
 
 from megatron_xent._self_check.measure import measure_steps, reason
 from megatron_xent._self_check.timing import Step
-from scripts.bench.contender import MIB, Contender
-from scripts.bench.timing import graphed
+from scripts.benchmark.contender import MIB, Contender
+from scripts.benchmark.timing import graphed
 
 Result = dict[str, Any]
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 import megatron_xent as mx
 from megatron_xent._self_check.timing import Step
-from scripts.bench import peers
-from scripts.bench.contender import (
+from scripts.benchmark import peers
+from scripts.benchmark.contender import (
     DEFAULT,
     ROOMY,
+    SAMPLES,
     Contender,
     fused,
     fused_per_token,
@@ -21,10 +22,8 @@ from scripts.bench.contender import (
     of_head,
     of_loss,
 )
-from scripts.bench.inputs import Inputs, Shape
-from scripts.bench.working_memory import working_bytes
-
-SAMPLES = 128
+from scripts.benchmark.inputs import Inputs, Shape
+from scripts.benchmark.working_memory import working_bytes
 
 
 def _step(inputs: Inputs, **options: Any) -> Step:
@@ -104,10 +103,6 @@ def sampled_losses(shape: Shape) -> list[Contender]:
     def distilled(theirs: mx.LinearLogits | mx.TopK) -> Step:
         return lambda: inputs.gradients(mx.distillation_loss(logits, theirs).loss)
 
-    def in_fp16() -> Step:
-        halves = (it.detach().half().requires_grad_() for it in (inputs.hidden, inputs.weight))
-        return _step(Inputs(*halves, labels), backward_samples=SAMPLES)
-
     return [
         Contender("floor", inputs.floor),
         of_loss("log-probs + entropy", inputs, partial(_with_entropy, logits, labels)),
@@ -117,7 +112,7 @@ def sampled_losses(shape: Shape) -> list[Contender]:
         of_loss(
             "smoothing", inputs, partial(mx.cross_entropy, logits, labels, label_smoothing=0.1)
         ),
-        Contender("fp16", in_fp16),
+        Contender("fp16", lambda: _step(inputs.to(torch.float16), backward_samples=SAMPLES)),
     ]
 
 

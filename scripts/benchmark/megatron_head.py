@@ -3,7 +3,7 @@
 import torch
 
 from megatron_xent._self_check.timing import Step
-from scripts.bench.inputs import Inputs
+from scripts.benchmark.inputs import Inputs
 
 
 def patched_head(
