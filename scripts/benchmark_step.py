@@ -22,18 +22,20 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import pretrain_text
 import torch
 from megatron.core import __version__ as megatron_version
 from megatron.core.ops.loss.backends import select_cross_entropy
 from megatron.core.utils import unwrap_model
 from megatron.training import training
 from megatron.training.arguments import parse_and_validate_args
-from step_log import Step, record_steps
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # since this file is run by its path
 
 from megatron_xent._self_check.timing import rotation
 from megatron_xent.mcore import patch_model, unpatch_model
 from megatron_xent.mcore._head import HEAD
+from scripts import pretrain_text
+from scripts.examples.step_log import Step, record_steps
 
 HEADS = {
     "stock": "Megatron",

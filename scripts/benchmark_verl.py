@@ -30,7 +30,7 @@ from verl.workers.engine.megatron import MegatronEngineWithLMHead
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_padding
 
-from scripts import verl_without_te
+from scripts.shims import verl_without_te
 
 VOCABULARY = 151936
 # Hidden size and layers. With none, only the embedding and a norm are left beside the head.

@@ -5,4 +5,4 @@ set -euo pipefail
 
 scripts=$(dirname "${BASH_SOURCE[0]}")
 python=$("$scripts/setup.sh")
-exec "$python" "$scripts/demo.py" "$@"
+exec "$python" "$scripts/examples/demo.py" "$@"

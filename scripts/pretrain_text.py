@@ -17,13 +17,16 @@ from typing import Any
 
 import megatron.core.datasets.utils as dataset_utils
 import torch
-from corpus import UnusableText, load_text, require_length, tokenize
 from megatron.core import __version__ as megatron_version
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, global_vars, pretrain
 from megatron.training.arguments import parse_and_validate_args
-from step_log import record_steps, write_steps
 from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # since this file is run by its path
+
+from scripts.examples.corpus import UnusableText, load_text, require_length, tokenize
+from scripts.examples.step_log import record_steps, write_steps
 
 HELD_OUT_SHARE = 0.05
 

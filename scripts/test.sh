@@ -3,11 +3,17 @@
 #   scripts/test.sh                       all but those marked slow, with 2 ranks, and a few with 4
 #   scripts/test.sh --all                 everything, and with 1 to 4 ranks
 #   scripts/test.sh <pytest arguments>    just pytest, with those arguments
+#   scripts/test.sh --in <environment>    with other packages; without a name, it lists them
 set -euo pipefail
 
-python=$("$(dirname "${BASH_SOURCE[0]}")/setup.sh")
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scripts=$(dirname "${BASH_SOURCE[0]}")
+python=$("$scripts/setup.sh")
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+
+if [[ ${1:-} == --in ]]; then
+  exec "$python" -u "$scripts/environments.py" "${@:2}"
+fi
+cd "$scripts/.."
 
 if (($#)) && [[ $* != --all ]]; then
   exec "$python" -m pytest "$@"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import megatron_xent as mx
 from megatron_xent.mcore import model_logits, patch_model
-from scripts.corpus import load_text, tokenize
+from scripts.examples.corpus import load_text, tokenize
 from scripts.examples.small_gpt import DEVICE, build_gpt, gpt_inputs, print_once, tensor_parallel
 
 VOCAB_SIZE, BATCH_SIZE, SEQUENCE_LENGTH, STEPS = 2048, 8, 32, 60

@@ -91,7 +91,7 @@ def shared_path(device):
 @pytest.fixture(scope="session")
 def megatron(device):
     """Makes megatron.core usable on this device."""
-    from scripts import cpu_megatron
+    from scripts.shims import cpu_megatron
 
     if device.type == "cpu":
         cpu_megatron.install()

@@ -2,19 +2,17 @@
 
 import ast
 import graphlib
-import re
 import shutil
 
 import pytest
 
 from megatron_xent.kernels.machine import OLDEST_TRITON
+from scripts.environments import TRITONS
 from tests.support.jobs import REPOSITORY, python
 
 
 def test_the_oldest_that_is_accepted_is_tested_before_a_release():
-    script = (REPOSITORY / "scripts" / "test_tritons.sh").read_text()
-    first = re.search(r"SUPPORTED=\((\d+)\.(\d+)\.0 ", script)
-    assert first and tuple(map(int, first.groups())) == OLDEST_TRITON
+    assert tuple(map(int, TRITONS[0].split("."))) == (*OLDEST_TRITON, 0)
 
 
 def test_no_device_function_recurses():

@@ -14,7 +14,7 @@ pytest.importorskip("megatron")
 TRAIN = """
 import argparse, dataclasses, sys
 import torch.distributed as dist
-from scripts import cpu_megatron
+from scripts.shims import cpu_megatron
 
 cpu_megatron.install()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

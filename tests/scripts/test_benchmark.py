@@ -262,7 +262,7 @@ def test_masking_ignores_the_share_asked_for():
 # In a process of its own, since Megatron's groups and the CPU shims can't be undone.
 IN_MEGATRON = """
 import torch
-from scripts import cpu_megatron
+from scripts.shims import cpu_megatron
 cpu_megatron.install()
 from scripts.benchmark import accuracy, inputs, megatron_head, peers
 inputs.DEVICE = "cpu"

@@ -34,7 +34,7 @@ def series(name, output):
 
 @pytest.mark.slow
 def test_the_demo_trains_both_heads_alike_on_a_file_from_another_folder(tmp_path):
-    text = (ROOT / "scripts/demo.py").read_text(encoding="utf-8")
+    text = (ROOT / "scripts/examples/demo.py").read_text(encoding="utf-8")
     (tmp_path / "my text.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
     output = run(ROOT / "scripts/demo.sh", "my text.txt", "--steps", "20", cwd=tmp_path)
 
@@ -72,9 +72,9 @@ def test_the_step_benchmark_rotates_the_heads_on_one_model(tmp_path):
         --seq-length 16 --global-batch-size 4 --transformer-impl local --distributed-backend gloo
         --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion
         --position-embedding-type learned_absolute
-        --text-file scripts/demo.py --heads stock native sampled --rounds 3
+        --text-file scripts/examples/demo.py --heads stock native sampled --rounds 3
     """
-    command = [*TORCHRUN, "1", "scripts/cpu_megatron.py", "scripts/benchmark_step.py"]
+    command = [*TORCHRUN, "1", "scripts/shims/cpu_megatron.py", "scripts/benchmark_step.py"]
     output = run(*command, *tiny.split(), "--output", tmp_path / "steps.json")
 
     steps = json.loads((tmp_path / "steps.json").read_text())["steps"]

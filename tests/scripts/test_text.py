@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from scripts import corpus
+from scripts.examples import corpus
+from scripts.examples.demo_report import comparison
+from scripts.examples.step_log import Step
 
 SCRIPTS = Path(corpus.__file__).parent
 TEXT = "Ünïcode, naïve 日本語!\n\nthe cat and the dog\n\tand the end\n"
@@ -64,11 +66,7 @@ def test_the_demo_says_what_is_wrong_with_a_file(tmp_path, content, message):
     assert not (tmp_path / "demo-output").exists()
 
 
-def test_the_report_compares_window_means_and_median_steps(monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    from demo_report import comparison
-    from step_log import Step
-
+def test_the_report_compares_window_means_and_median_steps():
     stock = [Step(4.0, 0.5, 8 << 20)] * 20 + [Step(2.0, 0.5, 8 << 20)] * 20
     fused = [Step(3.8, 60.0, 6 << 20)] + [Step(3.8, 0.25, 2 << 20)] * 19
     fused += [Step(2.02, 0.25, 2 << 20)] * 20

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts.cpu_megatron import PRETRAIN_FLAGS
+from scripts.shims.cpu_megatron import PRETRAIN_FLAGS
 
 REPOSITORY = Path(__file__).parents[2]
 PATCH = REPOSITORY / "patches" / "fused-lm-head.patch"
@@ -71,7 +71,7 @@ def pretrain(folder, *flags, ranks=1, launcher=True, **options):
     text.write_text(" ".join(f"{n} and {n} make {2 * n}." for n in range(300)))
     return torchrun(
         ranks,
-        *("-m", "scripts.cpu_megatron", *(("-m", "megatron_xent") if launcher else ())),
+        *("-m", "scripts.shims.cpu_megatron", *(("-m", "megatron_xent") if launcher else ())),
         *("scripts/pretrain_text.py", *TINY_GPT, *PRETRAIN_FLAGS, "--text-file", text, *flags),
         CUDA_VISIBLE_DEVICES="",
         CUDA_DEVICE_MAX_CONNECTIONS="1",

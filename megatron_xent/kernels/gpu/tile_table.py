@@ -51,7 +51,7 @@ SUMMARY_TILE = RowTile(4096, 1)
 GRADIENT_TILE = RowTile(2048, 4)
 DIVERGENCE_TILE = RowTile(2048, 4)
 
-# The fastest on an H100 for H from 512 to 4096. scripts/tune.py times the candidates.
+# The fastest on an H100 for H from 512 to 4096. scripts/studies/tune.py times the candidates.
 HOPPER_TILE = GemmTile(128, 256, 64, 8, 4, warpgroups=Warpgroups(stages=4, lag=3, group=16))
 # The tiles of Triton's own matmuls. They have not been timed. A loop over them would spill.
 # With 256 columns on Blackwell, Triton 3.4 spills, and some variants outgrow shared memory.

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from scripts import cpu_megatron
+from scripts.shims import cpu_megatron
 
 # Bridge imports these for every model that it knows. Megatron must go on finding them absent.
 ABSENT = (

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn
 
-from scripts import cpu_megatron
+from scripts.shims import cpu_megatron
 from tests.distributed.frameworks.absent import mock_packages
 
 VOCABULARY = 1024

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from scripts import cpu_megatron
+from scripts.shims import cpu_megatron
 
 
 def parameter(config, *shape, fill=None):

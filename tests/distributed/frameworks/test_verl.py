@@ -51,7 +51,7 @@ from verl.workers.utils.losses import ppo_loss, sft_loss, value_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 import megatron_xent
-from scripts import verl_without_te
+from scripts.shims import verl_without_te
 
 slow = pytest.mark.slow
 PER_SAMPLE = torch.tensor([0.6, 1.0, 1.7, 0.9])

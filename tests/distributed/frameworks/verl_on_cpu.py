@@ -27,7 +27,7 @@ from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
 from verl.workers.engine_workers_tinker import TinkerTrainingWorker
 from verl.workers.utils.padding import left_right_2_no_padding
 
-from scripts import cpu_megatron, verl_without_te
+from scripts.shims import cpu_megatron, verl_without_te
 from tests.distributed.frameworks import verl_with_bridge
 from tests.support.megatron_models import ON_GPU, RANKS, Setup, use_layout
 

@@ -2,7 +2,7 @@
 
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
-from scripts.verl_without_te import Attention
+from scripts.shims.verl_without_te import Attention
 from tests.distributed.frameworks.bridge_on_cpu import importing_absent_packages
 
 

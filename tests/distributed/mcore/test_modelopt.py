@@ -1,4 +1,4 @@
-"""To NVIDIA's ModelOpt, a patched layer is the stock one. `scripts/test_modelopt.sh` runs this."""
+"""To ModelOpt, a patched layer is the stock one. `scripts/test.sh --in modelopt` runs this."""
 
 import copy
 import importlib.util

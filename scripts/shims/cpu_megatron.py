@@ -2,7 +2,7 @@
 
 Call `install()` before importing Megatron, or put this module in front of a command:
 
-    torchrun --nproc-per-node 2 -m scripts.cpu_megatron -m megatron_xent train.py ...
+    torchrun --nproc-per-node 2 -m scripts.shims.cpu_megatron -m megatron_xent train.py ...
 
 Training scripts also need the flags in `PRETRAIN_FLAGS`.
 """
@@ -224,7 +224,7 @@ def main() -> None:
     if is_module:
         del sys.argv[0]
     if not sys.argv:
-        sys.exit("usage: python -m scripts.cpu_megatron (script.py | -m module) [arguments]")
+        sys.exit("usage: python -m scripts.shims.cpu_megatron (script.py | -m module) [arguments]")
     # A script inside a Megatron-LM checkout must get that checkout's Megatron.
     script = next((argument for argument in sys.argv[:2] if argument.endswith(".py")), None)
     if script:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from scripts import cpu_megatron
+from scripts.shims import cpu_megatron
 
 # Megatron's fusions that need Transformer Engine or Apex.
 TRANSFORMER_CONFIG = {

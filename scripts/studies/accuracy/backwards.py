@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from scripts.accuracy import losses, states
 from torch import Tensor
 
 from megatron_xent._self_check.workload import Shape, random_inputs
-from scripts.accuracy import losses, states
 
 _CHUNK = 2048  # tokens; bounds the logits in fp64
 Gradients = tuple[Tensor, Tensor]

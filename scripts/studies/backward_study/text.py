@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 from scripts.accuracy.states import MODELS
 from scripts.backward_study.regimes import Recipe
-from scripts.corpus import load_text
+from torch import Tensor
+
+from scripts.examples.corpus import load_text
 
 RARE = 30  # an id is rare if a whole run has it as a label fewer times than this
 HELD_OUT = 20  # one sequence in so many

@@ -9,11 +9,19 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from corpus import BUILT_IN_CREDIT, UnusableText, load_text, require_length, tokenize
-from demo_report import WINDOW, comparison, plot_losses
-from step_log import Step, read_steps
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # since this file is run by its path
 
-SCRIPTS = Path(__file__).resolve().parent
+from scripts.examples.corpus import (
+    BUILT_IN_CREDIT,
+    UnusableText,
+    load_text,
+    require_length,
+    tokenize,
+)
+from scripts.examples.demo_report import WINDOW, comparison, plot_losses
+from scripts.examples.step_log import Step, read_steps
+
+SCRIPTS = Path(__file__).resolve().parents[1]
 _PROGRESS = re.compile(r"iteration +(\d+)/.*lm loss: (\S+)")
 
 
@@ -80,7 +88,7 @@ def train(name: str, arguments: list[str], on_gpu: bool, output: Path) -> list[S
     log_path, steps_path = output / f"{name}.log", output / f"{name}.json"
     command = [
         sys.executable,
-        *([] if on_gpu else [str(SCRIPTS / "cpu_megatron.py")]),
+        *([] if on_gpu else [str(SCRIPTS / "shims" / "cpu_megatron.py")]),
         *("-m", "megatron_xent", str(SCRIPTS / "pretrain_text.py")),
         *(*arguments, "--step-log", str(steps_path)),
     ]

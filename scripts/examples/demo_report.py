@@ -3,7 +3,7 @@
 from pathlib import Path
 from statistics import fmean, median
 
-from step_log import Step
+from scripts.examples.step_log import Step
 
 WINDOW = 20  # steps that a mean loss is taken over
 

@@ -1,0 +1,1 @@
+"""What lets Megatron and verl run without a GPU, or without Transformer Engine."""
