@@ -150,6 +150,7 @@ def parse_own_arguments() -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument("--model", choices=MODELS, default="qwen3-0.6b", help="default: qwen3-0.6b")
     parser.add_argument("--rounds", type=int, default=8, help="timed steps a head (default: 8)")
+    parser.add_argument("--no-profile", action="store_true", help="leave out the kernels' time")
     parser.add_argument("--output", type=Path, help="write every step here, as JSON")
     options, megatron_arguments = parser.parse_known_args()
     if options.rounds < 1:
@@ -161,7 +162,8 @@ def main() -> None:
     options, overrides = parse_own_arguments()
     warm_up = warm_up_order(options.heads)
     order = warm_up + rotation(options.heads, options.rounds)
-    switcher = HeadSwitcher(order + options.heads, profiled_from=len(order))
+    profiled = [] if options.no_profile else options.heads
+    switcher = HeadSwitcher(order + profiled, profiled_from=len(order))
     arguments = [*MODELS[options.model].split(), *SHARED.split(), *overrides]
     arguments += ["--train-iters", str(len(switcher.order))]
     sys.argv[1:] = arguments

@@ -4,18 +4,15 @@ python -m scripts.plot_benchmarks docs/results/results.jsonl    # writes the two
 """
 
 import argparse
-import json
 import sys
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
 from scripts.benchmark.inputs import SHAPES
+from scripts.benchmark.records import OURS, Record, markdown, read_records
 
-Record = dict[str, Any]
-OURS = "default budget"
 LINES = {  # contender: legend, colour, marker
     OURS: ("megatron_xent, default budget", "#D55E00", "o"),
     "Megatron": ("Megatron", "#555555", "s"),
@@ -59,8 +56,7 @@ def tables(records: list[Record]) -> str:
 def table(records: list[Record]) -> str:
     extras = [key for key in EXTRAS if any(key in record for record in records)]
     titles = ["ms", "× baseline", "Range", "MiB", *(EXTRAS[it][0] for it in extras), "Rounds × ms"]
-    rows = [["Contender", *titles], ["---", *["---:"] * len(titles)]]
-    rows += [
+    rows = [
         [
             record["name"],
             f"{record['milliseconds']:.2f}",
@@ -72,7 +68,7 @@ def table(records: list[Record]) -> str:
         ]
         for record in records
     ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(["Contender", *titles], rows)
 
 
 def sweep(records: list[Record]) -> dict[str, list[Record]]:
@@ -129,8 +125,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--plots", type=Path, help="their folder; the first file's by default")
     arguments = parser.parse_args(argv)
     try:
-        texts = [path.read_text() for path in arguments.results]
-        records = [json.loads(line) for text in texts for line in text.splitlines() if line.strip()]
+        records = read_records(arguments.results)
     except (OSError, ValueError) as error:
         parser.error(f"can't read the results: {error}")
     print(tables(records))

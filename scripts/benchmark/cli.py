@@ -3,7 +3,7 @@
 python -m scripts.benchmark llama3-8b --tokens 4096,16384
 python -m scripts.benchmark 4096x2048x50304 rl:A --only ours,verl
 python -m scripts.benchmark losses:small losses:large --against ../another-checkout
-python -m scripts.benchmark --json results.jsonl    # the head's cases in the docs
+python -m scripts.benchmark --json results.jsonl    # the runs that the docs publish
 
 Forward and backward, in bf16. The floor is the head's three GEMMs in bare cuBLAS. Memory is the
 peak beyond inputs and gradients. Errors are against fp64, on the batch's first 1024 tokens with the
@@ -12,7 +12,6 @@ whole weight: absolute for the worst token's loss, and relative to the norm for 
 
 import argparse
 import gc
-import json
 import sys
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -22,25 +21,14 @@ import torch
 import triton
 
 from megatron_xent._self_check.measure import reason
+from scripts.benchmark import published
 from scripts.benchmark.cases import CASES
 from scripts.benchmark.contender import Contender
 from scripts.benchmark.inputs import MODELS, SHAPES, Shape
 from scripts.benchmark.measure import Result, measure
 from scripts.benchmark.other_checkout import cases_of
+from scripts.benchmark.records import json_line
 
-DOCUMENTED = [
-    *"ABCDE",
-    *("losses:small", "losses:large"),
-    *("graph:C", "graph:E", "long:D", "long:131072x4096x128256", "masked:A", "frozen:D"),
-    *("held_sms:A", "options:A", "options:B", "fp8:A", "fp8:B", "fp8:C", "fp8:D"),
-    *("sampled:A", "sampled:B", "sampled:C", "sampled:D", "sampled_losses:A"),
-    "sampled_memory:131072x4096x128256",
-    *("gpt2", "8192x768x50304", "gemma2-2b"),
-    *(f"{tokens}x4096x128256" for tokens in (512, 2048, 4096, 16384, 65536)),
-    *("rl:A", "rl:B", "rl_forward:A", "dense:8192x1x76032", "distillation:A"),
-    *("log_probs_at:A", "log_probs_at:B", "top_k:A", "top_k:B"),
-    "host:128x256x4096",  # last, since its profiler slows the launches that follow
-]
 DEFAULT_TOKENS = 8192
 OTHER = " (other)"  # ends the name of a contender from another checkout
 
@@ -111,7 +99,9 @@ def matches(contender: Contender, pattern: str) -> bool:
     return any(fnmatchcase(name, pattern.strip().lower()) for name in names)
 
 
-def run(case: str, shape: Shape, arguments: argparse.Namespace, matched: set[str]) -> list[Result]:
+def run(
+    case: str, shape: Shape, only: list[str], arguments: argparse.Namespace, matched: set[str]
+) -> list[Result]:
     """Adds to `matched` the patterns of --only and --skip that name one of the contenders."""
     try:
         baseline, *others = CASES[case](shape)
@@ -128,7 +118,7 @@ def run(case: str, shape: Shape, arguments: argparse.Namespace, matched: set[str
     chosen = [baseline]
     for contender in others:
         skipped = is_among(contender, arguments.skip)
-        if (not arguments.only or is_among(contender, arguments.only)) and not skipped:
+        if (not only or is_among(contender, only)) and not skipped:
             chosen.append(contender)
             twin = twin_of.get(contender.name)
             if twin and not is_among(twin, arguments.skip):
@@ -154,18 +144,13 @@ def describe(result: Result) -> str:
     return line
 
 
-def json_line(record: Result) -> str:
-    short = {key: float(f"{it:.5g}") if type(it) is float else it for key, it in record.items()}
-    return json.dumps(short, separators=(",", ":")) + "\n"
-
-
 def main(argv: list[str] | None = None) -> int:
     """The exit status: 1 if a contender other than a peer was left out."""
     parser = make_parser()
     arguments = parser.parse_intermixed_args(argv)
-    texts, lengths = arguments.runs or DOCUMENTED, arguments.tokens or [DEFAULT_TOKENS]
+    texts, lengths = arguments.runs or list(published.RUNS), arguments.tokens or [DEFAULT_TOKENS]
     try:
-        runs = dict.fromkeys(parse_run(text, tokens) for text in texts for tokens in lengths)
+        runs = {parse_run(text, tokens): text for text in texts for tokens in lengths}
         if arguments.against:
             cases_of(arguments.against)
     except ValueError as error:
@@ -181,9 +166,10 @@ def main(argv: list[str] | None = None) -> int:
     print(*(f"{key}: {value}" for key, value in machine.items()), sep=", ")
     matched: set[str] = set()
     failed = False
-    for case, shape in runs:
+    for (case, shape), text in runs.items():
+        only = arguments.only or ([] if arguments.runs else published.RUNS[text].split(","))
         print(f"\n{case}, {shape}", flush=True)
-        results = run(case, shape, arguments, matched)
+        results = run(case, shape, only, arguments, matched)
         print(*map(describe, results), sep="\n", flush=True)
         if arguments.json:
             with arguments.json.open("a") as file:

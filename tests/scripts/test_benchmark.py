@@ -15,7 +15,7 @@ import torch
 
 from megatron_xent._self_check import timing, workload
 from scripts import plot_benchmarks
-from scripts.benchmark import cases, cli, inputs, losses, measure, other_checkout, peers
+from scripts.benchmark import cases, cli, inputs, losses, measure, other_checkout, peers, published
 from scripts.benchmark.accuracy import Reference
 from scripts.benchmark.contender import Contender
 from scripts.benchmark.inputs import Inputs, Shape
@@ -103,9 +103,16 @@ def test_bad_arguments_are_named(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_the_documented_runs_parse():
-    runs = [cli.parse_run(text) for text in cli.DOCUMENTED]
-    assert {case for case, _ in runs} == set(cases.CASES)
+def test_each_published_run_names_its_contenders():
+    for text, patterns in published.RUNS.items():
+        contenders = cases.CASES[cli.parse_run(text)[0]](SMALL)
+        for pattern in patterns.split(","):
+            assert any(cli.matches(it, pattern) for it in contenders), (text, pattern)
+
+
+def test_without_runs_it_takes_the_published_ones(run, monkeypatch):
+    monkeypatch.setattr(published, "RUNS", {"options:8x16x300": "softcap", "8x16x300": "FP8"})
+    assert [it["name"] for it in run()] == ["floor", "softcap", "floor", "FP8"]
 
 
 @pytest.mark.parametrize("good_calls", [0, 3], ids=["at once", "while timed"])
