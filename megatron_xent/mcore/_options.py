@@ -33,8 +33,8 @@ class HeadOptions:
 
     def __post_init__(self) -> None:
         check_schedule_options(self.memory_budget, self.fp8_backward, self.backward_samples)
-        check_formula(self.softcap, self.vocab_size, in_fp32=True)
-        check_terms(self.label_smoothing, self.z_loss, in_fp32=True)
+        check_formula(self.softcap, self.vocab_size, True)
+        check_terms(self.label_smoothing, self.z_loss, True)
         check_switch("skip_masked_tokens", self.skip_masked_tokens)
         check_switch("strict", self.strict)
 
