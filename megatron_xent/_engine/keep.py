@@ -33,7 +33,7 @@ from megatron_xent._terms.softmax import (
 from megatron_xent._torch_private import applier_of
 from megatron_xent.kernels.interface import Correction, SoftmaxRows
 from megatron_xent.kernels.sparse import Sample
-from megatron_xent.kernels.tables import Coefficient, Results, Wanted
+from megatron_xent.kernels.tables import Coefficient, Results, Wanted, keeps_logits
 
 # A call that then skips has allocated a slab in vain. Beyond this many kept logits that would be
 # large, and the wait for the census is only a small part of the call.
@@ -87,7 +87,8 @@ def _forward(
 
         # 1 to 3. Anchor each row, take the GEMM, whose epilogue writes E, and merge its tiles.
         if columns:
-            slab = new_slab(head, rows, columns) if sizes.kept_columns or samples else None
+            width = sizes.demand.kept_width(columns)
+            slab = new_slab(head, rows, width) if sizes.kept_columns or samples else None
             sample = Sample.allocate(head.scale, samples) if samples else None
             census = tokens.census if starts_early else None
             exponentials = None if slab is None else unpadded(slab, rows, columns)
@@ -138,6 +139,7 @@ class _Keep(torch.autograd.Function):
             upstream, factor = Results(each * weights), None
         with Running(head, is_backward=True):
             is_plain = upstream.entropy is None and not wanted.total  # G is E but for the labels
+            is_plain &= not keeps_logits(head.precision.slab, head.softcap, wanted)
             if fresh and is_plain and isinstance(state.kept, Tensor) and _is_alone(head):
                 return *_backward(head, state, labels, wanted, upstream, factor, ctx.checks), None
             # Any other G is made slab by slab, and its products go where the head says.
@@ -198,9 +200,4 @@ def _is_alone(head: Head) -> bool:
     """Whether the gradients are dX and dW, and need no other rank, `main_grad` or padding."""
     shard = head.shard
     is_whole = shard.ranks == 1 and shard.columns == shard.width
-    return (
-        is_whole
-        and head.needed == (True, True, False)
-        and head.main_grad is None
-        and head.precision.defers_scale
-    )
+    return is_whole and head.needed == (True, True, False) and head.main_grad is None

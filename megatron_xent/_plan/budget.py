@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megatron_xent._plan.fp8_cost import Fp8Offer
 from megatron_xent.kernels.fp8 import BLOCK
-from megatron_xent.kernels.sizes import MIB, SLAB_STEP, ceil_div, round_up, spans
+from megatron_xent.kernels.sizes import MIB, SLAB_STEP, ceil_div, round_up, spans, with_tops
 
 ROW_STEP = 128  # the height of a GEMM tile
 ROW_ALIGNMENT = 64  # columns; keeps every row of a slab on a 128-byte boundary
@@ -38,6 +38,11 @@ class Demand(NamedTuple):
     borrowed: int = 0  # bytes of the budget that hold other ranks' parts of a teacher
     fp8: Fp8Offer | None = None
     samples: int = 0  # drawn from each token's row, for a backward without slabs
+    has_tops: bool = False  # whether a kept slab's rows end in their tiles' tops
+
+    def kept_width(self, columns: int) -> int:
+        """The columns to allocate, to keep so many."""
+        return with_tops(columns) if self.has_tops and self.can_keep else columns
 
 
 @dataclass(frozen=True)
@@ -134,7 +139,7 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, demand: Demand) -> "Sizes":
         scratch = demand.scratch.row_bytes(demand.columns)
-        row = scratch + demand.slab_itemsize * slab_stride(demand.columns)
+        row = scratch + demand.slab_itemsize * slab_stride(demand.kept_width(demand.columns))
         kept = demand.columns if demand.can_keep and demand.slab_itemsize else 0
         return cls(demand, min(demand.scratch.most // scratch, demand.budget // row), kept)
 
@@ -182,8 +187,8 @@ def _fit(demand: Demand, fp8: Fp8Offer | None) -> Plan:
     budget = (demand.budget - demand.borrowed) // demand.passes
     height, width = slab_shape(rows, columns, fp8 is not None)
     column_bytes = height * demand.slab_itemsize
-    whole = column_bytes * width
-    narrowest = min(whole, column_bytes * SLAB_STEP)
+    narrowest = column_bytes * min(width, SLAB_STEP)
+    whole = column_bytes * slab_shape(rows, demand.kept_width(columns), fp8 is not None)[1]
     one_row, scratch_floor = scratch.row_bytes(columns), least_scratch(demand, fp8)
     if budget < narrowest + scratch_floor:
         # The least budget would take one token a launch, so name one that is worth having.
@@ -202,9 +207,14 @@ def _fit(demand: Demand, fp8: Fp8Offer | None) -> Plan:
     room = budget - scratch_bytes
     if not demand.can_keep:
         room = min(room, max(LARGEST_RECOMPUTED_SLAB, narrowest))
-    slab = columns if whole <= room else room // column_bytes // SLAB_STEP * SLAB_STEP
+    slab, slab_bytes = columns, whole
+    if whole > room:
+        most = room // column_bytes // ROW_ALIGNMENT * ROW_ALIGNMENT
+        tops = demand.kept_width(most) - most
+        if not (slab := max(most - tops, 0) // SLAB_STEP * SLAB_STEP):  # no room beside the tops
+            return _fit(demand._replace(can_keep=False), fp8)
+        slab_bytes = column_bytes * demand.kept_width(slab)
     kept = slab if demand.can_keep and demand.slab_itemsize else 0
-    slab_bytes = column_bytes * (width if slab == columns else slab)
     operand = 0 if fp8 is None else _operand_columns(fp8, slab, budget - slab_bytes)
     is_one_chunk = scratch_bytes >= rows * one_row
     return Plan(demand, kept, slab, slab_bytes, scratch_bytes, is_one_chunk, operand)

@@ -9,8 +9,8 @@ from megatron_xent.kernels.interface import Kernels
 
 class Precision(NamedTuple):
     slab: torch.dtype
-    # Whether a row's factor can be left out of G, and applied to [N, H] data. Only then can E be
-    # kept, which needs bf16's exponent range.
+    # Whether a row's factor can be left out of G, and applied to [N, H] data. Only then can E
+    # serve as G, which needs bf16's exponent range.
     defers_scale: bool
     # fp16 gradients underflow without the loss scale, which only backward knows.
     can_stream: bool

@@ -6,12 +6,24 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector
+from megatron_xent._inputs.read_back import ReadBack, is_capturing
 from megatron_xent._plan.budget import Plan
+from megatron_xent._plan.head import Head
 from megatron_xent._terms.masks import Mask
 from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
-from megatron_xent.kernels.tables import LOG2E, TOP_TOLERANCE, Coefficient, Softmax, Summary, Wanted
+from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.tables import (
+    LOG2E,
+    TOP_TOLERANCE,
+    VOTE_ROWS,
+    Coefficient,
+    Results,
+    Softmax,
+    Summary,
+    Wanted,
+)
 
 
 class Slots(NamedTuple):
@@ -69,8 +81,18 @@ def mean_depth(state: SoftmaxRows) -> Tensor:
     return LOG2E * (own[Summary.GAP] + state.softmax[Softmax.TOP] - own[Summary.TOP])
 
 
+def can_start_from(kept: Tensor, holds_e: bool, head: Head, upstream: Results) -> bool:
+    """Whether G can be made of what forward kept, as far as the host knows."""
+    if kept.itemsize > 2:
+        return True
+    if holds_e:  # a CUDA graph can't wait to see if the rows are flat
+        return upstream.entropy is None or not is_capturing(kept)
+    # The residual doesn't hold the rounding of kept logits, which a large offset would amplify.
+    return not (head.precision.defers_scale and head.has_large_offset())
+
+
 class GradientSlabs(NamedTuple):
-    """From the logits, or from a kept E that needs more than its labels."""
+    """From the logits, or from a kept slab that needs more than its labels."""
 
     plan: Plan
     labels: Tensor
@@ -101,17 +123,30 @@ class GradientSlabs(NamedTuple):
         self._fill(slots, slab, block.first_id, residual)
         return residual
 
-    def finish_kept(self, slab: Tensor, residual: Tensor) -> None:
-        head = self.into.head
-        if not self.is_plain:
-            for chunk in self.plan.chunks(*slab.shape):
-                rows = self.labels[chunk], head.shard.first_id, self.coefficients[:, chunk]
-                head.kernels.gradient_from_exponentials(
-                    slab[chunk], *rows, residual[chunk], self.whole_sums
-                )
-        if self.whole_sums:
-            residual -= self._exact_sums()
-        self._fill(self.slots, slab, head.shard.first_id, residual)
+    def finish_kept(self, slab: Tensor, holds_e: bool, upstream: Results) -> Tensor | None:
+        """Turn what forward kept into G, in place, and return its residual.
+
+        None if the rows are too flat for a G that is made of E.
+        """
+        head, votes = self.into.head, None
+        residual = self.coefficients.select(0, Coefficient.RESIDUAL)
+        if self.whole_sums and upstream.entropy is not None:
+            groups = ceil_div(slab.shape[0], VOTE_ROWS)
+            votes = ReadBack(self.coefficients[Coefficient.FLATNESS, :groups])
+        if not (self.is_plain and holds_e):  # this keeps the GPU busy while the host waits
+            head.kernels.gradient_from_kept(
+                Values(slab, head.scale, head.softcap, head.shard.first_id),
+                self.labels,
+                self.coefficients,
+                residual,
+                holds_e=holds_e,
+                is_plain=self.is_plain,
+                fills_slot=self.slots is None,
+                summed_columns=head.shard.columns if self.whole_sums else 0,
+            )
+        if self.slots is not None:
+            self._fill(self.slots, slab, head.shard.first_id, residual)
+        return residual if votes is None or sum(votes.by_rank()[0]) <= 0 else None
 
     def mass(self) -> Tensor:
         """At least each row's sum of |G| over all of this rank's columns but the label's."""
@@ -140,23 +175,7 @@ class GradientSlabs(NamedTuple):
                 recounts,
             )  # fmt: skip
             if recounts and residual is not None and first_id == head.shard.first_id:
-                residual -= self._exact_sums(without_top=True).where(slots.restarts, 0)
+                residual -= self.coefficients[Coefficient.SUM_BELOW_TOP].where(slots.restarts, 0)
         if not isinstance(slots, Slots):
             slots = Slots(self.labels[:, None], self.coefficients[Coefficient.SLOT, :, None])
         head.kernels.add_slots(slab, first_id, *slots, residual)
-
-    def _exact_sums(self, *, without_top: bool = False) -> Tensor:
-        """Of G over all of this rank's columns but the label's, from forward's statistics."""
-        own, shard, coefficients = self.state.summary, self.into.head.shard, self.coefficients
-        top = self.state.softmax[Softmax.TOP]
-        mass = counted = rest_mass(own)
-        if without_top:
-            counted = (own[Summary.BELOW_TOP] - own[Summary.BASE]).exp()
-            counted = counted.where(own[Summary.TOP] == top, mass)
-        sums = times(counted, coefficients[Coefficient.LINEAR])
-        sums -= times(mass, coefficients[Coefficient.LOG] * mean_depth(self.state))
-        if self.wanted.total:
-            column = self.labels - shard.first_id
-            others = shard.columns - ((column >= 0) & (column < shard.columns)).double()
-            sums += coefficients[Coefficient.CONSTANT] * others
-        return sums

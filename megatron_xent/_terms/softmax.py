@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab, unpadded
-from megatron_xent._inputs.read_back import ReadBack, is_capturing
 from megatron_xent._plan.budget import ROW_ALIGNMENT, Demand, Plan, Scratch, Sizes, make_plan
 from megatron_xent._plan.fp8_cost import Fp8Offer
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.masks import MASK_BYTES, Mask
 from megatron_xent._terms.sampled import SampledSoftmax
-from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots
+from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots, can_start_from
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import MIB
@@ -24,6 +23,7 @@ from megatron_xent.kernels.tables import (
     Softmax,
     Summary,
     Wanted,
+    keeps_logits,
 )
 
 # Dense logits gain nothing from large chunks, and their callers are short of memory.
@@ -74,8 +74,8 @@ def _demand(head: Head, wanted: Wanted, is_masked: bool, more: Scratch | None) -
     if more is not None:
         most = _DENSE_SCRATCH if head.weight is None else more.most
         scratch = Scratch(parts + more.parts, most, more.share)
-    # What is kept has the softcap's slope folded in, so G's constant term can't be added to it.
-    can_keep = head.precision.defers_scale and not (head.softcap and wanted.total)
+    # G's constant term needs the softcap's slope at every logit, however far under the top.
+    can_keep = head.weight is not None and not (head.softcap and wanted.total)
     return Demand(
         rows=0,
         columns=head.shard.most_columns,
@@ -84,6 +84,8 @@ def _demand(head: Head, wanted: Wanted, is_masked: bool, more: Scratch | None) -
         slab_itemsize=head.slab_itemsize,
         can_keep=can_keep,
         samples=head.samples,
+        has_tops=head.slab_itemsize == 2
+        and keeps_logits(head.precision.slab, head.softcap, wanted),
     )
 
 
@@ -143,7 +145,7 @@ class SoftmaxTerm(NamedTuple):
         if head.samples and columns:
             kept = Sample.allocate(block.scale, head.samples)
         elif kept_columns := min(self.plan.kept_columns, columns):
-            kept = new_slab(head, rows, kept_columns, self.plan.is_fp8)
+            kept = new_slab(head, rows, self.plan.demand.kept_width(kept_columns), self.plan.is_fp8)
         return new_summary(block, self.wanted.below_top), kept
 
     def summarize(self, head: Head, block: Block) -> tuple[Tensor, Kept]:
@@ -206,10 +208,11 @@ class SoftmaxTerm(NamedTuple):
         # `data`, so that overwriting it doesn't make autograd refuse a second backward.
         memory = state.kept.data if isinstance(state.kept, Tensor) else None
         kept = None
-        if fresh and memory is not None and (is_plain or _can_start_from(memory, head, upstream)):
+        holds_e = not keeps_logits(head.precision.slab, head.softcap, self.wanted)
+        if fresh and memory is not None and can_start_from(memory, holds_e, head, upstream):
             kept = unpadded(memory, head.tokens, min(self.plan.kept_columns, head.shard.columns))
         coefficients = head.kernels.coefficients(
-            SoftmaxRows(state.summary, state.softmax, kept if is_plain else None),
+            SoftmaxRows(state.summary, state.softmax, kept if is_plain and holds_e else None),
             self.labels, head.scale, head.softcap, head.shard.first_id, head.shard.vocab_size,
             self.wanted,
             upstream, None if slots is None else slots.sizes(), head.precision.defers_scale, factor,
@@ -223,27 +226,15 @@ class SoftmaxTerm(NamedTuple):
             )
             return into.add_sparse(sampled.gradient(upstream, slots), last)
         # G from a 16-bit E is rounded twice. Only the row's exact sum shows the first rounding.
-        whole_sums = kept is not None and not is_plain and kept.itemsize == 2
+        whole_sums = kept is not None and holds_e and not is_plain and kept.itemsize == 2
         slabs = GradientSlabs(
             self.plan, self.labels, self.wanted, self.mask, state, into, coefficients, slots,
             is_plain, whole_sums,
         )  # fmt: skip
-        residual = None if kept is None else coefficients.select(0, Coefficient.RESIDUAL)
-        if kept is not None and residual is not None and not (is_plain and slots is None):
-            is_flat = None
-            if whole_sums and upstream.entropy is not None:
-                is_flat = ReadBack(coefficients[Coefficient.FLATNESS].sum(0, keepdim=True) > 0)
-            slabs.finish_kept(kept, residual)  # which keeps the GPU busy while the host waits
-            if is_flat is not None and is_flat.own(0):  # recompute the logits instead
-                slabs, residual = slabs._replace(whole_sums=False), None
+        residual = None if kept is None else slabs.finish_kept(kept, holds_e, upstream)
+        if whole_sums and residual is None:  # recompute the logits instead
+            slabs = slabs._replace(whole_sums=False)
         largest = slots.largest if isinstance(slots, Replacements) else self.labels
         mass = slabs.mass() if self.plan.is_fp8 else None
         fields = self.plan, scale, largest, slabs.compute, memory, residual
         into.add(LogitGradient(*fields, mass=mass), last)
-
-
-def _can_start_from(kept: Tensor, head: Head, upstream: Results) -> bool:
-    """Whether a G that is not E itself can be made of the kept E, as far as the host knows."""
-    # E has the softcap's slope folded in. And a CUDA graph can't wait to see if the rows are flat.
-    may_be_flat = upstream.entropy is not None and kept.itemsize == 2 and is_capturing(kept)
-    return head.softcap is None and not may_be_flat

@@ -76,7 +76,9 @@ class Kernels(Protocol):
         """Fill the `Summary` table `out`, over the columns that `bits` allows.
 
         `exponentials` receives the first columns of E times the softcap's slope, with 0 at the
-        label and in rows that are not finite. `values` receives a product's raw logits; without
+        label and in rows that are not finite. Where `keeps_logits` says so, it receives the capped
+        logits instead, in a form that only `gradient_from_kept` reads. A 16-bit slab's rows must
+        then be as wide as `with_tops` says. `values` receives a product's raw logits; without
         `wanted.exact_cap`, its rows must have room for whole steps of SLAB_STEP columns.
         If a product's `census` says SKIPS, nothing is computed. The host does not wait to see.
         With a `sample`, `exponentials` receives all of E without the slope, to `draw` from.
@@ -131,11 +133,24 @@ class Kernels(Protocol):
         or with `whole_sums` its sum as stored.
         """
 
-    def gradient_from_exponentials(
-        self, slab: Tensor, labels: Tensor, first_id: int, coefficients: Tensor, residual: Tensor,
-        whole_sums: bool,
-    ) -> None:  # fmt: skip
-        """`softmax_gradient` in place, from the E that `summarize` kept without a softcap."""
+    def gradient_from_kept(
+        self,
+        kept: Values,
+        labels: Tensor,
+        coefficients: Tensor,
+        residual: Tensor,
+        *,
+        holds_e: bool,
+        is_plain: bool,
+        fills_slot: bool,
+        summed_columns: int,
+    ) -> None:
+        """`softmax_gradient` in place, from the logits that `summarize` kept, or from an E that it
+        kept without a softcap. With `fills_slot`, the label gets its SLOT.
+
+        `summed_columns` is 0, or all of this rank's. Then `residual` is each row's sum as stored,
+        less the exact sum over so many columns: the caller adds the `whole_sums` of other slabs.
+        """
 
     def add_slots(
         self, slab: Tensor, first_id: int, ids: Tensor, values: Tensor, residual: Tensor | None

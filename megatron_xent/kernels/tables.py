@@ -34,6 +34,8 @@ USUAL_UPSTREAM, SAFE_SCALE = (2.0**-40, 2.0**64), 2.0**80
 # An E of this dtype whose log2 is so close to the row's maximum is that maximum, rounded.
 TOP_TOLERANCE = {torch.bfloat16: 2.0**-7.4, torch.float32: 2.0**-16, torch.float64: 2.0**-44}
 
+VOTE_ROWS = 128  # so many rows share one entry of FLATNESS
+
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
@@ -67,6 +69,15 @@ class Wanted(NamedTuple):
     def total(self) -> bool:
         """Whether the sum of the logits is needed."""
         return self.label_smoothing > 0
+
+
+def keeps_logits(slab: torch.dtype, softcap: float | None, wanted: Wanted) -> bool:
+    """Whether forward keeps the capped logits in place of E.
+
+    fp16 lacks the range for E. The entropy's gradient needs the logits under a softcap, and E times
+    the slope doesn't give them back.
+    """
+    return slab == torch.float16 or (wanted.entropy and softcap is not None)
 
 
 class Results(NamedTuple):
@@ -127,7 +138,11 @@ class Coefficient(IntEnum):
     BASE = 6  # in the form that the back end subtracts it
     RESIDUAL = 7  # of a kept slab, once its slots are filled
     TO_LOG2 = 8  # Triton's E is 2 ** (capped logit * TO_LOG2 - BASE)
-    FLATNESS = 9  # if this sums to over 0, a 16-bit E is too coarse for the entropy's gradient
+    # Not a row's own: the first entries hold the votes of VOTE_ROWS rows each. If those sum to over
+    # 0, a 16-bit E is too coarse for the entropy's gradient.
+    FLATNESS = 9
+    SUM = 10  # of this rank's G without its slot, CONSTANT and the slope, from forward's statistics
+    SUM_BELOW_TOP = 11  # the same without the row's top, if the `Summary` has BELOW_TOP
 
 
 class Match(IntEnum):

@@ -61,6 +61,15 @@ def test_a_bias_and_a_softcap_match_too(monkeypatch, bias, softcap, loss):
     assert_same_bits(monkeypatch, lambda: results(problem, loss, softcap=softcap))
 
 
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [("log_prob", {}), ("entropy", {"softcap": 30.0}), ("log_prob", {"backward_samples": 32})],
+)
+def test_fp16_matches_too(monkeypatch, loss, options):
+    problem = make_problem((2100,), 1024, 9001, torch.float16, "cuda")
+    assert_same_bits(monkeypatch, lambda: results(problem, loss, **options))
+
+
 def test_a_kernel_that_cannot_be_built_gives_way_with_one_warning(monkeypatch):
     problem = make_problem((300,), 128, 1000, torch.bfloat16, "cuda")
     expected, weight = results(problem), problem.inputs[1]

@@ -51,8 +51,9 @@ def test_late_programs_leave_their_share_to_the_first(triton_device, monkeypatch
         return dot(builder, *operands)
 
     monkeypatch.setattr(InterpreterBuilder, "create_dot", recording_dot)
-    problem = make_problem((5,), 16, 8 * 256, torch.float16, triton_device)  # fp16 recomputes
-    mx.linear_cross_entropy(*problem.inputs, problem.labels).backward()
+    problem = make_problem((5,), 16, 8 * 256, torch.float16, triton_device)
+    logits = mx.LinearLogits(*problem.inputs, softcap=30.0)
+    mx.cross_entropy(logits, problem.labels, label_smoothing=0.1).backward()  # which recomputes
     assert multiplied_by == [0, 0, 0, 0, 0, 0, 1, 2] * 2
 
 

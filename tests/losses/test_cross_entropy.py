@@ -47,7 +47,7 @@ def test_matches_fp64(device, dtype, schedule):
     problem.labels[7] = -100
     budget = ROOMY if schedule == "keep" else tight_budget(problem)
     chosen = schedule_of(partial(compare, problem, budget))
-    assert dtype == torch.float16 or chosen.startswith(schedule)
+    assert chosen.startswith(schedule)
 
 
 @pytest.mark.parametrize("tight", [False, True])

@@ -93,7 +93,7 @@ def forbid(monkeypatch, logits, *primitives):
 def test_entropy_that_is_only_logged_adds_nothing_to_backward(device, monkeypatch):
     problem = make_problem((30,), 48, 700, torch.bfloat16, device)
     logits = mx.LinearLogits(*problem.inputs)
-    forbid(monkeypatch, logits, "softmax_gradient", "gradient_from_exponentials")
+    forbid(monkeypatch, logits, "softmax_gradient", "gradient_from_kept")
     with_entropy, without = (
         torch.autograd.grad(
             mx.token_stats(logits, problem.labels, entropy=wanted).log_prob.sum(), problem.inputs

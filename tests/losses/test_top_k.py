@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import megatron_xent as mx
-from megatron_xent import kernels
 from tests.support import reference
 from tests.support.reference import (
     DTYPES,
@@ -44,9 +43,7 @@ def test_matches_fp64(device, dtype, budget):
         return mx.token_stats(logits, problem.labels, argmax=True, top_k=9)
 
     stats, z = call(), exact.logits(**options)
-    assert ("keep" in schedule_of(call)) == (
-        budget >= ROOMY and not (dtype == torch.float16 and kernels.uses_triton(problem.hidden))
-    )
+    assert ("keep" in schedule_of(call)) == (budget >= ROOMY)
     ids = ranked(z, 9).where(problem.labels[..., None] >= 0, -1)
     assert torch.equal(stats.top_k.ids, ids) and torch.equal(stats.argmax, ids[..., 0])
     assert_values(stats.top_k.log_probs, expected := reference.log_probs_at(z, ids), dtype)

@@ -9,9 +9,12 @@ import torch
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from megatron_xent.kernels.sizes import TOPS_ALIGNMENT, round_up, with_tops
+
 # A slab's rows are padded, so that pointers can address whole groups of so many columns.
 _COLUMN_GROUP = 16
 _SLAB_ARGUMENTS = "out", "exponentials", "values", "slab"
+_TAKE_PADDED_ROWS = "_merge", "_kept_gradient", "_sum_tiles", "_lay_out", "_pick"
 # Kernels that cast a pointer, to store bytes or words.
 _WRITTEN_AS_FP8 = {"_split": "slab", "_round_operand": "out"}
 
@@ -66,6 +69,14 @@ def _with_row_padding(slab):
     return slab.detach().as_strided((len(slab), min(columns, slab.stride(0))), slab.stride())
 
 
+def _tops_of(slab):
+    """The fp32 that follow the columns of a 16-bit slab, if it has room for them."""
+    if slab is None or slab.itemsize != 2 or slab.stride(0) < with_tops(slab.shape[1]):
+        return []
+    whole = slab.detach().as_strided((len(slab), with_tops(slab.shape[1])), slab.stride())
+    return [whole[:, round_up(slab.shape[1], TOPS_ALIGNMENT) :].view(torch.float32)]
+
+
 def check_accesses(patch):
     """Makes a kernel raise before it touches what is in none of its arguments."""
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
@@ -76,9 +87,11 @@ def check_accesses(patch):
         named = dict(zip(self.arg_names, args, strict=False)) | kwargs
         tensors = _tensors_in(tuple(named.values()))
         has_bounds = any(isinstance(named.get(it), tuple) for it in ("bounds", "values_bounds"))
-        if has_bounds or self.fn.__name__ in ("_merge", "_sum_tiles", "_lay_out", "_pick"):
+        if has_bounds or self.fn.__name__ in _TAKE_PADDED_ROWS:
             slabs = _tensors_in(tuple(map(named.get, _SLAB_ARGUMENTS)))
             tensors += (_with_row_padding(it) for it in slabs if it.dtype != torch.float64)
+        if self.fn.__name__ in ("_merge", "_kept_gradient"):
+            tensors += _tops_of(named.get("slab", named.get("exponentials")))
         if (narrow := named.get(_WRITTEN_AS_FP8.get(self.fn.__name__))) is not None:
             tensors += narrow.view(torch.uint8), narrow.view(torch.int32)
         views[:], kernels[:] = map(_View, tensors), [self.fn.__name__]

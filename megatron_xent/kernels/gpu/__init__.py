@@ -12,7 +12,7 @@ from megatron_xent.kernels.gpu.fp8.products import (
     why_not_fp8,
 )
 from megatron_xent.kernels.gpu.fp8.split import split_slab
-from megatron_xent.kernels.gpu.gradient import gradient_from_exponentials, softmax_gradient
+from megatron_xent.kernels.gpu.gradient import gradient_from_kept, softmax_gradient
 from megatron_xent.kernels.gpu.inputs import read_labels
 from megatron_xent.kernels.gpu.listed import finished_logits, listed_logits
 from megatron_xent.kernels.gpu.masks import mark_bits, pack_bits

@@ -20,9 +20,16 @@ from megatron_xent.kernels.gpu.rows import times
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.sparse import Sample
-from megatron_xent.kernels.tables import SAFE_SCALE, USUAL_UPSTREAM, Coefficient, Results, Wanted
+from megatron_xent.kernels.tables import (
+    SAFE_SCALE,
+    USUAL_UPSTREAM,
+    VOTE_ROWS,
+    Coefficient,
+    Results,
+    Wanted,
+)
 
-_ROWS, _RESCALED_COLUMNS = 128, tl.constexpr(2048)
+_ROWS, _RESCALED_COLUMNS = VOTE_ROWS, tl.constexpr(2048)
 _COEFFICIENT_FIELDS = len(Coefficient)
 _LEAST_USUAL, _MOST_USUAL = map(tl.constexpr, USUAL_UPSTREAM)
 _SAFE_SCALE = tl.constexpr(SAFE_SCALE)
@@ -123,9 +130,11 @@ def _coefficients(
     count: tl.tensor,
     BM: tl.constexpr,
     DEFERS_SCALE: tl.constexpr,
+    BELOW_TOP: tl.constexpr,
 ) -> None:
     N = count.to(tl.int64)
-    rows = tl.minimum(tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), N - 1)
+    places = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
+    rows = tl.minimum(places, N - 1)
     ids, scale = tl.load(labels + rows), tl.load(scales + rows).to(tl.float64)
     of_log_prob = _optional(of_log_probs, rows * log_prob_stride) * log_prob_sign
     if factor is not None:
@@ -149,11 +158,12 @@ def _coefficients(
     hit = tl.exp(label - logsumexp)
     miss = tl.exp(tl.load(softmax + SOFTMAX.REST * N + rows) - logsumexp)
     slot = of_log_prob * miss + of_logsumexp * hit + of_total
-    on_p, flatness = of_logsumexp - of_log_prob, tl.zeros((BM,), tl.int64)
+    on_p = of_logsumexp - of_log_prob
     if of_entropies is not None:
         # Beside a larger gradient, the error is no more than the rounding of that.
-        votes = is_live & (tl.abs(of_entropy) > tl.abs(on_p))
+        votes = is_live & (places < N) & (tl.abs(of_entropy) > tl.abs(on_p))
         flatness = tl.where(votes, _flatness(top - logsumexp, gap, vocab_size, N), 0)
+        tl.store(table + COEFFICIENT.FLATNESS * N + tl.program_id(0), tl.sum(flatness))
         slot -= of_entropy * times(hit, label - top + gap)
         on_p -= of_entropy * gap
     if softcap is not None:
@@ -203,7 +213,17 @@ def _coefficients(
     tl.store(table + COEFFICIENT.TO_LOG2 * N, to_log2)
     tl.store(table + COEFFICIENT.BASE * N, subtracted)
     tl.store(table + COEFFICIENT.RESIDUAL * N, residual)
-    tl.store(table + COEFFICIENT.FLATNESS * N, flatness)
+    if of_entropies is not None or smoothing is not None or BELOW_TOP:
+        # With the coefficients as G gets them.
+        linear, log = linear.to(tl.float32).to(tl.float64), log.to(tl.float32).to(tl.float64)
+        own_top, own_mass = tl.load(summary + SUMMARY.TOP * N + rows), tl.exp(own_rest - base)
+        depth = LOG2E * (tl.load(summary + SUMMARY.GAP * N + rows) + top - own_top)
+        from_depth = times(own_mass, log * depth)
+        tl.store(table + COEFFICIENT.SUM * N, times(own_mass, linear) - from_depth)
+        if BELOW_TOP:
+            under = tl.exp(tl.load(summary + SUMMARY.BELOW_TOP * N + rows) - base)
+            under = tl.where(own_top == top, under, own_mass)
+            tl.store(table + COEFFICIENT.SUM_BELOW_TOP * N, times(under, linear) - from_depth)
 
 
 def coefficients(
@@ -233,5 +253,6 @@ def coefficients(
             None if of_entropy is None else of_entropy.contiguous(),
             wanted.label_smoothing or None, wanted.z_loss or None,
             largest_slot, table, kept, *layout, first_id, vocab_size, count, _ROWS, defers_scale,
+            wanted.below_top,
         )  # fmt: skip
     return table

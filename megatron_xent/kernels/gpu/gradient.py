@@ -1,4 +1,4 @@
-"""G, a softmax's gradient: from a second GEMM, from dense logits, or from kept exponentials."""
+"""G, a softmax's gradient: from a second GEMM, from dense logits, or from what forward kept."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.gpu import tile_table
-from megatron_xent.kernels.gpu.constants import COEFFICIENT
+from megatron_xent.kernels.gpu.constants import COEFFICIENT, LOG2E
 from megatron_xent.kernels.gpu.gemm import (
     NO_TILE,
     Linear,
@@ -21,6 +21,7 @@ from megatron_xent.kernels.gpu.gemm import (
 )
 from megatron_xent.kernels.gpu.instructions import fast_log2, round_to
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
+from megatron_xent.kernels.gpu.kept_logits import unpacked_logits
 from megatron_xent.kernels.gpu.logit_tiles import (
     Stored,
     allowed_columns,
@@ -65,13 +66,20 @@ def _from_powers(
 
 
 @triton.jit
+def _exponents(
+    z: tl.tensor, table: tl.tensor, stride: tl.tensor, rows: tl.tensor, N: tl.tensor
+) -> tl.tensor:
+    to_log2 = _field(table, stride, COEFFICIENT.TO_LOG2, rows, N)
+    base = _field(table, stride, COEFFICIENT.BASE, rows, N)
+    return tl.fma(z, to_log2[:, None], -base[:, None])
+
+
+@triton.jit
 def _from_logits(
     z: tl.tensor, softcap: tl.tensor, table: tl.tensor, stride: tl.tensor, rows: tl.tensor,
     N: tl.tensor, TOLERANCE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    to_log2 = _field(table, stride, COEFFICIENT.TO_LOG2, rows, N)
-    base = _field(table, stride, COEFFICIENT.BASE, rows, N)
-    exponents = tl.fma(z, to_log2[:, None], -base[:, None])
+    exponents = _exponents(z, table, stride, rows, N)
     gradient = _from_powers(tl.exp2(exponents), exponents, table, stride, rows, N, TOLERANCE)
     return times_slope(gradient, z, softcap)
 
@@ -128,19 +136,12 @@ def _values_gradient(
     stored: Stored, order: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
     bits: tl.tensor, words: tl.tensor, table: tl.tensor, stride: tl.tensor, out: tl.tensor,
     out_stride: tl.tensor, residuals: tl.tensor, N: tl.tensor, V: tl.tensor, BN: tl.constexpr,
-    TOLERANCE: tl.constexpr, ADD: tl.constexpr, WHOLE_SUMS: tl.constexpr, HOLDS_E: tl.constexpr,
+    TOLERANCE: tl.constexpr, ADD: tl.constexpr, WHOLE_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`stored` holds raw logits, unless it HOLDS_E."""
     row, start = row_and_start(V, BN)
     rows, columns = row + tl.arange(0, 1), start + tl.arange(0, BN)[None, :]
-    loaded = load_values(stored, order, row, columns, V, False)
-    if not HOLDS_E:
-        z = capped(loaded, stored.softcap)
-        gradient = _from_logits(z, stored.softcap, table, stride, rows, N, TOLERANCE)
-    else:
-        is_wide: tl.constexpr = stored.raw.dtype.element_ty == tl.float32
-        exponents = tl.log2(loaded) if is_wide else fast_log2(loaded)
-        gradient = _from_powers(loaded, exponents, table, stride, rows, N, TOLERANCE)
+    z = capped(load_values(stored, order, row, columns, V, False), stored.softcap)
+    gradient = _from_logits(z, stored.softcap, table, stride, rows, N, TOLERANCE)
     label = label_columns(labels, rows, N, first_id, V)
     is_dead = _field(table, stride, COEFFICIENT.SCALE, rows, N) == 0
     gradient = _without_skipped(gradient, rows, start, label, is_dead, bits, words, N, V)
@@ -170,33 +171,97 @@ def softmax_gradient(
             tolerance, whole_sums, caps_quickly(block),
         )  # fmt: skip
         torch.sum(residuals, 0, out=residual)
-    else:
-        row_data = labels, bits, coefficients
-        _from_memory(block, False, *row_data, tolerance, out, add, residual, whole_sums)
-
-
-def gradient_from_exponentials(
-    slab: Tensor, labels: Tensor, first_id: int, coefficients: Tensor, residual: Tensor,
-    whole_sums: bool,
-) -> None:  # fmt: skip
-    block, tolerance = Values(slab, residual, None, first_id), TOP_TOLERANCE[slab.dtype]
-    _from_memory(
-        block, True, labels, None, coefficients, tolerance, slab, False, residual, whole_sums
-    )
-
-
-def _from_memory(
-    block: Values, holds_e: bool, labels: Tensor, bits: Tensor | None, coefficients: Tensor,
-    tolerance: float | None, out: Tensor, add: bool, residual: Tensor | None, whole_sums: bool,
-) -> None:  # fmt: skip
-    (rows, columns), tile = block.shape, tile_table.GRADIENT_TILE
-    tiles = ceil_div(columns, tile.columns)
-    residuals = None if residual is None else residual.new_empty(tiles, rows)
+        return
+    (rows, columns), piece = block.shape, tile_table.GRADIENT_TILE
+    pieces = ceil_div(columns, piece.columns)
+    sums = None if residual is None else residual.new_empty(pieces, rows)
     stored, order, _ = stored_arguments(block)
     _values_gradient(
-        rows * tiles, stored, order, labels, block.first_id, *with_words(bits),
-        coefficients, coefficients.stride(0), out, out.stride(0), residuals, rows, columns,
-        tile.columns, tolerance, add, whole_sums, holds_e, num_warps=tile.warps,
+        rows * pieces, stored, order, labels, block.first_id, *with_words(bits),
+        coefficients, coefficients.stride(0), out, out.stride(0), sums, rows, columns,
+        piece.columns, tolerance, add, whole_sums, num_warps=piece.warps,
     )  # fmt: skip
-    if residuals is not None:
-        torch.sum(residuals, 0, out=residual)
+    if sums is not None:
+        torch.sum(sums, 0, out=residual)
+
+
+@kernel("slab", "row_stride")
+def _kept_gradient(
+    slab: tl.tensor,
+    row_stride: tl.tensor,
+    scales: tl.tensor,
+    softcap: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    residuals: tl.tensor,
+    summed_columns: tl.tensor,
+    fills_slot: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    BN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOLERANCE: tl.constexpr,
+    WHOLE_SUMS: tl.constexpr,
+) -> None:
+    """One program a row. WIDTH is that of forward's tiles if it kept logits, and None for E."""
+    row = tl.program_id(0).to(tl.int64)
+    slab += row * row_stride
+    rows = row + tl.arange(0, 1)
+    label, to_log2 = label_columns(labels, rows, N, first_id, V), tl.load(scales + row) * LOG2E
+    is_dead = _field(table, stride, COEFFICIENT.SCALE, rows, N) == 0
+    end = tl.cdiv(V, 8) * 8  # for 16-byte accesses; a slab's rows are padded
+    sums = tl.zeros((1, BN), tl.float32)
+    for start in range(0, V, BN):
+        columns = start + tl.arange(0, BN)[None, :]
+        entries = tl.load(slab + columns, columns < end, other=0.0)
+        if WIDTH is None:
+            powers = entries.to(tl.float32)
+            exponents = tl.log2(powers) if entries.dtype == tl.float32 else fast_log2(powers)
+        else:
+            tops, depths = unpacked_logits(entries, slab, start, V, WIDTH)
+            exponents = _exponents(tops, table, stride, rows, N) - depths
+            powers = tl.exp2(exponents)
+        gradient = _from_powers(powers, exponents, table, stride, rows, N, TOLERANCE)
+        if softcap is not None:
+            gradient = times_slope(gradient, tl.fma(depths, -1.0 / to_log2, tops), softcap)
+        gradient = _without_skipped(gradient, rows, start, label, is_dead, None, 0, N, V)
+        rounded, widened = round_to(gradient, slab.dtype.element_ty)
+        tl.store(slab + columns, rounded, columns < end)
+        sums += widened if WHOLE_SUMS else widened - gradient
+
+    residual = tl.sum(sums, 1)
+    if WHOLE_SUMS:
+        has_label = label_columns(labels, rows, N, first_id, summed_columns) >= 0
+        others = summed_columns - has_label.to(tl.int32)
+        residual -= _field(table, stride, COEFFICIENT.SUM, rows, N)
+        residual -= _field(table, stride, COEFFICIENT.CONSTANT, rows, N) * others
+    slot = _field(table, stride, COEFFICIENT.SLOT, rows, N)
+    rounded_slot, has_slot = slot.to(slab.dtype.element_ty), (label >= 0) & (fills_slot != 0)
+    tl.debug_barrier()  # another thread has written 0 there
+    tl.store(slab + label, rounded_slot, has_slot)
+    residual += tl.where(has_slot, rounded_slot.to(tl.float32) - slot, 0.0)
+    tl.store(residuals + rows, residual)
+
+
+def gradient_from_kept(
+    kept: Values,
+    labels: Tensor,
+    coefficients: Tensor,
+    residual: Tensor,
+    *,
+    holds_e: bool,
+    is_plain: bool,
+    fills_slot: bool,
+    summed_columns: int,
+) -> None:
+    slab, piece = kept.values, tile_table.KEPT_TILE
+    rows, columns = slab.shape
+    tolerance = None if is_plain else TOP_TOLERANCE[slab.dtype if holds_e else torch.float32]
+    width = None if holds_e else tile_table.gemm_tile(slab).columns
+    _kept_gradient(
+        rows, slab, slab.stride(0), kept.scale, kept.softcap, labels, kept.first_id,
+        coefficients, coefficients.stride(0), residual, summed_columns, int(fills_slot),
+        rows, columns, piece.columns, width, tolerance, summed_columns > 0, num_warps=piece.warps,
+    )  # fmt: skip

@@ -25,6 +25,19 @@ def fast_reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def saturated_fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c, clamped to [0, 1] in the same instruction. NaN gives 0."""
+    return tl.inline_asm_elementwise(
+        asm="fma.rn.sat.f32 $0, $1, $2, $3;",
+        constraints="=f,f,f,f",
+        args=[a, b, c],
+        dtype=tl.float32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
 def round_to(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """fp32 `x` rounded to `dtype`, and the same values as fp32 again."""
     if dtype == tl.bfloat16:

@@ -1,4 +1,7 @@
-"""Merges a row's tiles into its summary, and brings its kept exponentials to one base."""
+"""Merges a row's tiles into its summary, and brings its kept exponentials to one base.
+
+Kept logits get their tiles' tops instead.
+"""
 
 import triton
 import triton.language as tl
@@ -9,6 +12,7 @@ from megatron_xent.kernels.gpu.constants import INF, LN2, LOG2E, SUMMARY
 from megatron_xent.kernels.gpu.exponents import in_nats, is_far, is_masked
 from megatron_xent.kernels.gpu.forward.tile_statistics import TILE, base_of, plane, rows_to_compute
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
+from megatron_xent.kernels.gpu.kept_logits import store_tops
 from megatron_xent.kernels.gpu.logit_tiles import label_columns
 from megatron_xent.kernels.sizes import ceil_div
 
@@ -57,7 +61,13 @@ def _merge(
     for start in range(0, count, BT):
         tiles = start + tl.arange(0, BT)[:, None]
         at, present = tiles.to(tl.int64) * N + rows[None, :], (tiles < count) & inside[None, :]
-        highest = tl.maximum(highest, tl.load(tops + at, present, other=-INF))
+        tile_top = tl.load(tops + at, present, other=-INF)
+        highest = tl.maximum(highest, tile_top)
+        if FIELDS & TILE.LOGITS:
+            is_kept = present & (tiles * BN < kept_columns)
+            store_tops(
+                exponentials + rows[None, :] * row_stride, kept_columns, tiles, tile_top, is_kept
+            )
     top = tl.max(highest, 0)
     base = base_of(top, to_log2, anchor)
 
@@ -76,7 +86,7 @@ def _merge(
             residuals = plane(table, FIELDS, TILE.RESIDUAL, count, N)
             is_kept = present & (tiles * BN < kept_columns)
             residual += tl.load(residuals + at, is_kept, other=0.0) * factor
-        elif exponentials is not None:  # they will be drawn from, by their tiles' sums
+        elif exponentials is not None and not FIELDS & TILE.LOGITS:  # draws go by the tiles' sums
             tl.store(sums + at, tile_mass, present & (factor != 1))
         if FIELDS & TILE.GAP:
             gaps = plane(table, FIELDS, TILE.GAP, count, N)
@@ -115,7 +125,7 @@ def _merge(
         log_under = log_base + tl.log(tl.sum(under, 0).to(tl.float64))
         tl.store(out + SUMMARY.BELOW_TOP * stride, log_under, inside)
 
-    if exponentials is not None:
+    if exponentials is not None and not FIELDS & TILE.LOGITS:
         # Only the rare rows that left their anchor, or are not finite.
         is_stale = inside & ((base != anchor) | ~(log_rest < INF))
         for place in range(BM * tl.max(is_stale.to(tl.int32))):

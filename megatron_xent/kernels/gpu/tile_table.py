@@ -49,6 +49,7 @@ class RowTile(NamedTuple):
 
 SUMMARY_TILE = RowTile(4096, 1)
 GRADIENT_TILE = RowTile(2048, 4)
+KEPT_TILE = RowTile(2048, 4)
 DIVERGENCE_TILE = RowTile(2048, 4)
 
 # The fastest on an H100 for H from 512 to 4096. scripts/studies/tune.py times the candidates.

@@ -23,7 +23,7 @@ from megatron_xent.kernels.reference.rows import coefficients, combine, weighted
 from megatron_xent.kernels.reference.sampling import draw, draw_bytes, settle
 from megatron_xent.kernels.reference.softmax import (
     describe_forward,
-    gradient_from_exponentials,
+    gradient_from_kept,
     softmax_gradient,
     summarize,
     summary_bytes,

@@ -142,7 +142,7 @@ def coefficients(
     table[Coefficient.BASE] = base
     table[Coefficient.RESIDUAL] = 0
     table[Coefficient.TO_LOG2] = scale * LOG2E
-    table[Coefficient.FLATNESS] = 0  # E is never in 16 bits here
+    table[Coefficient.FLATNESS :] = 0  # these serve a 16-bit G, which no slab is here
     if kept is not None:
         kept *= table[Coefficient.LINEAR, :, None]
     if kept is not None and largest_slot is None:

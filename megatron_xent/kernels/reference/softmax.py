@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Block, Product
+from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.reference.masks import unpack_bits
+from megatron_xent.kernels.reference.operands import add_slots
 from megatron_xent.kernels.reference.sampling import draw
 from megatron_xent.kernels.reference.tiles import (
     TILE_COLUMNS,
@@ -24,6 +25,7 @@ from megatron_xent.kernels.tables import (
     Coefficient,
     Summary,
     Wanted,
+    keeps_logits,
 )
 
 
@@ -63,8 +65,13 @@ def summarize(
             powers, top = _merge_tile(table, rest, block.first_id + columns.start, wanted)
             if exponentials is not None and columns.start < exponentials.shape[1]:
                 kept = exponentials[rows, columns]
-                kept.copy_((powers * slope if sample is None else powers)[:, : kept.shape[1]])
-                tops.append((kept, top))
+                if sample is None and keeps_logits(kept.dtype, block.softcap, wanted):
+                    assert block.softcap is not None  # no slab is in fp16 here
+                    capped = torch.tanh(raw / block.softcap) * block.softcap
+                    kept.copy_(capped.where(rest != -torch.inf, -torch.inf)[:, : kept.shape[1]])
+                else:
+                    kept.copy_((powers * slope if sample is None else powers)[:, : kept.shape[1]])
+                    tops.append((kept, top))
 
         top, is_finite = table[Summary.TOP], table[Summary.REST].isfinite()
         table[Summary.BASE] = top.where(is_finite, 0)
@@ -124,14 +131,31 @@ def softmax_gradient(
         residual.zero_()
 
 
-def gradient_from_exponentials(
-    slab: Tensor, labels: Tensor, first_id: int, coefficients: Tensor, residual: Tensor,
-    whole_sums: bool,
-) -> None:  # fmt: skip
-    for rows, columns in tiles(*slab.shape):
-        powers, table = slab[rows, columns], coefficients[:, rows, None]
-        skipped = is_label(labels[rows], first_id, columns) | (table[Coefficient.SCALE] == 0)
-        powers.copy_(_gradient(powers, powers.log2(), table).masked_fill_(skipped, 0))
+def gradient_from_kept(
+    kept: Values,
+    labels: Tensor,
+    coefficients: Tensor,
+    residual: Tensor,
+    *,
+    holds_e: bool,
+    is_plain: bool,
+    fills_slot: bool,
+    summed_columns: int,
+) -> None:
+    for rows, columns in tiles(*kept.shape):
+        stored, table = kept.values[rows, columns], coefficients[:, rows, None]
+        if holds_e:
+            gradient = _gradient(stored, stored.log2(), table)
+        else:
+            exponents = (stored * kept.scale[rows, None] - table[Coefficient.BASE]) * LOG2E
+            gradient = _gradient(exponents.exp2(), None if is_plain else exponents, table)
+            if kept.softcap is not None:
+                gradient *= (1 - (stored / kept.softcap).square()).clamp(min=0)
+        skipped = is_label(labels[rows], kept.first_id, columns) | (table[Coefficient.SCALE] == 0)
+        stored.copy_(gradient.masked_fill_(skipped, 0))
+    if fills_slot:
+        slots = coefficients[Coefficient.SLOT, :, None]
+        add_slots(kept.values, kept.first_id, labels[:, None], slots, None)
     residual.zero_()
 
 

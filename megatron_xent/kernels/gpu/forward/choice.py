@@ -2,7 +2,6 @@
 
 import warnings
 
-import torch
 import triton
 from torch import Tensor
 
@@ -21,8 +20,8 @@ def why_not_hopper(weight: Tensor) -> str | None:
     """None if the Hopper kernel takes this weight."""
     if tile_table.gpu_of(weight.device).major != 9:
         return "the GPU is not a Hopper"
-    if weight.dtype != torch.bfloat16 or tile_table.gemm_tile(weight).warpgroups is None:
-        return "the Hopper kernel has tiles only for bf16"
+    if weight.itemsize != 2 or tile_table.gemm_tile(weight).warpgroups is None:
+        return "the Hopper kernel has tiles only for bf16 and fp16"
     if not is_addressable(weight, 8):
         return "TMA can't address the weight"
     if triton.knobs.runtime.interpret:
@@ -37,7 +36,7 @@ def launched_on_hopper(
     """False if the kernel can't be built, in which case nothing ran and it is not tried again."""
     global _build_failure
     absent = exponentials is None, values is None, block.bias is None, block.softcap is None
-    variant = tile, fields, absent, caps_quickly(block)
+    variant = tile, block.weight.dtype, fields, absent, caps_quickly(block)
     try:
         from megatron_xent.kernels.gpu.forward import hopper
 

@@ -11,6 +11,7 @@ from megatron_xent.kernels.gpu.exponents import factor_near
 from megatron_xent.kernels.gpu.forward.tile_statistics import (
     TILE,
     base_of,
+    ceiling_of,
     plane,
     rows_to_compute,
     sum_below_top,
@@ -29,6 +30,7 @@ from megatron_xent.kernels.gpu.gemm import (
 )
 from megatron_xent.kernels.gpu.instructions import round_to
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
+from megatron_xent.kernels.gpu.kept_logits import packed_logits
 from megatron_xent.kernels.gpu.logit_tiles import (
     Stored,
     allowed_columns,
@@ -53,25 +55,48 @@ def _first_at_top(z: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _summarize_tile(
-    z: tl.tensor, rows: tl.tensor, n: tl.tensor, to_log2: tl.tensor, anchor: tl.tensor,
-    label: tl.tensor, bits: tl.tensor, words: tl.tensor, table: tl.tensor,
-    N: tl.tensor, V: tl.tensor, FIELDS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Store a tile's statistics. Returns z with -inf where it is left out, E, and E's row sums."""
+def _mask_tile(
+    z: tl.tensor,
+    rows: tl.tensor,
+    n: tl.tensor,
+    label: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    FIELDS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store a tile's total and label. Returns z with -inf where it is left out, and its top."""
     BN: tl.constexpr = z.shape[1]
-    places, inside, tiles = tl.arange(0, BN)[None, :], rows < N, tl.cdiv(V, BN)
-    start, at = n * BN, n.to(tl.int64) * N + rows
+    start, places = n * BN, tl.arange(0, BN)[None, :]
     if FIELDS & TILE.TOTAL:
-        tl.store(plane(table, FIELDS, TILE.TOTAL, tiles, N) + at, tl.sum(z, 1), inside)
+        totals = plane(table, FIELDS, TILE.TOTAL, tl.cdiv(V, BN), N)
+        tl.store(totals + (n.to(tl.int64) * N + rows), tl.sum(z, 1), rows < N)
     if bits is not None:
         z = tl.where(allowed_columns(bits, words, rows, N, start, BN), z, -INF)
     # Most tiles hold neither a label nor the vocabulary's end, and skip this.
     has_label = (label >= start) & (label < start + BN)
     if (tl.max(has_label.to(tl.int32)) > 0) | (start + BN > V):
         z = without_label(z, places, label - start, V - start, table + N + rows)
+    return z, tl.max(z, 1)
 
-    top = tl.max(z, 1)
+
+@triton.jit
+def _summarize_tile(
+    z: tl.tensor,
+    top: tl.tensor,
+    rows: tl.tensor,
+    n: tl.tensor,
+    to_log2: tl.tensor,
+    anchor: tl.tensor,
+    table: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    FIELDS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store a masked tile's other statistics. Returns E and its row sums."""
+    at, inside, tiles = n.to(tl.int64) * N + rows, rows < N, tl.cdiv(V, z.shape[1])
     # What needs z comes first: registers can't hold both z and E across a reduction.
     if FIELDS & TILE.ARGMAX:
         first = _first_at_top(z, top)
@@ -82,12 +107,12 @@ def _summarize_tile(
         tl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
     powers = tl.exp2(tl.fma(z, factor[:, None], -base[:, None]))
     if FIELDS & TILE.GAP:
-        below = tl.minimum(tl.maximum(top, FLOOR)[:, None] - z, -FLOOR)
+        below = tl.minimum(ceiling_of(top)[:, None] - z, -FLOOR)
         tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
     tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
     total = tl.sum(powers, 1)
     tl.store(plane(table, FIELDS, TILE.SUM, tiles, N) + at, total, inside)
-    return z, powers, total
+    return powers, total
 
 
 @kernel("x", "w", "linear", "out", "bounds", "values", "values_bounds", **SAME_BITS)
@@ -99,7 +124,7 @@ def _summarize_product(
     bounds: tl.tuple, values: tl.tensor, values_bounds: tl.tuple, table: tl.tensor,
     census: tl.tensor, obeys: tl.tensor, FIELDS: tl.constexpr, QUICK_CAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` receives E, and `values` the raw logits."""
+    """`out` receives what is kept, and `values` the raw logits."""
     tiles_m, tiles_n = tl.cdiv(rows_to_compute(N, census, obeys), BM), tl.cdiv(V, BN)
     tile, lanes = tl.program_id(0), tl.arange(0, THREADS)
     while tile < tiles_m * tiles_n:
@@ -115,10 +140,12 @@ def _summarize_product(
         raw = product_tile(x, w, linear, row, start, N, V, BM, BN, BK, PRECISION)
         if values is not None:
             store_tile(values, values_bounds, row, start, N, raw)
-        z, powers, total = _summarize_tile(
-            capped(raw, linear.softcap, QUICK_CAP), rows, n, to_log2, anchor, label, bits, words,
-            table, N, V, FIELDS,
-        )  # fmt: skip
+        z = capped(raw, linear.softcap, QUICK_CAP)
+        z, top = _mask_tile(z, rows, n, label, bits, words, table, N, V, FIELDS)
+        if FIELDS & TILE.LOGITS:
+            entries = packed_logits(z, ceiling_of(top)[:, None], to_log2[:, None], DTYPE)
+            store_tile(out, bounds, row, start, N, entries)
+        powers, total = _summarize_tile(z, top, rows, n, to_log2, anchor, table, N, V, FIELDS)
         if FIELDS & TILE.RESIDUAL:
             if linear.softcap is not None:
                 powers = times_slope(powers, z, linear.softcap)
@@ -127,7 +154,7 @@ def _summarize_product(
             at = plane(table, FIELDS, TILE.RESIDUAL, tiles_n, N) + n.to(tl.int64) * N + rows
             tl.store(at, tl.sum(widened, 1) - total, rows < N)
             store_tile(out, bounds, row, start, N, rounded)
-        elif out is not None:
+        elif out is not None and not FIELDS & TILE.LOGITS:
             store_tile(out, bounds, row, start, N, round_to(powers, DTYPE)[0])
         tile = NO_TILE if claims is None else claimed_tile(ticket, lanes)
 
@@ -154,7 +181,8 @@ def _summarize_values(
     raw = load_values(stored, order, row, start + tl.arange(0, BN)[None, :], V, PROBABILITIES)
     to_log2, anchor = tl.load(scales + rows) * LOG2E, tl.full((1,), -INF, tl.float32)
     label, z = label_columns(labels, rows, N, first_id, V), capped(raw, stored.softcap)
-    _summarize_tile(z, rows, start // BN, to_log2, anchor, label, bits, words, table, N, V, FIELDS)
+    z, top = _mask_tile(z, rows, start // BN, label, bits, words, table, N, V, FIELDS)
+    _summarize_tile(z, top, rows, start // BN, to_log2, anchor, table, N, V, FIELDS)
 
 
 def summarize_values(

@@ -153,9 +153,10 @@ def _summarize_on_hopper(
     BN: gl.constexpr = w.block_shape[0]
     BK: gl.constexpr = w.block_shape[1]
     gl.static_assert(LAG < STAGES)  # or the two would deadlock
-    xs = gl.allocate_shared_memory(gl.bfloat16, [STAGES * TEAM, BM, BK], x.layout)
-    ws = gl.allocate_shared_memory(gl.bfloat16, [STAGES, BN, BK], w.layout)
-    stagings = gl.allocate_shared_memory(gl.bfloat16, [TEAM, BM, BN // 2], x.layout)
+    xs = gl.allocate_shared_memory(x.dtype, [STAGES * TEAM, BM, BK], x.layout)
+    ws = gl.allocate_shared_memory(w.dtype, [STAGES, BN, BK], w.layout)
+    STORED: gl.constexpr = x.dtype if exponentials is None else exponentials.dtype
+    stagings = gl.allocate_shared_memory(STORED, [TEAM, BM, BN // 2], x.layout)
     ring = new_ring(xs, ws)
     # Signalled when the first warpgroup has issued the last MMA of a tile.
     issued = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
@@ -185,7 +186,7 @@ def summarize_on_hopper(
     block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None,
     values: Tensor | None, table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
 ) -> None:  # fmt: skip
-    """`summarize_product` for bf16 operands that TMA can address, with no mask."""
+    """`summarize_product` for 16-bit operands that TMA can address, with no mask."""
     (rows, columns), weight, warpgroups = block.shape, block.weight, tile.warpgroups
     assert warpgroups is not None
     height = tile.rows // TEAM.value

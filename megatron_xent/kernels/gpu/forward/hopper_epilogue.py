@@ -10,12 +10,14 @@ from megatron_xent.kernels.gpu.exponents import factor_near
 from megatron_xent.kernels.gpu.forward.tile_statistics import (
     TILE,
     base_of,
+    ceiling_of,
     plane,
     sum_below_top,
     without_label,
 )
 from megatron_xent.kernels.gpu.gluon_features import barrier, tma_store
 from megatron_xent.kernels.gpu.instructions import round_to
+from megatron_xent.kernels.gpu.kept_logits import packed_logits
 from megatron_xent.kernels.gpu.softcap import times_slope
 
 
@@ -91,10 +93,12 @@ def summarize_tile(
         half = halves[side]
         power = gl.exp2(gl.fma(half, _per_row(factor, half), _per_row(-base, half)))
         powers += (power,)
+        ceiling = _per_row(ceiling_of(top), half)
         if FIELDS & TILE.GAP:
-            below = gl.minimum(_per_row(gl.maximum(top, FLOOR), half) - half, -FLOOR)
-            weighted += (power * below,)
-        if FIELDS & TILE.RESIDUAL:
+            weighted += (power * gl.minimum(ceiling - half, -FLOOR),)
+        if FIELDS & TILE.LOGITS:
+            rounded = packed_logits(half, ceiling, _per_row(to_log2, half), staging.dtype)
+        elif FIELDS & TILE.RESIDUAL:
             sloped += (times_slope(power, half, softcap),)
             rounded, widened = round_to(sloped[side], gl.bfloat16)
             kept += (widened,)

@@ -8,19 +8,25 @@ from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.forward import choice
 from megatron_xent.kernels.gpu.forward.anchors import find_anchors
 from megatron_xent.kernels.gpu.forward.general import summarize_product, summarize_values
-from megatron_xent.kernels.gpu.forward.tile_statistics import tile_fields, tops_and_sums
+from megatron_xent.kernels.gpu.forward.tile_statistics import (
+    TileField,
+    count_planes,
+    tile_fields,
+    tops_and_sums,
+)
 from megatron_xent.kernels.gpu.gemm import aligned_rows
 from megatron_xent.kernels.gpu.merge import merge_tiles
 from megatron_xent.kernels.gpu.sampling import Tiles, draw_from_tiles
 from megatron_xent.kernels.gpu.softcap import caps_quickly
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.sparse import Sample
-from megatron_xent.kernels.tables import Wanted
+from megatron_xent.kernels.tables import Wanted, keeps_logits
 
 
 def summary_bytes(weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
     tile = tile_table.SUMMARY_TILE if weight is None else tile_table.gemm_tile(weight)
-    return 4 * tile_fields(wanted, keeps=weight is not None).bit_count(), tile.columns
+    fields = tile_fields(wanted, 0 if weight is None else TileField.RESIDUAL)
+    return 4 * count_planes(fields), tile.columns
 
 
 def summarize(
@@ -29,11 +35,15 @@ def summarize(
     sample: Sample | None = None,
 ) -> None:  # fmt: skip
     rows, columns = block.shape
-    fields = tile_fields(wanted, keeps=exponentials is not None and sample is None)
+    kept = 0
+    if exponentials is not None and sample is None:
+        holds_logits = keeps_logits(exponentials.dtype, block.softcap, wanted)
+        kept = TileField.LOGITS if holds_logits else TileField.RESIDUAL
+    fields = tile_fields(wanted, kept)
     tile = tile_table.gemm_tile(block.weight) if isinstance(block, Product) else None
     width = (tile or tile_table.SUMMARY_TILE).columns
     tiles = ceil_div(columns, width)
-    table = block.scale.new_empty(2 + fields.bit_count() * tiles, rows)
+    table = block.scale.new_empty(2 + count_planes(fields) * tiles, rows)
     # (census, whether to obey it). Without one, any int64 pointer stands in: passing None would
     # compile each kernel a second time.
     gate = (labels, 0) if census is None else (census, 1)

@@ -31,15 +31,21 @@ class TileField(IntEnum):
     ARGMAX = 16
     TOTAL = 32
     BELOW_TOP = 64  # the sum of E where z < TOP
+    LOGITS = 128  # has no plane. It says that the slab receives the logits, and not E
 
 
 TILE = fields(TileField)
 
 
-def tile_fields(wanted: Wanted, keeps: bool) -> int:
-    optional = TileField.RESIDUAL * keeps + TileField.GAP * wanted.entropy
+def tile_fields(wanted: Wanted, kept: int) -> int:
+    """`kept` is RESIDUAL for an E that stays until backward, LOGITS, or 0."""
+    optional = kept + TileField.GAP * wanted.entropy
     optional += TileField.ARGMAX * wanted.argmax + TileField.TOTAL * wanted.total
     return TileField.TOP + TileField.SUM + optional + TileField.BELOW_TOP * wanted.below_top
+
+
+def count_planes(fields: int) -> int:
+    return (fields % TileField.LOGITS).bit_count()
 
 
 def tops_and_sums(table: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
@@ -71,6 +77,12 @@ def sum_below_top(z: tl.tensor, top: tl.tensor, factor: tl.tensor, base: tl.tens
     """With exponentials of its own: registers can't hold E and a copy without its top."""
     lesser = tl.where(z < top[:, None], z, -INF)
     return tl.sum(tl.exp2(tl.fma(lesser, factor[:, None], -base[:, None])), 1)
+
+
+@triton.jit
+def ceiling_of(top: tl.tensor) -> tl.tensor:
+    """What a tile's logits are subtracted from: their top, unless all of them are -inf."""
+    return tl.where(top > -INF, top, 0.0)
 
 
 @triton.jit

@@ -1,0 +1,63 @@
+"""How a slab holds capped logits from forward to backward.
+
+In 16 bits, an entry is its depth under its tile's top, as an exponent of 2. That is stored as a float
+with no sign, 4 bits of exponent and 12 of mantissa. So the likely ids are the most precise, and so
+are those of a flat row, or next to a softcap. The tops follow the row's columns in fp32.
+An fp32 slab holds the logits themselves.
+"""
+
+import triton
+import triton.language as tl
+
+from megatron_xent.kernels.gpu.instructions import saturated_fma
+from megatron_xent.kernels.sizes import TOPS_ALIGNMENT
+
+_TOPS_ALIGNMENT = tl.constexpr(TOPS_ALIGNMENT)
+_DEEPEST = tl.constexpr(256.0)  # from here on E is 0 in fp32, whatever the top
+# The float is depth / DEEPEST + LEAST, and its 16 bits count up from those of LEAST in fp32.
+_LEAST, _LEAST_BITS = tl.constexpr(2.0**-15), tl.constexpr((127 - 15) << 23)
+_DROPPED_BITS, _HALF_STEP = tl.constexpr(11), tl.constexpr(2**10)
+
+
+@triton.jit
+def packed_logits(
+    z: tl.tensor, ceiling: tl.tensor, to_log2: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """A tile's entries for a slab of DTYPE."""
+    if tl.float32 != DTYPE:
+        share = saturated_fma(ceiling - z, to_log2 * (1 / _DEEPEST), _LEAST)
+        bits = share.to(tl.int32, bitcast=True) + (_HALF_STEP - _LEAST_BITS)
+        z = (bits >> _DROPPED_BITS).to(tl.int16).to(DTYPE, bitcast=True)
+    return z
+
+
+@triton.jit
+def _tops_of(row: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Where the tops are, from the start of a 16-bit row that keeps so many columns."""
+    start = tl.cdiv(columns, _TOPS_ALIGNMENT) * _TOPS_ALIGNMENT
+    return row.to(tl.pointer_type(tl.float32)) + start // 2
+
+
+@triton.jit
+def store_tops(
+    row: tl.tensor, columns: tl.tensor, tiles: tl.tensor, tops: tl.tensor, is_kept: tl.tensor
+) -> None:
+    if row.dtype.element_ty != tl.float32:
+        tl.store(_tops_of(row, columns) + tiles, tops, is_kept)
+
+
+@triton.jit
+def unpacked_logits(
+    entries: tl.tensor, row: tl.tensor, start: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tops and depths from a row's [1, BN] entries, from column `start` on. Tiles are WIDTH wide."""
+    if entries.dtype == tl.float32:
+        tops, depths = entries, tl.zeros_like(entries)
+    else:
+        COUNT: tl.constexpr = entries.shape[1] // WIDTH
+        tiles = start // WIDTH + tl.arange(0, COUNT)[:, None]
+        tops = tl.load(_tops_of(row, columns) + tiles, tiles * WIDTH < columns, other=0.0)
+        tops = tops.broadcast_to(COUNT, WIDTH).reshape(entries.shape)
+        bits = (entries.to(tl.uint16, bitcast=True).to(tl.int32) << _DROPPED_BITS) + _LEAST_BITS
+        depths = tl.fma(bits.to(tl.float32, bitcast=True), _DEEPEST, -_LEAST * _DEEPEST)
+    return tops, depths
