@@ -85,8 +85,8 @@ def repair(patch):
     def assembly(*, asm, args, **_):
         if asm.startswith("rcp."):
             return 1.0 / args[0]
-        if asm.startswith("fma.rn.sat."):
-            return tl.minimum(tl.maximum(tl.fma(*args), 0.0), 1.0)
+        if "fma.rn.sat." in asm:
+            return tl.minimum(tl.maximum(tl.fma(-args[1], args[2], args[0]), 0.0), 1.0)
         if asm.startswith("bar."):
             return None
         if asm.startswith("prmt."):

@@ -25,11 +25,11 @@ def fast_reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def saturated_fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """a * b + c, clamped to [0, 1] in the same instruction. NaN gives 0."""
+def saturated_difference(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a - b * c, clamped to [0, 1] in the same instruction. NaN gives 0."""
     return tl.inline_asm_elementwise(
-        asm="fma.rn.sat.f32 $0, $1, $2, $3;",
-        constraints="=f,f,f,f",
+        asm="{ .reg .f32 b; neg.f32 b, $2; fma.rn.sat.f32 $0, b, $3, $1; }",
+        constraints="=r,r,r,r",
         args=[a, b, c],
         dtype=tl.float32,
         is_pure=True,

@@ -1,15 +1,15 @@
 """How a slab holds capped logits from forward to backward.
 
-In 16 bits, an entry is its depth under its tile's top, as an exponent of 2. That is stored as a float
-with no sign, 4 bits of exponent and 12 of mantissa. So the likely ids are the most precise, and so
-are those of a flat row, or next to a softcap. The tops follow the row's columns in fp32.
+In 16 bits, an entry is its depth under its tile's top, as an exponent of 2. That is a float with
+no sign, 4 bits of exponent and 12 of mantissa. So the likely ids are the most precise, and so are
+those of a flat row, or next to a softcap. The tops follow the row's columns in fp32.
 An fp32 slab holds the logits themselves.
 """
 
 import triton
 import triton.language as tl
 
-from megatron_xent.kernels.gpu.instructions import saturated_fma
+from megatron_xent.kernels.gpu.instructions import saturated_difference
 from megatron_xent.kernels.sizes import TOPS_ALIGNMENT
 
 _TOPS_ALIGNMENT = tl.constexpr(TOPS_ALIGNMENT)
@@ -25,7 +25,7 @@ def packed_logits(
 ) -> tl.tensor:
     """A tile's entries for a slab of DTYPE."""
     if tl.float32 != DTYPE:
-        share = saturated_fma(ceiling - z, to_log2 * (1 / _DEEPEST), _LEAST)
+        share = saturated_difference(_LEAST, ceiling - z, to_log2 * (-1 / _DEEPEST))
         bits = share.to(tl.int32, bitcast=True) + (_HALF_STEP - _LEAST_BITS)
         z = (bits >> _DROPPED_BITS).to(tl.int16).to(DTYPE, bitcast=True)
     return z
@@ -50,7 +50,7 @@ def store_tops(
 def unpacked_logits(
     entries: tl.tensor, row: tl.tensor, start: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Tops and depths from a row's [1, BN] entries, from column `start` on. Tiles are WIDTH wide."""
+    """The tops and depths of a row's [1, BN] entries from `start` on, for tiles of WIDTH."""
     if entries.dtype == tl.float32:
         tops, depths = entries, tl.zeros_like(entries)
     else:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from megatron_xent.kernels.blocks import Product
 from megatron_xent.kernels.gpu.constants import LOG2E
-from megatron_xent.kernels.gpu.instructions import fast_reciprocal, saturated_fma
+from megatron_xent.kernels.gpu.instructions import fast_reciprocal, saturated_difference
 
 _LARGEST_QUICK_CAP = 64.0
 
@@ -42,5 +42,5 @@ def times_slope(gradient: tl.tensor, z: tl.tensor, softcap: tl.tensor) -> tl.ten
     """Carry a gradient back through `capped`, whose result was `z`. A masked `z` gives 0."""
     if softcap is not None:
         tanh = z * (1.0 / softcap)
-        gradient *= saturated_fma(tanh * -1.0, tanh, 1.0)  # Triton's -x is a subtraction from 0
+        gradient *= saturated_difference(1.0, tanh, tanh)
     return gradient
