@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector
-from megatron_xent._inputs.read_back import ReadBack, is_capturing
+from megatron_xent._inputs.read_back import ReadBack
 from megatron_xent._plan.budget import Plan
-from megatron_xent._plan.head import Head
 from megatron_xent._terms.masks import Mask
 from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.divergences import times
@@ -79,16 +78,6 @@ def mean_depth(state: SoftmaxRows) -> Tensor:
     """How far log2(E) is below the row's top, on average under this rank's E."""
     own = state.summary
     return LOG2E * (own[Summary.GAP] + state.softmax[Softmax.TOP] - own[Summary.TOP])
-
-
-def can_start_from(kept: Tensor, holds_e: bool, head: Head, upstream: Results) -> bool:
-    """Whether G can be made of what forward kept, as far as the host knows."""
-    if kept.itemsize > 2:
-        return True
-    if holds_e:  # a CUDA graph can't wait to see if the rows are flat
-        return upstream.entropy is None or not is_capturing(kept)
-    # The residual doesn't hold the rounding of kept logits, which a large offset would amplify.
-    return not (head.precision.defers_scale and head.has_large_offset())
 
 
 class GradientSlabs(NamedTuple):

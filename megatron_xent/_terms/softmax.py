@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab, unpadded
+from megatron_xent._inputs.read_back import is_capturing
 from megatron_xent._plan.budget import ROW_ALIGNMENT, Demand, Plan, Scratch, Sizes, make_plan
 from megatron_xent._plan.fp8_cost import Fp8Offer
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.masks import MASK_BYTES, Mask
 from megatron_xent._terms.sampled import SampledSoftmax
-from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots, can_start_from
+from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import MIB
@@ -209,7 +210,9 @@ class SoftmaxTerm(NamedTuple):
         memory = state.kept.data if isinstance(state.kept, Tensor) else None
         kept = None
         holds_e = not keeps_logits(head.precision.slab, head.softcap, self.wanted)
-        if fresh and memory is not None and can_start_from(memory, holds_e, head, upstream):
+        may_be_flat = holds_e and upstream.entropy is not None and head.slab_itemsize == 2
+        # A CUDA graph can't wait to see if the rows are flat.
+        if fresh and memory is not None and not (may_be_flat and is_capturing(memory)):
             kept = unpadded(memory, head.tokens, min(self.plan.kept_columns, head.shard.columns))
         coefficients = head.kernels.coefficients(
             SoftmaxRows(state.summary, state.softmax, kept if is_plain and holds_e else None),

@@ -52,11 +52,10 @@ def test_the_entropy_under_a_softcap_takes_three_gemms(
     assert_gradients(problem.inputs, exact.inputs)
 
 
-@pytest.mark.parametrize("offset", [0.5, 16.0])
-def test_a_common_offset_does_not_leak_under_a_softcap(triton_device, offset):
+def test_a_common_offset_does_not_leak_under_a_softcap(triton_device):
     problem = make_problem((TOKENS,), 32, VOCAB, BF16, triton_device)
     with torch.no_grad():
-        problem.hidden[:, :16], problem.weight[:, :16] = 0, offset * 2
+        problem.hidden[:, :16], problem.weight[:, :16] = 0, 32
     exact = backward(problem, None, uneven(problem.labels), softcap=1000.0)
     assert_gradients(problem.inputs, exact.inputs)
 

@@ -89,6 +89,8 @@ def repair(patch):
             return tl.minimum(tl.maximum(tl.fma(-args[1], args[2], args[0]), 0.0), 1.0)
         if asm.startswith("bar."):
             return None
+        if asm == "prmt.b32 $0, $1, $2, 0x7632;":
+            return (args[0] >> 16).to(tl.int16)
         if asm.startswith("prmt."):
             return args[0].to(tl.float32).to(tl.float16)
         if "prmt." in asm:

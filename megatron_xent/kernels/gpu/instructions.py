@@ -38,6 +38,19 @@ def saturated_difference(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def high_halves(words: tl.tensor) -> tl.tensor:
+    """The upper 16 bits of each int32, with one instruction for two."""
+    return tl.inline_asm_elementwise(
+        asm="prmt.b32 $0, $1, $2, 0x7632;",
+        constraints="=r,r,r",
+        args=[words],
+        dtype=tl.int16,
+        is_pure=True,
+        pack=2,
+    )
+
+
+@triton.jit
 def round_to(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """fp32 `x` rounded to `dtype`, and the same values as fp32 again."""
     if dtype == tl.bfloat16:

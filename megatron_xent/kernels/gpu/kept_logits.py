@@ -9,14 +9,15 @@ An fp32 slab holds the logits themselves.
 import triton
 import triton.language as tl
 
-from megatron_xent.kernels.gpu.instructions import saturated_difference
+from megatron_xent.kernels.gpu.instructions import high_halves, saturated_difference
 from megatron_xent.kernels.sizes import TOPS_ALIGNMENT
 
 _TOPS_ALIGNMENT = tl.constexpr(TOPS_ALIGNMENT)
 _DEEPEST = tl.constexpr(256.0)  # from here on E is 0 in fp32, whatever the top
-# The float is depth / DEEPEST + LEAST, and its 16 bits count up from those of LEAST in fp32.
+# The float is depth / DEEPEST + LEAST. In fp32, its sign and the first four bits of its exponent
+# are always those of LEAST, so an entry is the next 16 bits.
 _LEAST, _LEAST_BITS = tl.constexpr(2.0**-15), tl.constexpr((127 - 15) << 23)
-_DROPPED_BITS, _HALF_STEP = tl.constexpr(11), tl.constexpr(2**10)
+_COMMON_BITS = tl.constexpr(5)
 
 
 @triton.jit
@@ -25,9 +26,10 @@ def packed_logits(
 ) -> tl.tensor:
     """A tile's entries for a slab of DTYPE."""
     if tl.float32 != DTYPE:
-        share = saturated_difference(_LEAST, ceiling - z, to_log2 * (-1 / _DEEPEST))
-        bits = share.to(tl.int32, bitcast=True) + (_HALF_STEP - _LEAST_BITS)
-        z = (bits >> _DROPPED_BITS).to(tl.int16).to(DTYPE, bitcast=True)
+        # With ceiling - z, the compiler would keep that alive for the entropy, and spill.
+        share = saturated_difference(_LEAST, z - ceiling, to_log2 * (1 / _DEEPEST))
+        bits = (share.to(tl.int32, bitcast=True) << _COMMON_BITS) + 0x8000  # to the nearest
+        z = high_halves(bits).to(DTYPE, bitcast=True)
     return z
 
 
@@ -58,6 +60,7 @@ def unpacked_logits(
         tiles = start // WIDTH + tl.arange(0, COUNT)[:, None]
         tops = tl.load(_tops_of(row, columns) + tiles, tiles * WIDTH < columns, other=0.0)
         tops = tops.broadcast_to(COUNT, WIDTH).reshape(entries.shape)
-        bits = (entries.to(tl.uint16, bitcast=True).to(tl.int32) << _DROPPED_BITS) + _LEAST_BITS
+        bits = entries.to(tl.uint16, bitcast=True).to(tl.int32)
+        bits = (bits << (16 - _COMMON_BITS)) + _LEAST_BITS
         depths = tl.fma(bits.to(tl.float32, bitcast=True), _DEEPEST, -_LEAST * _DEEPEST)
     return tops, depths

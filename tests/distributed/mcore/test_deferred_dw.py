@@ -306,8 +306,8 @@ def test_what_is_not_kept_is_added_at_once(guess, monkeypatch, cheap_streaming):
 
 
 @pytest.mark.usefixtures("triton_device")  # plain torch keeps its slabs in fp32
-def test_fp16_keeps_nothing_and_adds_at_once():
-    check(PP.but(dtype=torch.float16), "wb", microbatches=1)
+def test_dw_waits_in_fp16():
+    check(PP.but(dtype=torch.float16), "bw", microbatches=1)
 
 
 @needs_four
