@@ -21,7 +21,6 @@ from megatron_xent.kernels.tables import (
     Results,
     Softmax,
     Summary,
-    Wanted,
 )
 
 
@@ -85,7 +84,6 @@ class GradientSlabs(NamedTuple):
 
     plan: Plan
     labels: Tensor
-    wanted: Wanted
     mask: Mask | None
     state: SoftmaxRows
     into: Collector

@@ -231,7 +231,7 @@ class SoftmaxTerm(NamedTuple):
         # G from a 16-bit E is rounded twice. Only the row's exact sum shows the first rounding.
         whole_sums = kept is not None and holds_e and not is_plain and kept.itemsize == 2
         slabs = GradientSlabs(
-            self.plan, self.labels, self.wanted, self.mask, state, into, coefficients, slots,
+            self.plan, self.labels, self.mask, state, into, coefficients, slots,
             is_plain, whole_sums,
         )  # fmt: skip
         residual = None if kept is None else slabs.finish_kept(kept, holds_e, upstream)
