@@ -35,10 +35,6 @@ class Shard(NamedTuple):
         """[ranks, ...]. Merging this in rank order, unlike an all-reduce, has a fixed result."""
         return self.start_gather(part.unsqueeze(0))()
 
-    def sum_in_order(self, part: Tensor) -> Tensor:
-        first, *others = self.stack(part)
-        return sum(others, first)
-
     def start_gather(self, part: Tensor) -> Pending:
         """Concatenate every rank's `part` along dimension 0."""
         if self.ranks == 1:

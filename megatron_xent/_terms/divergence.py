@@ -10,28 +10,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab
-from megatron_xent._plan.budget import ROW_ALIGNMENT, Demand, Plan, Scratch, make_plan, slab_stride
+from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab, unpadded
+from megatron_xent._plan.budget import Demand, Plan, Scratch, make_plan
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.softmax import new_summary
 from megatron_xent._terms.teacher import Teacher, borrowed_bytes, columns_at, ids_in
 from megatron_xent.kernels.blocks import Block, Product, Rows, Values, within
-from megatron_xent.kernels.divergences import Kind, Objective
+from megatron_xent.kernels.divergences import Objective
 from megatron_xent.kernels.interface import Kernels
-from megatron_xent.kernels.sizes import MIB
-from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Match, Results, Softmax, Wanted
+from megatron_xent.kernels.sizes import MIB, SLAB_STEP, round_up
+from megatron_xent.kernels.tables import IGNORED, Match, Results, Summary, Wanted
 
 _MOST_SCRATCH = 2048 * MIB  # about 2048 tokens of two large vocabularies, which fills the GPU
+_MATCH_FIELDS, _SUMMARY_FIELDS = len(Match), int(Summary.BELOW_TOP)
+_STORED = Wanted(exact_cap=True)
 
 
 def plan_divergence(student: Head, teacher: Head) -> Plan:
     heads, columns = (student, teacher), student.shard.most_columns
     parts = [head.kernels.summary_bytes(head.weight, Wanted()) for head in heads]
     column_bytes = sum(head.scale.itemsize for head in heads if head.weight is not None)
-    parts.append((column_bytes * ROW_ALIGNMENT, ROW_ALIGNMENT))  # the logits themselves
+    parts.append((column_bytes * SLAB_STEP, SLAB_STEP))  # the logits themselves
     borrowed = borrowed_bytes(student.shard, teacher)
     if borrowed and teacher.weight is not None:  # a second block has its own padding
-        parts.append((teacher.scale.itemsize * ROW_ALIGNMENT, columns))
+        parts.append((teacher.scale.itemsize * SLAB_STEP, columns))
     budget = teacher.plan.budget if student.weight is None else student.plan.budget
     scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2)
     slabs = student.slab_itemsize, student.precision.defers_scale
@@ -65,18 +67,21 @@ class DivergenceTerm(NamedTuple):
         rows, columns = block.shape
         kept_columns = min(self.plan.kept_columns, columns)
         kept = new_slab(head, rows, kept_columns) if kept_columns else None
-        match = head.scale.new_zeros(len(Match), rows, dtype=torch.float64)
-        state = DivergenceState(match, kept, head.scale.new_zeros(rows))
-        divergence, label_loss = torch.empty_like(head.scale), torch.empty_like(head.scale)
-        teachers = self._teacher_blocks(head)
+        match = head.scale.new_empty(_MATCH_FIELDS, rows, dtype=torch.float64)
+        residual, loss, divergence, label_loss = (head.scale.new_empty(rows) for _ in range(4))
+        results = Results(loss, divergence=divergence, label_loss=label_loss)
+        whole = _Chunk(self.labels, match, self.objective, residual)
+        teachers, gradient = self._teacher_blocks(head), unpadded(kept, rows, kept_columns)
         # Chunks hold collectives, so every rank must cut the same ones.
-        for chunk in self.plan.chunks(rows, head.shard.most_columns):
-            out = None if kept is None else kept[chunk, :kept_columns]
-            theirs = [teacher.rows(chunk) for teacher in teachers]
-            losses = self._forward_chunk(head, block.rows(chunk), theirs, chunk, state, out)
-            divergence[chunk], label_loss[chunk] = losses
-        loss = self.objective.mix(divergence, label_loss)
-        return Results(loss, divergence=divergence, label_loss=label_loss), state
+        chunks = self.plan.chunks(rows, head.shard.most_columns)
+        if len(chunks) == 1:  # views cost the host about as much as launches
+            self._forward_chunk(head, [block, *teachers], whole, gradient, results)
+        else:
+            for chunk in chunks:
+                blocks = [each.rows(chunk) for each in (block, *teachers)]
+                out = None if gradient is None else gradient[chunk]
+                self._forward_chunk(head, blocks, whole.pick(chunk), out, results.pick(chunk))
+        return results, DivergenceState(match, kept, residual)
 
     def backward(
         self, state: DivergenceState, upstream: Results, into: Collector, fresh: bool, last: Last
@@ -94,17 +99,16 @@ class DivergenceTerm(NamedTuple):
             assert not add
             ours, teachers = into.block().columns(columns), self._teacher_blocks(head)
             theirs = [teacher.columns(columns_at(teacher, ids_in(ours))) for teacher in teachers]
-            residual = torch.empty_like(scale)
+            whole = _Chunk(self.labels, match, self.objective, torch.empty_like(scale))
             for chunk in self.plan.chunks(*slab.shape):
-                labels, out = self.labels[chunk], (slab[chunk], residual[chunk])
+                part = whole.pick(chunk)
                 student, *others = (
-                    _summarize(head.kernels, block.rows(chunk), labels, needs_summary=False)[0]
+                    _in_memory(head.kernels, block.rows(chunk), part.labels)
                     for block in (ours, *theirs)
                 )
-                rows = labels, match[:, chunk], self.objective
-                _compare(head.kernels, student, others, *rows, False, *out)
+                part.compare(head.kernels, student, others, gradient=slab[chunk], sums=False)
                 del student, others  # the budget has room for one chunk
-            return residual
+            return whole.residual
 
         memory = None if state.kept is None else state.kept.data
         kept = state.residual if memory is not None and fresh else None
@@ -115,101 +119,91 @@ class DivergenceTerm(NamedTuple):
         return blocks if rows is None else [block.rows(rows) for block in blocks]
 
     def _forward_chunk(
-        self,
-        head: Head,
-        student_block: Block,
-        teacher_blocks: list[Block],
-        chunk: slice,
-        state: DivergenceState,
-        kept: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        kernels, shard, objective = head.kernels, head.shard, self.objective
-        labels, match = self.labels[chunk], state.match[:, chunk]
-        no_labels = torch.full_like(labels, NO_LABEL)
-        student, student_summary = _summarize(kernels, student_block, labels)
-        teachers, teacher_summaries = zip(
-            *[_summarize(kernels, block, no_labels) for block in teacher_blocks], strict=True
+        self, head: Head, blocks: list[Block], chunk: "_Chunk", kept: Tensor | None, out: Results
+    ) -> None:
+        """Fill `out`, `kept` and the chunk's tables. The student's block is the first."""
+        kernels, shard, (labels, match, objective, _) = head.kernels, head.shard, chunk
+        # 1. Both models' logits, and their logsumexps over all ranks.
+        summaries = match.new_empty(len(blocks), _SUMMARY_FIELDS, labels.shape[0])
+        student, *teachers = [
+            _in_memory(kernels, block, labels, summary)
+            for block, summary in zip(blocks, summaries.unbind(), strict=True)
+        ]
+        are_probabilities = self.teacher.head.are_probabilities
+        kernels.match_rows(
+            shard.stack(summaries), labels, student.scale, objective, are_probabilities, match
         )
-        summaries = shard.stack(torch.stack([student_summary, *teacher_summaries]))
-        ours, results = kernels.combine(summaries[:, 0], labels, student.scale, Wanted(loss=True))
-        of_teacher = summaries[:, 1:].flatten(0, 1)  # each block merges like a rank
-        theirs, _ = kernels.combine(of_teacher, no_labels, student.scale, Wanted())
-
-        teacher_logsumexp, counted = theirs[Softmax.LOGSUMEXP], labels != IGNORED
-        weight = counted.to(match.dtype)
-        if self.teacher.head.are_probabilities:
-            # Soft cross-entropy takes them as they are, like torch. A KL needs them to sum to 1.
-            mass = teacher_logsumexp.exp()
-            factor = mass if objective.kind == Kind.CROSS_ENTROPY else (mass != 0)
-            weight = factor.to(match.dtype).where(counted, 0)
-            teacher_logsumexp = teacher_logsumexp.masked_fill(mass == 0, 0)
-        scale = student.scale.where(counted, 0)
-        match[Match.STUDENT_LOGSUMEXP] = ours[Softmax.LOGSUMEXP]
-        match[Match.TEACHER_LOGSUMEXP] = teacher_logsumexp
-        match[Match.DIVERGENCE_WEIGHT] = weight * scale * (1 - objective.label_weight)
-        if objective.label_weight:
-            match[Match.LABEL_WEIGHT] = scale * objective.label_weight
-            match[Match.LABEL_MISS] = (ours[Softmax.REST] - ours[Softmax.LOGSUMEXP]).exp()
-
-        sums = match.new_zeros(2, len(labels))
-        # A centred gradient needs a sum over the whole row, and so a second pass.
-        first_pass = None if objective.kind.is_centred else kept
-        rows, residual = (labels, match, objective), state.residual[chunk]
-        if student.shape[1]:
-            own = _compare(kernels, student, teachers, *rows, True, first_pass, residual)
-            assert own is not None
-            sums = own
-        divergence, centre = shard.sum_in_order(sums)
-        if objective.kind.is_centred:
-            match[Match.CENTRE] = centre
-            if kept is not None:
-                student = student.columns(slice(0, kept.shape[1]))
-                _compare(kernels, student, teachers, *rows, False, kept, residual)
-        divergence = (divergence.clamp(min=0) * weight).where(weight != 0, 0)
-        assert results.loss is not None
-        return divergence.masked_fill(labels == BAD, torch.nan), results.loss
+        # 2. One pass gives the divergence, and the gradient unless that is centred on a row's sum.
+        is_centred, sums = objective.kind.is_centred, None
+        if shard.columns:
+            gradient = None if is_centred else kept
+            sums = chunk.compare(kernels, student, teachers, gradient=gradient, sums=True)
+        sums = match.new_zeros(2, len(labels)) if sums is None else sums
+        kernels.finish_divergence(shard.stack(sums), labels, match, objective, out)
+        # 3. A centred gradient takes a second pass.
+        if is_centred and kept is not None:
+            student = student.columns(slice(0, kept.shape[1]))
+            chunk.compare(kernels, student, teachers, gradient=kept, sums=False)
 
 
-def _compare(
-    kernels: Kernels, student: Values, teachers: Sequence[Values], labels: Tensor, match: Tensor,
-    objective: Objective, sums: bool, gradient: Tensor | None, residual: Tensor,
-) -> Tensor | None:  # fmt: skip
-    """`Kernels.divergence`, against blocks that together cover the student's columns."""
-    rows, ids = (labels, match, objective), ids_in(student)
-    if len(teachers) == 1:
-        teacher = teachers[0].columns(slice(0, len(ids)))
-        return kernels.divergence(student, teacher, *rows, sums, gradient, residual)
-    total = match.new_zeros(2, len(labels)) if sums else None
-    if gradient is not None:
-        residual.zero_()
-    for teacher in teachers:
-        columns = columns_at(student, ids_in(teacher))
-        if columns.start == columns.stop:
-            continue
-        ours, theirs = student.columns(columns), teacher.columns(columns_at(teacher, ids))
-        out = None
-        if gradient is not None and columns.start < gradient.shape[1]:
-            out = gradient[:, columns]
-        own_residual = torch.empty_like(residual)
-        own = kernels.divergence(ours, theirs, *rows, sums, out, own_residual)
-        if out is not None:
-            residual += own_residual
-        if total is not None and own is not None:
-            total += own
-    return total
+class _Chunk(NamedTuple):
+    """What comparing some tokens' logits reads and writes, beside the logits and G."""
+
+    labels: Tensor
+    match: Tensor
+    objective: Objective
+    residual: Tensor
+
+    def pick(self, rows: slice) -> "_Chunk":
+        return _Chunk(self.labels[rows], self.match[:, rows], self.objective, self.residual[rows])
+
+    def compare(
+        self,
+        kernels: Kernels,
+        student: Values,
+        teachers: Sequence[Values],
+        *,
+        gradient: Tensor | None,
+        sums: bool,
+    ) -> Tensor | None:
+        """`Kernels.divergence`, against blocks that together cover the student's columns."""
+        rows, residual, ids = self[:3], self.residual, ids_in(student)
+        if len(teachers) == 1:
+            teacher = teachers[0].columns(slice(0, len(ids)))
+            return kernels.divergence(student, teacher, *rows, sums, gradient, residual)
+        total = self.match.new_zeros(2, len(residual)) if sums else None
+        if gradient is not None:
+            residual.zero_()
+        for teacher in teachers:
+            columns = columns_at(student, ids_in(teacher))
+            if columns.start == columns.stop:
+                continue
+            ours, theirs = student.columns(columns), teacher.columns(columns_at(teacher, ids))
+            out = None
+            if gradient is not None and columns.start < gradient.shape[1]:
+                out = gradient[:, columns]
+            own_residual = torch.empty_like(residual)
+            own = kernels.divergence(ours, theirs, *rows, sums, out, own_residual)
+            if out is not None:
+                residual += own_residual
+            if total is not None and own is not None:
+                total += own
+        return total
 
 
-def _summarize(
-    kernels: Kernels, block: Block, labels: Tensor, *, needs_summary: bool = True
-) -> tuple[Values, Tensor]:
-    """Bring a block into memory if it is a product, and take its statistics on the way."""
-    rows, columns = block.shape
-    summary, values = new_summary(block), None
+def _in_memory(
+    kernels: Kernels, block: Block, labels: Tensor, summary: Tensor | None = None
+) -> Values:
+    """Store a block's logits if it is a product, and fill its `summary` on the way."""
+    (rows, columns), values = block.shape, None
     if isinstance(block, Product):
-        values = block.scale.new_empty(rows, slab_stride(columns))[:, :columns]
-    if columns and (needs_summary or values is not None):
-        kernels.summarize(block, labels, None, Wanted(exact_cap=True), summary, values=values)
+        values = unpadded(block.scale.new_empty(rows, round_up(columns, SLAB_STEP)), rows, columns)
+    if columns and (summary is not None or values is not None):
+        out = new_summary(block) if summary is None else summary
+        kernels.summarize(block, labels, None, _STORED, out, values=values)
+    elif summary is not None:
+        summary.copy_(new_summary(block))
     if isinstance(block, Product):
         assert values is not None
-        return block.stored_as(values), summary
-    return block, summary
+        return block.stored_as(values)
+    return block

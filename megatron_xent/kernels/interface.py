@@ -76,8 +76,8 @@ class Kernels(Protocol):
         """Fill the `Summary` table `out`, over the columns that `bits` allows.
 
         `exponentials` receives the first columns of E times the softcap's slope, with 0 at the
-        label and in rows that are not finite. `values` receives a product's raw logits; without
-        `wanted.exact_cap`, its rows must have room for whole steps of SLAB_STEP columns.
+        label and in rows that are not finite. `values` receives a product's raw logits; its
+        rows must have room for whole steps of SLAB_STEP columns.
         If a product's `census` says SKIPS, nothing is computed. The host does not wait to see.
         With a `sample`, `exponentials` receives all of E without the slope, to `draw` from.
         """
@@ -163,15 +163,42 @@ class Kernels(Protocol):
         `second` is another (source, out) of the same shape, to be scaled in the same launch.
         """
 
+    def match_rows(
+        self,
+        summaries: Tensor,
+        labels: Tensor,
+        scale: Tensor,
+        objective: Objective,
+        are_probabilities: bool,
+        out: Tensor,
+    ) -> None:
+        """Fill the `Match` table but for CENTRE, for an upstream gradient of 1.
+
+        `summaries` is [ranks, blocks, `Summary`, N]: the student's block, and then the teacher's.
+        Soft cross-entropy takes probabilities as they are, like torch. A KL normalises them.
+        """
+
     def divergence(
-        self, student: Values, teacher: Values, labels: Tensor, match: Tensor,
-        objective: Objective, sums: bool, gradient: Tensor | None, residual: Tensor,
-    ) -> Tensor | None:  # fmt: skip
+        self,
+        student: Values,
+        teacher: Values,
+        labels: Tensor,
+        match: Tensor,
+        objective: Objective,
+        sums: bool,
+        gradient: Tensor | None,
+        residual: Tensor,
+    ) -> Tensor | None:
         """With `sums`, return [2, N] in fp64: the block's part of the divergence, and of CENTRE.
 
         `gradient` receives the first columns of the raw logits' gradient, weighted as the `Match`
         table says, and `residual` then each row's residual.
         """
+
+    def finish_divergence(
+        self, sums: Tensor, labels: Tensor, match: Tensor, objective: Objective, out: Results
+    ) -> None:
+        """Add [ranks, 2, N] `sums` in rank order. Fill CENTRE, and the loss and its two parts."""
 
     def listed_logits(self, block: Block, ids: Tensor, like_gemm: bool = False) -> Tensor:
         """Raw logits at [N, K] ids, and 0 for ids outside the block.

@@ -139,3 +139,5 @@ class Match(IntEnum):
     DIVERGENCE_WEIGHT = 3
     LABEL_WEIGHT = 4
     LABEL_MISS = 5  # 1 - p at the label, formed without cancellation
+    LABEL_LOSS = 6
+    FACTOR = 7  # of the row's divergence: 1, a teacher's sum of probabilities, or 0 for none

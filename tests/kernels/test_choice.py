@@ -57,7 +57,7 @@ def test_running_out_of_memory_is_not_taken_for_a_failed_build(monkeypatch):
 
 def test_an_error_after_the_build_is_raised(triton_device, monkeypatch):
     def general(block, tile, labels, *rest):
-        summarize_product(block, tile, labels, None, *rest, quick_cap=False)
+        summarize_product(block, tile, labels, None, *rest)
 
     hopper = mock.Mock(summarize_on_hopper=general)
     monkeypatch.setattr(forward, "hopper", hopper, raising=False)

@@ -16,6 +16,7 @@ from megatron_xent.kernels.gpu.gradient import gradient_from_exponentials, softm
 from megatron_xent.kernels.gpu.inputs import read_labels
 from megatron_xent.kernels.gpu.listed import finished_logits, listed_logits
 from megatron_xent.kernels.gpu.masks import mark_bits, pack_bits
+from megatron_xent.kernels.gpu.match import finish_divergence, match_rows
 from megatron_xent.kernels.gpu.operands import add_slots, replace_slots, scale_rows, slab_dtype
 from megatron_xent.kernels.gpu.ranking import largest_logits, ranking_bytes
 from megatron_xent.kernels.gpu.rows import combine, weighted_sum

@@ -1,6 +1,5 @@
 """A divergence between two blocks of logits in memory, and its gradient. Logs are to base 2."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,6 +20,7 @@ from megatron_xent.kernels.gpu.softcap import capped, times_slope
 from megatron_xent.kernels.sizes import ceil_div
 
 _GREEDY, _NEAR_ZERO = tl.constexpr(2.0**13), tl.constexpr(2.0**-14)
+_TILES = 64
 
 
 @triton.jit
@@ -45,12 +45,29 @@ def _log_probs(
 
 @kernel("student", "teacher", "out", "out_stride", "V", "kept", **SAME_BITS)
 def _divergence(
-    student: Stored, student_order: tl.tensor, student_scales: tl.tensor, teacher: Stored,
-    teacher_order: tl.tensor, teacher_scales: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
-    match: tl.tensor, match_stride: tl.tensor, beta: tl.tensor, sums: tl.tensor, out: tl.tensor,
-    out_stride: tl.tensor, residuals: tl.tensor, V: tl.tensor, kept: tl.tensor, KIND: tl.constexpr,
-    CENTRED: tl.constexpr, PROBABILITIES: tl.constexpr, BN: tl.constexpr,
-) -> None:  # fmt: skip
+    student: Stored,
+    student_order: tl.tensor,
+    student_scales: tl.tensor,
+    teacher: Stored,
+    teacher_order: tl.tensor,
+    teacher_scales: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    match: tl.tensor,
+    match_stride: tl.tensor,
+    beta: tl.tensor,
+    tile_sums: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    V: tl.tensor,
+    kept: tl.tensor,
+    SUMS: tl.constexpr,
+    KIND: tl.constexpr,
+    CENTRED: tl.constexpr,
+    PROBABILITIES: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    """`tile_sums` is [rows, tiles, 3]: each tile's part of the divergence, centre and residual."""
     row, start = row_and_start(V, BN)
     columns, stride = start + tl.arange(0, BN), match_stride.to(tl.int64)
     match += row
@@ -87,10 +104,10 @@ def _divergence(
         ratio = (tl.minimum(-lead, 0.0) - mixture) * LN2
         terms = beta * t * (tl.minimum(lead, 0.0) - mixture) * LN2 + (1.0 - beta) * p * ratio
 
-    tile = tl.program_id(0).to(tl.int64)
-    if sums is not None:
-        tl.store(sums + 2 * tile, tl.sum(terms))
-        tl.store(sums + 2 * tile + 1, tl.sum(p * ratio) if CENTRED else 0.0)
+    tile_sums += 3 * tl.program_id(0).to(tl.int64)
+    if SUMS:
+        tl.store(tile_sums, tl.sum(terms))
+        tl.store(tile_sums + 1, tl.sum(p * ratio) if CENTRED else 0.0)
     if out is not None:
         weight = tl.load(match + MATCH.DIVERGENCE_WEIGHT * stride).to(tl.float32)
         label_weight = tl.load(match + MATCH.LABEL_WEIGHT * stride).to(tl.float32)
@@ -111,25 +128,51 @@ def _divergence(
         gradient = tl.where(columns < kept, times_slope(gradient, z, student.softcap), 0.0)
         rounded, widened = round_to(gradient, out.dtype.element_ty)
         tl.store(out + row * out_stride + columns, rounded, columns < kept)
-        tl.store(residuals + tile, tl.sum(widened - gradient))
+        tl.store(tile_sums + 2, tl.sum(widened - gradient))
+
+
+@triton.jit
+def _row_total(first: tl.tensor, tiles: tl.tensor, BT: tl.constexpr) -> tl.tensor:
+    total = tl.zeros((BT,), tl.float64)
+    for start in range(0, tiles, BT):
+        places = start + tl.arange(0, BT)
+        total += tl.load(first + 3 * places, places < tiles, other=0.0).to(tl.float64)
+    return tl.sum(total)
+
+
+@kernel(num_warps=1)
+def _add_tiles(
+    tile_sums: tl.tensor, sums: tl.tensor, residuals: tl.tensor, tiles: tl.tensor, BT: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    tile_sums += 3 * row * tiles
+    if sums is not None:
+        tl.store(sums + row, _row_total(tile_sums, tiles, BT))
+        tl.store(sums + row + tl.num_programs(0), _row_total(tile_sums + 1, tiles, BT))
+    if residuals is not None:
+        tl.store(residuals + row, _row_total(tile_sums + 2, tiles, BT))
 
 
 def divergence(
-    student: Values, teacher: Values, labels: Tensor, match: Tensor, objective: Objective,
-    sums: bool, gradient: Tensor | None, residual: Tensor,
-) -> Tensor | None:  # fmt: skip
+    student: Values,
+    teacher: Values,
+    labels: Tensor,
+    match: Tensor,
+    objective: Objective,
+    sums: bool,
+    gradient: Tensor | None,
+    residual: Tensor,
+) -> Tensor | None:
     (rows, columns), tile = student.shape, tile_table.DIVERGENCE_TILE
     tiles = ceil_div(columns, tile.columns)
-    tile_sums = residual.new_empty(rows, tiles, 2) if sums else None
-    residuals = None if gradient is None else residual.new_empty(rows, tiles)
+    tile_sums = residual.new_empty(rows, tiles, 3)
     stride, kept = (0, 0) if gradient is None else (gradient.stride(0), gradient.shape[1])
     _divergence(
         rows * tiles, *stored_arguments(student), *stored_arguments(teacher), labels,
         student.first_id, match, match.stride(0), objective.beta, tile_sums, gradient, stride,
-        residuals, columns, kept, int(objective.kind), objective.kind.is_centred,
+        columns, kept, sums, int(objective.kind), objective.kind.is_centred,
         teacher.are_probabilities, tile.columns, num_warps=tile.warps,
     )  # fmt: skip
-    if residuals is not None:
-        torch.sum(residuals, 1, out=residual)
-    # Torch's order of summation depends on the number of rows. In fp64, that can't reach fp32.
-    return None if tile_sums is None else tile_sums.sum(1, dtype=torch.float64).T
+    totals = match.new_empty(2, rows) if sums else None
+    _add_tiles(rows, tile_sums, totals, None if gradient is None else residual, tiles, _TILES)
+    return totals

@@ -1,7 +1,7 @@
 """`interface.Kernels` in plain torch, for CPU and fp64. Its slabs are not rounded to 16 bits."""
 
 # ruff: noqa: F401
-from megatron_xent.kernels.reference.divergence import divergence
+from megatron_xent.kernels.reference.divergence import divergence, finish_divergence, match_rows
 from megatron_xent.kernels.reference.fp8 import (
     add_tail_hidden_product,
     fp8_operand,

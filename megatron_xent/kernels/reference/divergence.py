@@ -1,18 +1,67 @@
 """A divergence between two blocks of logits in memory, and its gradient."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
 from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.divergences import Kind, Objective, divergence_terms, log_ratio, times
+from megatron_xent.kernels.reference.rows import combine
 from megatron_xent.kernels.reference.tiles import capped_logits, is_label, raw_logits, tiles
-from megatron_xent.kernels.tables import Match
+from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Match, Results, Softmax, Wanted
+
+
+def match_rows(
+    summaries: Tensor,
+    labels: Tensor,
+    scale: Tensor,
+    objective: Objective,
+    are_probabilities: bool,
+    out: Tensor,
+) -> None:
+    ours, results = combine(summaries[:, 0], labels, out, Wanted(loss=True))
+    of_teacher = summaries[:, 1:].flatten(0, 1)  # each block merges like a rank
+    theirs, _ = combine(of_teacher, labels.clamp(min=NO_LABEL), out, Wanted())
+    teacher_logsumexp, counted = theirs[Softmax.LOGSUMEXP], labels != IGNORED
+    factor = counted.to(out.dtype)
+    if are_probabilities:
+        mass = teacher_logsumexp.exp()
+        factor = mass if objective.kind == Kind.CROSS_ENTROPY else (mass != 0).to(out.dtype)
+        factor = factor.where(counted, 0)
+        teacher_logsumexp = teacher_logsumexp.masked_fill(mass == 0, 0)
+    scale = scale.where(counted, 0)
+    assert results.loss is not None
+    out[Match.STUDENT_LOGSUMEXP] = ours[Softmax.LOGSUMEXP]
+    out[Match.TEACHER_LOGSUMEXP] = teacher_logsumexp
+    out[Match.DIVERGENCE_WEIGHT] = factor * scale * (1 - objective.label_weight)
+    out[Match.LABEL_WEIGHT] = scale * objective.label_weight if objective.label_weight else 0
+    out[Match.LABEL_MISS] = (ours[Softmax.REST] - ours[Softmax.LOGSUMEXP]).exp()
+    out[Match.LABEL_LOSS] = results.loss
+    out[Match.FACTOR] = factor
+
+
+def finish_divergence(
+    sums: Tensor, labels: Tensor, match: Tensor, objective: Objective, out: Results
+) -> None:
+    assert out.loss is not None and out.divergence is not None and out.label_loss is not None
+    total, match[Match.CENTRE] = reduce(torch.add, sums)
+    total = times(match[Match.FACTOR], total.clamp(min=0))
+    out.divergence.copy_(total.masked_fill(labels == BAD, torch.nan))
+    out.label_loss.copy_(match[Match.LABEL_LOSS])
+    out.loss.copy_(objective.mix(out.divergence, out.label_loss))
 
 
 def divergence(
-    student: Values, teacher: Values, labels: Tensor, match: Tensor, objective: Objective,
-    sums: bool, gradient: Tensor | None, residual: Tensor,
-) -> Tensor | None:  # fmt: skip
+    student: Values,
+    teacher: Values,
+    labels: Tensor,
+    match: Tensor,
+    objective: Objective,
+    sums: bool,
+    gradient: Tensor | None,
+    residual: Tensor,
+) -> Tensor | None:
     kind, beta = objective.kind, objective.beta
     totals = match.new_zeros(2, len(labels), dtype=torch.float64)
     for rows, columns in tiles(*student.shape):

@@ -10,7 +10,6 @@ from megatron_xent.kernels.blocks import Product
 from megatron_xent.kernels.gpu import tile_table
 from megatron_xent.kernels.gpu.gemm import is_addressable
 from megatron_xent.kernels.gpu.jit import cannot_build
-from megatron_xent.kernels.gpu.softcap import caps_quickly
 from megatron_xent.kernels.gpu.tile_table import GemmTile
 
 _build_failure: str | None = None
@@ -33,16 +32,17 @@ def why_not_hopper(weight: Tensor) -> str | None:
 def launched_on_hopper(
     block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None,
     values: Tensor | None, table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
+    quick_cap: bool,
 ) -> bool:  # fmt: skip
     """False if the kernel can't be built, in which case nothing ran and it is not tried again."""
     global _build_failure
     absent = exponentials is None, values is None, block.bias is None, block.softcap is None
-    variant = tile, fields, absent, caps_quickly(block)
+    variant = tile, fields, absent, quick_cap
     try:
         from megatron_xent.kernels.gpu.forward import hopper
 
         hopper.summarize_on_hopper(
-            block, tile, labels, exponentials, values, table, claims, fields, gate
+            block, tile, labels, exponentials, values, table, claims, fields, gate, quick_cap
         )
     except Exception as error:  # Gluon is experimental, and its compiler raises errors of any type
         if variant in _built_variants:

@@ -29,7 +29,7 @@ from megatron_xent.kernels.gpu.ring import (
     new_ring,
     release,
 )
-from megatron_xent.kernels.gpu.softcap import capped, caps_quickly
+from megatron_xent.kernels.gpu.softcap import capped
 from megatron_xent.kernels.gpu.tile_table import GemmTile
 from megatron_xent.kernels.sizes import ceil_div
 
@@ -184,6 +184,7 @@ def _summarize_on_hopper(
 def summarize_on_hopper(
     block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None,
     values: Tensor | None, table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
+    quick_cap: bool,
 ) -> None:  # fmt: skip
     """`summarize_product` for bf16 operands that TMA can address, with no mask."""
     (rows, columns), weight, warpgroups = block.shape, block.weight, tile.warpgroups
@@ -197,6 +198,6 @@ def summarize_on_hopper(
         block.bias, block.softcap, block.scale, labels, block.first_id,
         None if exponentials is None else Descriptor(exponentials, height, tile.columns // 2),
         None if values is None else (values, values.stride(0)),
-        table, claims, *gate, rows, columns, weight.shape[1], fields, caps_quickly(block),
+        table, claims, *gate, rows, columns, weight.shape[1], fields, quick_cap,
         warpgroups.stages, warpgroups.group, warpgroups.lag,
     )  # fmt: skip

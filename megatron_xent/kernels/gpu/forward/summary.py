@@ -46,13 +46,11 @@ def summarize(
         # Each launch has its own counter, so other streams and graphs can't disturb it.
         claims = labels.new_empty(1, dtype=torch.int32)
         find_anchors(block, labels, bits, table, claims, gate)
-        shared = exponentials, values, table, claims, fields, gate
-        suits_hopper = bits is None and not (
-            wanted.exact_cap or choice.why_not_hopper(block.weight)
-        )
+        quick_cap = caps_quickly(block) and not wanted.exact_cap
+        shared = exponentials, values, table, claims, fields, gate, quick_cap
+        suits_hopper = bits is None and not choice.why_not_hopper(block.weight)
         if not (suits_hopper and choice.launched_on_hopper(block, tile, labels, *shared)):
-            quick_cap = caps_quickly(block) and not wanted.exact_cap
-            summarize_product(block, tile, labels, bits, *shared, quick_cap)
+            summarize_product(block, tile, labels, bits, *shared)
     merge_tiles(block, labels, table, fields, width, out, exponentials, gate)
     if sample is not None:
         assert isinstance(block, Product) and exponentials is not None
