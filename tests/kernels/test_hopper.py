@@ -25,6 +25,9 @@ def results(problem, loss="log_prob", **options):
     logits = mx.LinearLogits(*problem.inputs[:2], bias=problem.bias, **options)
     if loss == "smoothed":
         values = (mx.cross_entropy(logits, problem.labels, label_smoothing=0.1, reduction="none"),)
+    elif loss == "teacher":
+        teacher = mx.LinearLogits(problem.inputs[0].roll(1, 0), problem.inputs[1], **options)
+        values = (mx.distillation_loss(logits, teacher, reduction="none").loss,)
     elif loss == "top_k":
         stats = mx.token_stats(logits, problem.labels, entropy=True, top_k=8)
         values = stats.entropy, stats.top_k.log_probs.sum(1), stats.top_k.ids
@@ -44,7 +47,7 @@ def assert_same_bits(monkeypatch, run):
     torch.testing.assert_close(specialised, run(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("loss", ["log_prob", "entropy", "top_k"])
+@pytest.mark.parametrize("loss", ["log_prob", "entropy", "top_k", "teacher"])
 @pytest.mark.parametrize("hidden_size", [64, 208, 1024, 1032, 2048])
 @pytest.mark.parametrize(("tokens", "vocab"), [(1, 8), (2100, 9001)])
 def test_matches_the_general_kernel(monkeypatch, tokens, vocab, hidden_size, loss):
@@ -52,7 +55,7 @@ def test_matches_the_general_kernel(monkeypatch, tokens, vocab, hidden_size, los
     assert_same_bits(monkeypatch, lambda: results(problem, loss))
 
 
-@pytest.mark.parametrize("loss", ["log_prob", "entropy", "smoothed", "top_k"])
+@pytest.mark.parametrize("loss", ["log_prob", "entropy", "smoothed", "top_k", "teacher"])
 @pytest.mark.parametrize(
     ("bias", "softcap"), [(True, None), (False, 2.0), (False, 30.0), (True, 30.0), (False, 1e4)]
 )
