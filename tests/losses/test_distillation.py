@@ -176,6 +176,50 @@ def test_probabilities_that_do_not_sum_to_1(device, kind):
     assert_gradients([values], [exact])
 
 
+@pytest.mark.parametrize("form", ["linear", "probabilities"])
+def test_a_teacher_may_rule_the_label_out_or_be_certain_of_it(device, form):
+    problem = make_problem((3,), 16, 300, torch.bfloat16, device)
+    exact, labels = problem.exact(), torch.tensor([0, 299, 7], device=device)
+    rows = torch.eye(3, 16, device=device).bfloat16()
+    weight = uneven(torch.empty(300, 16, device=device)).bfloat16()
+    weight[0, 0], weight[299, 1] = -400, 400
+    z = rows.double() @ weight.double().T
+    teacher = mx.LinearLogits(rows, weight)
+    if form == "probabilities":
+        teacher = mx.Probabilities(z.softmax(1).float())
+    loss = mx.distillation_loss(
+        mx.LinearLogits(*problem.inputs), teacher, labels=labels, reduction="none"
+    ).loss
+    expected = reference.divergence("forward_kl", exact.logits(), z)
+    upstream = uneven(expected)
+    torch.autograd.backward([loss, expected], [upstream.float(), upstream.double()])
+    assert_values(loss, expected, torch.bfloat16)
+    assert_gradients(problem.inputs, exact.inputs, 5e-3)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_the_parts_are_reduced_like_the_loss(device, reduction):
+    problem = make_problem(TOKENS, 48, VOCAB, torch.bfloat16, device)
+    problem.labels[1, 1] = -100
+    exact, (teacher, exact_divergence) = problem.exact(), make_teacher("linear", device)
+    mask = torch.tensor([[1, 2], [0.5, 1], [0, 3]], device=device)
+    mixing = {"labels": problem.labels, "label_weight": 0.25}
+    result = mx.distillation_loss(
+        mx.LinearLogits(*problem.inputs), teacher, loss_mask=mask, reduction=reduction, **mixing
+    )
+    z, weights = exact.logits(), mask.double() * (problem.labels >= 0)
+    weights /= weights.sum() if reduction == "mean" else 1
+    divergence = (exact_divergence("forward_kl", z) * weights).sum()
+    label_loss = (reference.cross_entropy(z, problem.labels) * weights).sum()
+    assert_values(result.divergence, divergence.detach(), torch.bfloat16)
+    assert_values(result.label_loss, label_loss.detach(), torch.bfloat16)
+    assert not result.divergence.requires_grad and not result.label_loss.requires_grad
+    expected = 3 * (0.75 * divergence + 0.25 * label_loss)
+    torch.autograd.backward([result.loss.mul_(3), expected])
+    assert_values(result.loss, expected, torch.bfloat16)
+    assert_gradients(problem.inputs, exact.inputs, 5e-3)
+
+
 @pytest.mark.parametrize("form", TEACHERS)
 def test_the_budget_changes_no_result(device, form):
     problem = make_problem(TOKENS, 48, VOCAB, torch.bfloat16, device)
