@@ -35,7 +35,8 @@ def plan_divergence(student: Head, teacher: Head) -> Plan:
     if borrowed and teacher.weight is not None:  # a second block has its own padding
         parts.append((teacher.scale.itemsize * SLAB_STEP, columns))
     budget = teacher.plan.budget if student.weight is None else student.plan.budget
-    scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2)
+    # Each chunk of logits reads both weights again, so it should be half a streamed chunk or more.
+    scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2, streamed_fraction=2 / 3)
     slabs = student.slab_itemsize, student.precision.defers_scale
     return make_plan(Demand(student.tokens, columns, budget, scratch, *slabs, borrowed=borrowed))
 
@@ -71,7 +72,8 @@ class DivergenceTerm(NamedTuple):
         residual, loss, divergence, label_loss = (head.scale.new_empty(rows) for _ in range(4))
         results = Results(loss, divergence=divergence, label_loss=label_loss)
         whole = _Chunk(self.labels, match, self.objective, residual)
-        teachers, gradient = self._teacher_blocks(head), unpadded(kept, rows, kept_columns)
+        teachers = self._teacher_blocks(head)
+        gradient = None if kept is None else unpadded(kept, rows, kept_columns)
         # Chunks hold collectives, so every rank must cut the same ones.
         chunks = self.plan.chunks(rows, head.shard.most_columns)
         if len(chunks) == 1:  # views cost the host about as much as launches
