@@ -26,6 +26,7 @@ from megatron_xent._inputs.shard import Shard
 from megatron_xent._inputs.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.operator import DETACHED, DIFFERENTIABLE, Output, compilable
+from megatron_xent._losses.reduction import reduce_with_parts
 from megatron_xent._losses.top_k_teacher import top_k_losses
 from megatron_xent._plan.head import Head, make_head
 from megatron_xent._targets import Probabilities, TopK
@@ -108,11 +109,9 @@ def distillation_loss(
         (out,) = run(head, tokens, [term], Forecast(lambda results, rows: results.loss, upstream))
         assert out.loss is not None and out.divergence is not None and out.label_loss is not None
         loss, divergence, label_loss = out.loss, out.divergence, out.label_loss
-    return DistillationLoss(
-        tokens.reduce(loss, reduction),
-        tokens.reduce(divergence.detach(), reduction),
-        None if labels is None else tokens.reduce(label_loss.detach(), reduction),
-    )
+    parts = [divergence] if labels is None else [divergence, label_loss]
+    loss, divergence, *rest = reduce_with_parts(head, tokens, reduction, upstream, loss, parts)
+    return DistillationLoss(loss, divergence, rest[0] if rest else None)
 
 
 def _check_teacher(teacher: object, student: Shard) -> None:
@@ -165,12 +164,16 @@ def _teacher_head(student: Head, teacher: Logits | Probabilities, tokens: Tokens
     tokens.require_agreement()
     logits = _as_logits(teacher, tokens) if isinstance(teacher, Probabilities) else teacher
     _check_matches(student, logits, tokens)
-    head = make_head(logits, tokens)._replace(are_probabilities=logits is not teacher)
+    head = make_head(logits, tokens)
     # Gathered once, since every streamed chunk takes its rows from the whole.
     gather = head.start_gather()
-    weight, bias = (None if x is None else x.detach() for x in (head.weight, head.bias))
-    source = gather() if gather else head.source.detach()
-    return head._replace(source=source, weight=weight, bias=bias, sequence_parallel=False)
+    return head._replace(
+        source=gather() if gather else head.source.detach(),
+        weight=None if head.weight is None else head.weight.detach(),
+        bias=None if head.bias is None else head.bias.detach(),
+        sequence_parallel=False,
+        are_probabilities=logits is not teacher,
+    )
 
 
 def _as_logits(teacher: Probabilities, tokens: Tokens) -> Logits:
