@@ -29,12 +29,18 @@ class Checks:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._unsent: list[Rule] = []
+        self._flags: list[Tensor] = []  # of the unsent rules
         self._sent: list[tuple[Rule, ReadBack, int]] = []
         self._late_census: ReadBack | None = None
 
     def add(self, name: str, demand: str, values: Tensor, bad: Tensor) -> None:
         """Flag the entries of `values` where `bad` is set."""
-        self._unsent.append(Rule(name, demand, values, lambda: bad))
+        self.add_flagged([Rule(name, demand, values, lambda: bad)], bad.any().view(1))
+
+    def add_flagged(self, rules: list[Rule], flags: Tensor) -> None:
+        """`flags` says for each rule whether any value breaks it."""
+        self._unsent += rules
+        self._flags.append(flags)
 
     def add_sent(self, rule: Rule, flags: ReadBack, index: int) -> None:
         self._sent.append((rule, flags, index))
@@ -49,11 +55,11 @@ class Checks:
 
     def send(self) -> None:
         if self._unsent:
-            flags = torch.stack([rule.find_bad().any() for rule in self._unsent])
+            flags = torch.cat(self._flags) if len(self._flags) > 1 else self._flags[0]
             read_back = ReadBack(flags.long(), self._shard)
             for index, rule in enumerate(self._unsent):
                 self.add_sent(rule, read_back, index)
-            self._unsent = []
+            self._unsent, self._flags = [], []
 
     def raise_if_flagged(self) -> None:
         if self._late_census is not None:

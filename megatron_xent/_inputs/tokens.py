@@ -75,10 +75,6 @@ class Tokens(NamedTuple):
         if self.may_wait:
             self.checks.raise_if_flagged()
 
-    def spoiled(self, bad: Tensor) -> "Tokens":
-        """The same tokens, with NaN results for the counted ones among `bad`."""
-        return self._replace(labels=self.labels.masked_fill(bad & self.counted, BAD))
-
     def upstream(self, reduction: str) -> Tensor | None:
         """Each token's share of the reduced loss. None where that is up to the caller."""
         if reduction == "none":

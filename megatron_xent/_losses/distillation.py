@@ -25,13 +25,14 @@ from megatron_xent._inputs.logits import (
 from megatron_xent._inputs.shard import Shard
 from megatron_xent._inputs.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._lazy.tensor import LazyLogits
+from megatron_xent._losses.listed_ids import read_top_k
 from megatron_xent._losses.operator import DETACHED, DIFFERENTIABLE, Output, compilable
 from megatron_xent._losses.reduction import reduce_with_parts
-from megatron_xent._losses.top_k_teacher import top_k_losses
 from megatron_xent._plan.head import Head, make_head
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
 from megatron_xent._terms.teacher import align
+from megatron_xent._terms.top_k_teacher import TopKTerm
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.divergences import Kind, Objective
 
@@ -99,18 +100,18 @@ def distillation_loss(
     )
     head = make_head(student, tokens, exact_dw=not isinstance(teacher, TopK))
     upstream = tokens.upstream(reduction)
+    term: TopKTerm | DivergenceTerm
     if isinstance(teacher, TopK):
-        loss, divergence, label_loss = top_k_losses(head, teacher, tokens, objective, upstream)
+        term = TopKTerm.of(head, read_top_k(head, tokens, teacher), objective)
     else:
         theirs = _teacher_head(head, teacher, tokens)
         plan = plan_divergence(head, theirs)
         aligned = align(head.shard, theirs, plan.demand.budget - plan.demand.borrowed)
         term = DivergenceTerm(plan, aligned, tokens.labels, objective)
-        (out,) = run(head, tokens, [term], Forecast(lambda results, rows: results.loss, upstream))
-        assert out.loss is not None and out.divergence is not None and out.label_loss is not None
-        loss, divergence, label_loss = out.loss, out.divergence, out.label_loss
-    parts = [divergence] if labels is None else [divergence, label_loss]
-    loss, divergence, *rest = reduce_with_parts(head, tokens, reduction, upstream, loss, parts)
+    (out,) = run(head, tokens, [term], Forecast(lambda results, rows: results.loss, upstream))
+    assert out.loss is not None and out.divergence is not None and out.label_loss is not None
+    parts = [out.divergence] if labels is None else [out.divergence, out.label_loss]
+    loss, divergence, *rest = reduce_with_parts(head, tokens, reduction, upstream, out.loss, parts)
     return DistillationLoss(loss, divergence, rest[0] if rest else None)
 
 

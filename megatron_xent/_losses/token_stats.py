@@ -15,6 +15,7 @@ from megatron_xent._inputs.arguments import INTEGERS, check_integer, check_numbe
 from megatron_xent._inputs.logits import Logits, check_logits, token_shape
 from megatron_xent._inputs.tokens import MASK_DTYPES, Tokens, count_tokens
 from megatron_xent._lazy.tensor import LazyLogits
+from megatron_xent._losses.listed_ids import read_ids
 from megatron_xent._losses.operator import DIFFERENTIABLE, IDS, Output, compilable
 from megatron_xent._losses.support import restricted_to_lists, restricted_to_mask
 from megatron_xent._plan.fp8_cost import Fp8Offer
@@ -105,7 +106,7 @@ def token_stats(
     tokens = count_tokens(logits, labels, ignore_index, loss_mask, shared=shared)
     head, ids = make_head(logits, tokens), None
     if log_probs_at is not None:
-        ids, tokens = _checked_ids(head, tokens, log_probs_at)
+        ids, tokens = read_ids(head, tokens, log_probs_at)
     wanted = Wanted(entropy=bool(entropy), argmax=bool(argmax))
     whole_term = partial(_whole_term, head, tokens, wanted, ids, int(top_k or 0))
 
@@ -165,15 +166,6 @@ def _shared(
     if isinstance(support, Support):
         options["support"] = f"lists, include_label={support.include_label}"
     return Shared(sizes, options, tensors)
-
-
-def _checked_ids(head: Head, tokens: Tokens, given: Tensor) -> tuple[Tensor, Tokens]:
-    vocab_size = head.shard.vocab_size
-    ids = given.long().masked_fill(~tokens.counted.view(*tokens.shape, 1), -1)
-    bad = (ids < -1) | (ids >= vocab_size)
-    tokens.checks.add("log_probs_at", f"must be in [0, {vocab_size}), or -1 as padding", ids, bad)
-    flat = ids.masked_fill(bad, 0).reshape(head.tokens, given.shape[-1]).contiguous()
-    return flat, tokens.spoiled(bad.any(-1).reshape(-1))
 
 
 def _whole_term(

@@ -4,7 +4,6 @@ The softmax runs as it would alone, so its own results keep their bits. The list
 join its G, and so go through the same two GEMMs.
 """
 
-from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -20,29 +19,11 @@ from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax, state_of
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
+from megatron_xent.kernels.listed import CONFIDENT, Listed, Merged
 from megatron_xent.kernels.sizes import spans
-from megatron_xent.kernels.tables import IGNORED, LOG2E, Results, Softmax, Summary, Wanted
+from megatron_xent.kernels.tables import LOG2E, Results, Softmax, Wanted
 
-# A token is confident if its top id leaves less than this to the others. From here on, an fp32 sum
-# that holds the top says less about the others than bf16 would.
-_CONFIDENT = 2.0**-10
 _ENTRIES = 1 << 21  # at a time, which bounds the fp64 temporaries
-
-
-class Listed(NamedTuple):
-    """What forward knows of the [N, K] entries. Floats are fp64."""
-
-    ids: Tensor  # -1 for none, as in every ignored token
-    logits: Tensor
-    top_id: Tensor  # [N, 1]: the token's likeliest
-    top_log_prob: Tensor  # [N, 1]
-
-    def rows(self, rows: slice) -> "Listed":
-        return Listed(*(field[rows] for field in self))
-
-    def log_probs(self, softmax: Tensor) -> Tensor:
-        top, logsumexp = softmax[Softmax.TOP, :, None], softmax[Softmax.LOGSUMEXP, :, None]
-        return self.top_log_prob.where(self.logits == top, self.logits - logsumexp)
 
 
 class LogProbsTerm(NamedTuple):
@@ -69,14 +50,12 @@ class LogProbsTerm(NamedTuple):
         ids = None if self.ids is None else self.ids[rows]
         return LogProbsTerm(self.softmax.pick(rows, plan), ids, self.top_k)
 
-    def forward(self, head: Head, block: Block) -> tuple[Results, tuple[SoftmaxRows, Listed]]:
-        term, labels = self.softmax, self.softmax.labels[:, None]
-        parts = []
+    def forward(self, head: Head, block: Block) -> tuple[Results, tuple]:
+        term, parts = self.softmax, []
         if self.ids is not None:
             parts.append((raw_logits_at(head, block, self.ids, like_gemm=True), self.ids))
         if self.top_k:
             summary, kept, ranked = summarize_and_rank(term, head, block, self.top_k)
-            ranked.ids.masked_fill_(labels == IGNORED, -1)
             parts.append(ranked)
         else:
             summary, kept = term.summarize(head, block)
@@ -87,34 +66,26 @@ class LogProbsTerm(NamedTuple):
         raw, ids = parts[0]
         if len(parts) > 1:
             raw, ids = (torch.cat(pieces, 1) for pieces in zip(*parts, strict=True))
-        # Copies, because the caller may write to its results. Only backward needs all the logits.
-        top_id, trains = results.argmax[:, None].clone(), any(head.needed)
-        logits = raw.new_empty(len(raw), raw.shape[1] * trains, dtype=torch.float64)
-        listed = Listed(ids, logits, top_id, _top_log_prob(summaries, softmax)[:, None])
-        for rows in _pieces(ids):
-            part, top = listed.rows(rows), softmax[Softmax.TOP, rows, None]
-            # A gathered logit may round unlike the GEMM's, and no log-probability may exceed 0.
-            own = head.kernels.finished_logits(block.rows(rows), raw[rows]).minimum(top)
-            part = part._replace(logits=top.where(part.ids == part.top_id, own))
-            if trains:
-                logits[rows] = part.logits
-            is_label = part.ids == labels[rows]
-            raw[rows] = results.log_prob[rows, None].where(
-                is_label, part.log_probs(softmax[:, rows])
-            )
-        log_probs, top_ids = raw.masked_fill_(ids < 0, 0), None
-
+        merged = Merged(summaries, term.labels, softmax, results.log_prob, results.argmax)
+        log_probs, ids, listed = head.kernels.listed_log_probs(
+            block, raw, ids, merged, top_k=self.top_k, trains=any(head.needed)
+        )
+        top_ids = None
         if self.top_k:
-            top_ids = ranked.ids.clone() if trains else ranked.ids
-            blanks = log_probs[:, -self.top_k :][:, head.shard.vocab_size :]
-            blanks.masked_fill_(labels != IGNORED, -torch.inf)
+            top_ids = ids if self.ids is None else ids[:, -self.top_k :]
+            if listed is not None:  # the caller may write to its results
+                top_ids = top_ids.clone()
         state = state_of(head, summary, softmax, kept), listed
         return results._replace(listed=log_probs, top_ids=top_ids), state
 
     def backward(
-        self, state: tuple[SoftmaxRows, Listed], upstream: Results, into: Collector, fresh: bool,
+        self,
+        state: tuple[SoftmaxRows, Listed],
+        upstream: Results,
+        into: Collector,
+        fresh: bool,
         last: Last,
-    ) -> None:  # fmt: skip
+    ) -> None:
         (tables, listed), term = state, self.softmax
         if upstream.listed is None or not upstream.listed.numel():
             return term.backward(tables, upstream, into, fresh, last)
@@ -153,16 +124,6 @@ def _gradients(
     return of_log_prob, of_logsumexp, *_replacements(head, softmax, labels, listed, given, upstream)
 
 
-def _top_log_prob(summaries: Tensor, softmax: Tensor) -> Tensor:
-    """For a confident token, 1 - p comes from a sum over the other ids."""
-    top, label = softmax[Softmax.TOP], softmax[Softmax.LABEL]
-    has_top = summaries[:, Summary.TOP] == top
-    ranks = summaries[:, Summary.BELOW_TOP].where(has_top, summaries[:, Summary.REST])
-    others = reduce(torch.logaddexp, ranks, label.masked_fill(label == top, -torch.inf))
-    rough = top - softmax[Softmax.LOGSUMEXP]
-    return (-(others - top).exp().log1p()).where(rough > -_CONFIDENT, rough)
-
-
 def _plus(gradient: Tensor, other: Tensor | None) -> Tensor:
     return gradient if other is None else gradient + other
 
@@ -191,7 +152,7 @@ def _replacements(
     if head.softcap is not None:
         factor = factor * (1 - (listed.logits / (factor * head.softcap)).square()).clamp(min=0)
     values = (given + through_p) * factor
-    restarts = (listed.ids == listed.top_id) & (listed.top_log_prob > -_CONFIDENT)
+    restarts = (listed.ids == listed.top_id) & (listed.top_log_prob > -CONFIDENT)
     changes = values.where(restarts, times(given, factor))
     largest = labels.where((labels >= 0) & (upstream.log_prob != 0), listed.top_id[:, 0])
     dtype = head.scale.dtype

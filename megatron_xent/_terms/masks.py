@@ -31,24 +31,36 @@ class BoolMask(NamedTuple):
 
 
 class ListMask(NamedTuple):
-    """Row i allows `ids[starts[i]:stops[i]]`, or everything else if `inverted`."""
+    """Row i allows `ids[starts[i]:stops[i]]`."""
 
     ids: Tensor
     starts: Tensor
     stops: Tensor
-    inverted: bool = False
 
     def pick(self, rows: Rows) -> "ListMask":
         return self._replace(starts=self.starts[rows], stops=self.stops[rows])
 
     def bits(self, kernels: Kernels, rows: slice, block: Block) -> Tensor:
-        bits = _new_bits(block).fill_(-1 if self.inverted else 0)
-        lists = self.ids, self.starts[rows], self.stops[rows]
-        kernels.mark_bits(*lists, block.first_id, block.shape[1], not self.inverted, bits)
+        bits, lists = _new_bits(block), (self.ids, self.starts[rows], self.stops[rows])
+        kernels.mark_bits(*lists, block.first_id, block.shape[1], bits)
         return bits
 
 
-Mask = BoolMask | ListMask
+class UnlistedMask(NamedTuple):
+    """Each row allows everything but its [N, K] ids."""
+
+    ids: Tensor
+
+    def pick(self, rows: Rows) -> "UnlistedMask":
+        return UnlistedMask(self.ids[rows])
+
+    def bits(self, kernels: Kernels, rows: slice, block: Block) -> Tensor:
+        bits = _new_bits(block)
+        kernels.mark_unlisted(self.ids[rows], block.first_id, block.shape[1], bits)
+        return bits
+
+
+Mask = BoolMask | ListMask | UnlistedMask
 
 
 def _new_bits(block: Block) -> Tensor:

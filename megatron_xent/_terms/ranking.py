@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from megatron_xent._plan.budget import Scratch
 from megatron_xent._plan.head import Head
@@ -20,7 +21,7 @@ _MERGE_BYTES = 48  # for each candidate of each rank: gathered, reordered and so
 
 class Ranked(NamedTuple):
     logits: Tensor  # [N, K] before softcap and temperature, largest first
-    ids: Tensor  # -1 after the vocabulary's last
+    ids: Tensor  # int32, and -1 after the vocabulary's last
 
 
 def ranking_scratch(head: Head, count: int) -> Scratch:
@@ -37,7 +38,7 @@ def summarize_and_rank(
 ) -> tuple[Tensor, Kept, Ranked]:
     """What `term.summarize` gives, and the `count` largest logits."""
     (rows, columns), (summary, kept) = block.shape, term.allocate(head, block)
-    ranked = _unranked(head, rows, count, torch.int64)
+    pieces = []
     # Chunks hold collectives, so every rank must cut the same ones.
     for chunk in term.plan.chunks(rows, head.shard.most_columns):
         part, values = block.rows(chunk), None
@@ -48,23 +49,35 @@ def summarize_and_rank(
         if isinstance(part, Product):
             assert values is not None
             part = part.stored_as(values)
-        _rank(head, part, Ranked(ranked.logits[chunk], ranked.ids[chunk]))
+        pieces.append(_rank(head, part, count))
         del part, values  # the budget has room for one chunk
-    return summary, kept, ranked
+    if len(pieces) == 1:
+        return summary, kept, pieces[0]
+    joined = zip(_unranked(head, 0, count), *pieces, strict=True)  # there may be no chunk
+    return summary, kept, Ranked(*map(torch.cat, joined))
 
 
-def _rank(head: Head, block: Values, out: Ranked) -> None:
-    (rows, columns), shard, count = block.shape, head.shard, out.ids.shape[1]
-    own = _unranked(head, rows, min(count, shard.most_columns), torch.int32)
-    if columns:
-        head.kernels.largest_logits(block, own.logits[:, :columns], own.ids[:, :columns])
-    # In rank order, equal logits have rising ids and only the last ranks have blanks.
-    logits, ids = (shard.stack(part).transpose(0, 1).flatten(1) for part in own)
-    logits, order = (part[:, :count] for part in logits.sort(dim=1, descending=True, stable=True))
-    filled = slice(0, order.shape[1])
-    out.logits[:, filled], out.ids[:, filled] = logits, ids.gather(1, order)
+def _rank(head: Head, block: Values, count: int) -> Ranked:
+    (rows, columns), shard = block.shape, head.shard
+    each = min(count, shard.most_columns)
+    own = head.kernels.largest_logits(block, min(count, columns)) if columns else None
+    logits, ids = _unranked(head, rows, each) if own is None else _padded(Ranked(*own), each)
+    if shard.ranks > 1:
+        # In rank order, equal logits have rising ids and only the last ranks have blanks.
+        logits, ids = (shard.stack(part).transpose(0, 1).flatten(1) for part in (logits, ids))
+    logits, order = logits.sort(dim=1, descending=True, stable=True)
+    if order.shape[1] > count:
+        logits, order = logits[:, :count].contiguous(), order[:, :count]
+    return _padded(Ranked(logits, ids.gather(1, order)), count)
 
 
-def _unranked(head: Head, rows: int, count: int, dtype: torch.dtype) -> Ranked:
-    logits = head.scale.new_full((rows, count), -torch.inf)
-    return Ranked(logits, torch.full_like(logits, -1, dtype=dtype))
+def _padded(ranked: Ranked, count: int) -> Ranked:
+    if not (blanks := count - ranked.ids.shape[1]):
+        return ranked
+    logits = pad(ranked.logits, (0, blanks), value=-torch.inf)
+    return Ranked(logits, pad(ranked.ids, (0, blanks), value=-1))
+
+
+def _unranked(head: Head, rows: int, count: int) -> Ranked:
+    logits = head.scale.new_empty(rows, 0)
+    return _padded(Ranked(logits, logits.int()), count)

@@ -14,11 +14,19 @@ from megatron_xent._terms.slabs import Replacements, Slots, cap_slope, mean_dept
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
+from megatron_xent.kernels.listed import over_scale
 from megatron_xent.kernels.sizes import ceil_div
 from megatron_xent.kernels.sparse import Draw, Entries, Sample
 from megatron_xent.kernels.tables import LOG2E, Coefficient, Results, Softmax, Summary, Wanted
 
 _UNDERFLOW = -1024.0  # any exponent whose power is 0
+
+
+class _More(NamedTuple):
+    """[N, K] entries of G beside the draws."""
+
+    ids: Tensor
+    values: Tensor
 
 
 class SampledSoftmax(NamedTuple):
@@ -47,14 +55,15 @@ class SampledSoftmax(NamedTuple):
         if raw is not None and head.softcap is not None:
             values *= cap_slope(raw, head.softcap)
 
-        more = []
-        if not isinstance(slots, Slots):
+        more, scale = [], coefficients.select(0, Coefficient.SCALE)
+        if isinstance(slots, Slots):
+            more.append(_More(slots.ids, over_scale(slots.values, scale)))
+        else:
             values[:, 0].add_(coefficients[Coefficient.SLOT].where(has_label, 0))
-        if slots is not None:
-            more.append(Slots(slots.ids, slots.values))
+        if isinstance(slots, Replacements):
+            more.append(_More(slots.ids, slots.values))
         if constant is not None and head.softcap is not None:
             more.append(self._flattened_by_the_cap(self.into.block(), constant))
-        scale = coefficients.select(0, Coefficient.SCALE)
         entries = Entries(sample.ids, values, head.shard.first_id, scale, sample.lengths)
         return SparseGradient(head.kernels, _joined(more, entries), constant, may_wait=True)
 
@@ -92,7 +101,7 @@ class SampledSoftmax(NamedTuple):
             exact -= times(depth, coefficients[Coefficient.LOG])
         values[:, 0] = exact - values[:, 1:].sum(1, dtype=exact.dtype)
 
-    def _flattened_by_the_cap(self, block: Block, constant: Tensor) -> Slots:
+    def _flattened_by_the_cap(self, block: Block, constant: Tensor) -> _More:
         """What a softcap's slope takes from the constant, at evenly spaced ids."""
         head, columns = self.into.head, block.shape[1]
         assert head.softcap is not None
@@ -101,10 +110,10 @@ class SampledSoftmax(NamedTuple):
         points = (torch.arange(count, device=offsets.device) + offsets) * (columns / count)
         ids = points.int().clamp_(max=columns - 1) + block.first_id
         slope = cap_slope(head.kernels.listed_logits(block, ids, True), head.softcap)
-        return Slots(ids, (slope - 1) * (constant[:, None] * (columns / count)))
+        return _More(ids, (slope - 1) * (constant[:, None] * (columns / count)))
 
 
-def _joined(first: list[Slots], entries: Entries) -> Entries:
+def _joined(first: list[_More], entries: Entries) -> Entries:
     if not first:
         return entries
     assert entries.lengths is not None

@@ -11,6 +11,7 @@ from megatron_xent._terms.masks import Mask
 from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
+from megatron_xent.kernels.listed import over_scale
 from megatron_xent.kernels.tables import LOG2E, TOP_TOLERANCE, Coefficient, Softmax, Summary, Wanted
 
 
@@ -19,12 +20,14 @@ class Slots(NamedTuple):
 
     ids: Tensor
     values: Tensor
+    largest: Tensor  # each row's largest magnitude
+    scale: Tensor | None = None  # that the values are still to be divided by
 
     def sizes(self) -> Tensor:
-        return self.values.abs().amax(1)
+        return self.largest
 
     def over(self, scale: Tensor) -> "Slots":
-        return Slots(self.ids, _over(self.values, scale))
+        return self._replace(scale=scale)
 
 
 class Replacements(NamedTuple):
@@ -47,11 +50,8 @@ class Replacements(NamedTuple):
         return self.changes.abs().amax(1)
 
     def over(self, scale: Tensor) -> "Replacements":
-        return self._replace(values=_over(self.values, scale), changes=_over(self.changes, scale))
-
-
-def _over(gradients: Tensor, scale: Tensor) -> Tensor:
-    return (gradients / scale[:, None]).where(scale[:, None] != 0, 0).to(scale.dtype)
+        values, changes = over_scale(self.values, scale), over_scale(self.changes, scale)
+        return self._replace(values=values, changes=changes)
 
 
 def cap_slope(raw: Tensor, softcap: float) -> Tensor:
@@ -141,9 +141,11 @@ class GradientSlabs(NamedTuple):
             )  # fmt: skip
             if recounts and residual is not None and first_id == head.shard.first_id:
                 residual -= self._exact_sums(without_top=True).where(slots.restarts, 0)
-        if not isinstance(slots, Slots):
-            slots = Slots(self.labels[:, None], self.coefficients[Coefficient.SLOT, :, None])
-        head.kernels.add_slots(slab, first_id, *slots, residual)
+        if isinstance(slots, Slots):
+            head.kernels.add_slots(slab, first_id, slots.ids, slots.values, residual, slots.scale)
+        else:
+            at_label = self.coefficients[Coefficient.SLOT, :, None]
+            head.kernels.add_slots(slab, first_id, self.labels[:, None], at_label, residual)
 
     def _exact_sums(self, *, without_top: bool = False) -> Tensor:
         """Of G over all of this rank's columns but the label's, from forward's statistics."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.divergences import Objective
 from megatron_xent.kernels.fp8 import Operand, SplitSlab
+from megatron_xent.kernels.listed import Faults, Listed, Merged, TopKGradient, TopKLogits, TopKRows
 from megatron_xent.kernels.sparse import Entries, Sample
 from megatron_xent.kernels.tables import Results, Wanted
 
@@ -138,9 +139,18 @@ class Kernels(Protocol):
         """`softmax_gradient` in place, from the E that `summarize` kept without a softcap."""
 
     def add_slots(
-        self, slab: Tensor, first_id: int, ids: Tensor, values: Tensor, residual: Tensor | None
+        self,
+        slab: Tensor,
+        first_id: int,
+        ids: Tensor,
+        values: Tensor,
+        residual: Tensor | None,
+        scale: Tensor | None = None,
     ) -> None:
-        """Add `values` [N, K] at the `ids` within the slab, and their rounding to `residual`."""
+        """Add `values` [N, K] at the `ids` within the slab, and their rounding to `residual`.
+
+        The values are first divided by their rows' `scale`, and count as 0 where that is 0.
+        """
 
     def replace_slots(
         self, slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor,
@@ -173,6 +183,40 @@ class Kernels(Protocol):
         table says, and `residual` then each row's residual.
         """
 
+    def read_top_k(
+        self, ids: Tensor, log_probs: Tensor, labels: Tensor, vocab_size: int
+    ) -> tuple[TopKRows, Faults]:
+        """Drop the fillers and second copies in a teacher's [..., K] rows, and find each `Fault`.
+
+        An ignored token's entries are all fillers. A row with a fault gets BAD in `rest_labels`.
+        """
+
+    def top_k_losses(self, student: TopKLogits, teacher: TopKRows, objective: Objective) -> Results:
+        """`loss`, `divergence` and `label_loss`, which are 0 for ignored tokens."""
+
+    def top_k_gradient(
+        self, student: TopKLogits, teacher: TopKRows, objective: Objective, upstream: Tensor
+    ) -> TopKGradient:
+        """Of that `loss`. It is 0 for ignored tokens and where `upstream` is, even from NaN."""
+
+    def read_ids(
+        self, ids: Tensor, labels: Tensor, vocab_size: int
+    ) -> tuple[Tensor, Tensor, Faults]:
+        """[..., K] ids as [N, K] int64, with -1 for ignored tokens; the labels; and the faults.
+
+        The only fault is an id outside [-1, vocab_size). It becomes 0, and its row's label BAD.
+        """
+
+    def listed_log_probs(
+        self, block: Block, raw: Tensor, ids: Tensor, merged: Merged, top_k: int, trains: bool
+    ) -> tuple[Tensor, Tensor, Listed | None]:
+        """[N, K] log-probabilities from raw logits; their ids; and a `Listed` if it `trains`.
+
+        The last `top_k` columns are ranked: their ids may be int32, and become -1 for ignored
+        tokens. An id of -1 gives 0, but -inf among the ranked of a token that counts. The
+        summaries must have BELOW_TOP.
+        """
+
     def listed_logits(self, block: Block, ids: Tensor, like_gemm: bool = False) -> Tensor:
         """Raw logits at [N, K] ids, and 0 for ids outside the block.
 
@@ -186,9 +230,10 @@ class Kernels(Protocol):
     def ranking_bytes(self, columns: int, count: int) -> int:
         """The scratch that `largest_logits` needs for one row."""
 
-    def largest_logits(self, block: Values, logits: Tensor, ids: Tensor) -> None:
-        """Fill [N, K] with each row's K largest raw logits and their ids. The block has K columns
-        or more. NaN is the largest. Among equals, the lowest ids are taken and come first."""
+    def largest_logits(self, block: Values, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's `count` largest raw logits, unsorted, and their ids in int32. The block has
+        so many columns. NaN is the largest. Among equals, the lowest ids are taken and come first.
+        """
 
     def draw_bytes(self, weight: Tensor) -> tuple[int, int]:
         """As `summary_bytes`, for `draw`."""
@@ -255,7 +300,9 @@ class Kernels(Protocol):
         """Set the bits of a bool mask, and every bit of the `unrestricted` rows."""
 
     def mark_bits(
-        self, ids: Tensor, starts: Tensor, stops: Tensor, first_id: int, columns: int,
-        value: bool, out: Tensor,
-    ) -> None:  # fmt: skip
-        """Give `value` to row i's bits for `ids[starts[i]:stops[i]]`. All hold the opposite."""
+        self, ids: Tensor, starts: Tensor, stops: Tensor, first_id: int, columns: int, out: Tensor
+    ) -> None:
+        """Set row i's bits for `ids[starts[i]:stops[i]]`, and clear all others."""
+
+    def mark_unlisted(self, ids: Tensor, first_id: int, columns: int, out: Tensor) -> None:
+        """Clear each row's bits for its [N, K] ids, and set all others."""

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from megatron_xent.kernels import divergences, tables
 from megatron_xent.kernels.divergences import Kind
+from megatron_xent.kernels.listed import Fault
 from megatron_xent.kernels.tables import Census, Coefficient, Match, Softmax, Summary
 
 
@@ -27,10 +28,11 @@ def fields(enum: type[IntEnum]) -> Any:
 
 CENSUS, SUMMARY, SOFTMAX = fields(Census), fields(Summary), fields(Softmax)
 COEFFICIENT, MATCH, KINDS = fields(Coefficient), fields(Match), fields(Kind)
+FAULT = fields(Fault)
 
 INF = tl.constexpr(float("inf"))
 LOG2E, LN2 = tl.constexpr(tables.LOG2E), tl.constexpr(tables.LN2)
-IGNORED, BAD = tl.constexpr(tables.IGNORED), tl.constexpr(tables.BAD)
+NO_LABEL, IGNORED, BAD = map(tl.constexpr, (tables.NO_LABEL, tables.IGNORED, tables.BAD))
 SKIP_ONE_IN, SLOT_RANGE = tl.constexpr(tables.SKIP_ONE_IN), tl.constexpr(tables.SLOT_RANGE)
 LOG2_OF_ZERO = tl.constexpr(divergences.LOG_OF_ZERO * tables.LOG2E)
 

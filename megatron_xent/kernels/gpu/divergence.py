@@ -8,8 +8,9 @@ from torch import Tensor
 from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.divergences import Objective
 from megatron_xent.kernels.gpu import tile_table
-from megatron_xent.kernels.gpu.constants import FLOOR, INF, KINDS, LN2, LOG2_OF_ZERO, LOG2E, MATCH
-from megatron_xent.kernels.gpu.instructions import fast_log2, round_to
+from megatron_xent.kernels.gpu.constants import FLOOR, INF, KINDS, LOG2E, MATCH
+from megatron_xent.kernels.gpu.divergence_terms import divergence_terms
+from megatron_xent.kernels.gpu.instructions import round_to
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import (
     Stored,
@@ -69,23 +70,8 @@ def _divergence(
         teacher_scale,
         tl.load(match + MATCH.TEACHER_LOGSUMEXP * stride),
     )
-    p, t = tl.exp2(log_p), tl.exp2(log_t)
-
-    # A KL's terms include q - p, which sums to 0 and cancels either logsumexp's error.
-    if KIND == KINDS.CROSS_ENTROPY:
-        terms = t * log_p * -LN2
-    elif KIND == KINDS.FORWARD_KL:
-        terms = t * (log_t - log_p) * LN2 + (p - t)
-    elif KIND == KINDS.REVERSE_KL:
-        ratio = (log_p - tl.where(teacher_z == _floor(teacher_scale), LOG2_OF_ZERO, log_t)) * LN2
-        terms = p * ratio + (t - p)
-    else:
-        # Against the larger of the two, so that the mixture's log never cancels or underflows.
-        lead = log_t - log_p
-        share = tl.where(lead > 0, beta, 1.0 - beta)
-        mixture = fast_log2(share + (1.0 - share) * tl.exp2(-tl.abs(lead)))
-        ratio = (tl.minimum(-lead, 0.0) - mixture) * LN2
-        terms = beta * t * (tl.minimum(lead, 0.0) - mixture) * LN2 + (1.0 - beta) * p * ratio
+    t_is_zero = teacher_z == _floor(teacher_scale)
+    p, t, terms, ratio = divergence_terms(log_p, log_t, t_is_zero, beta, KIND)
 
     tile = tl.program_id(0).to(tl.int64)
     if sums is not None:

@@ -1,20 +1,67 @@
-"""Logits at listed ids, by gathering rows."""
+"""Checks listed ids, and finds their logits by gathering rows."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from megatron_xent.kernels.blocks import Block, Product, Values
-from megatron_xent.kernels.gpu.constants import LOG2E
+from megatron_xent.kernels.blocks import Block, Values
+from megatron_xent.kernels.gpu.constants import BAD, IGNORED, LOG2E
 from megatron_xent.kernels.gpu.exponents import in_nats
 from megatron_xent.kernels.gpu.gemm import aligned_rows, input_precision
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
 from megatron_xent.kernels.gpu.logit_tiles import row_and_start
 from megatron_xent.kernels.gpu.softcap import capped, caps_quickly
+from megatron_xent.kernels.listed import Faults
 from megatron_xent.kernels.sizes import ceil_div
 
 _MMA_IDS, _MMA_BYTES, _FINISHED = 64, 256, 128
 _IDS, _DEPTH = 8, 512
+_READ_ROWS, _READ_IDS = 8, 64
+
+
+def new_faults(ids: Tensor, labels: Tensor, kinds: int) -> Faults:
+    return Faults(labels.new_empty(ids.shape, dtype=torch.int8), labels.new_zeros(kinds))
+
+
+@kernel()
+def _read_ids(
+    given: tl.tensor,
+    labels: tl.tensor,
+    out: tl.tensor,
+    out_labels: tl.tensor,
+    faults: tl.tensor,
+    flag: tl.tensor,
+    vocab_size: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    rows = (tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM))[:, None]
+    label, found = tl.load(labels + rows, rows < N, other=IGNORED), tl.zeros((BM, BK), tl.int32)
+    for start in range(0, K, BK):
+        places = start + tl.arange(0, BK)[None, :]
+        at, inside = rows * K + places, (rows < N) & (places < K)
+        ids = tl.load(given + at, inside, other=0).to(tl.int64)
+        ids = tl.where(label == IGNORED, -1, ids)
+        bad = ((ids < -1) | (ids >= vocab_size)).to(tl.int32)
+        tl.store(out + at, tl.where(bad != 0, 0, ids), inside)
+        tl.store(faults + at, bad, inside)
+        found |= bad
+    is_bad = tl.max(found, 1, keep_dims=True) != 0
+    tl.store(out_labels + rows, tl.where(is_bad, BAD, label), rows < N)
+    tl.store(flag, 1, tl.max(found) != 0)
+
+
+def read_ids(ids: Tensor, labels: Tensor, vocab_size: int) -> tuple[Tensor, Tensor, Faults]:
+    rows, count, faults = labels.shape[0], ids.shape[-1], new_faults(ids, labels, 1)
+    out, out_labels = labels.new_empty(rows, count), labels.new_empty(rows)
+    if rows:
+        _read_ids(
+            ceil_div(rows, _READ_ROWS), ids.contiguous(), labels, out, out_labels, *faults,
+            vocab_size, rows, count, _READ_ROWS, _READ_IDS,
+        )  # fmt: skip
+    return out, out_labels, faults
 
 
 @kernel("x", "x_stride", "w", "w_strides", "H", **SAME_BITS)
@@ -80,6 +127,6 @@ def finished_logits(block: Block, raw: Tensor) -> Tensor:
     (rows, count), out = raw.shape, raw.new_empty(raw.shape, dtype=torch.float64)
     _finished_logits(
         rows * ceil_div(count, _FINISHED), raw.contiguous(), block.scale, block.softcap, out, count,
-        isinstance(block, Product) and caps_quickly(block), _FINISHED,
+        caps_quickly(block), _FINISHED,
     )  # fmt: skip
     return out

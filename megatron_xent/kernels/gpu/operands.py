@@ -20,10 +20,19 @@ def slab_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @kernel()
 def _add_slots(
-    slab: tl.tensor, row_stride: tl.tensor, first_id: tl.tensor, ids: tl.tensor, values: tl.tensor,
-    residuals: tl.tensor, N: tl.tensor, V: tl.tensor, K: tl.tensor, BM: tl.constexpr,
+    slab: tl.tensor,
+    row_stride: tl.tensor,
+    first_id: tl.tensor,
+    ids: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    residuals: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    K: tl.tensor,
+    BM: tl.constexpr,
     BK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     rounding = tl.zeros((BM, BK), tl.float32)
     for start in range(0, K, BK):
@@ -33,7 +42,11 @@ def _add_slots(
         inside = (columns >= 0) & (columns < V)
         at = slab + rows[:, None] * row_stride + columns
         exact = tl.load(at, inside, other=0.0).to(tl.float32)
-        exact += tl.load(values + entries, inside, other=0.0)
+        added = tl.load(values + entries, inside, other=0.0)
+        if scales is not None:
+            scale = tl.load(scales + rows, rows < N, other=0.0)[:, None]
+            added = tl.where(inside & (scale != 0), added / scale, 0.0).to(tl.float32)
+        exact += added
         rounded = exact.to(slab.dtype.element_ty)
         tl.store(at, rounded, inside)
         rounding += rounded.to(tl.float32) - exact
@@ -44,11 +57,16 @@ def _add_slots(
 
 
 def add_slots(
-    slab: Tensor, first_id: int, ids: Tensor, values: Tensor, residual: Tensor | None
+    slab: Tensor,
+    first_id: int,
+    ids: Tensor,
+    values: Tensor,
+    residual: Tensor | None,
+    scale: Tensor | None = None,
 ) -> None:
     _add_slots(
         ceil_div(len(slab), _SLOT_ROWS), slab, slab.stride(0), first_id, ids.contiguous(),
-        values.contiguous(), residual, *slab.shape, ids.shape[1], _SLOT_ROWS, _SLOTS,
+        values.contiguous(), scale, residual, *slab.shape, ids.shape[1], _SLOT_ROWS, _SLOTS,
     )  # fmt: skip
 
 

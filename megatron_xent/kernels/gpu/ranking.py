@@ -4,6 +4,7 @@ Cut a row into groups of neighbours. Its K largest lie in the K groups whose max
 wherever they cluster. So one selection picks those groups, and a second picks among their members.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -113,8 +114,10 @@ def ranking_bytes(columns: int, count: int) -> int:
     return 4 * (ceil_div(columns, _NARROW_GROUP) + count)
 
 
-def largest_logits(block: Values, logits: Tensor, ids: Tensor) -> None:
-    (rows, columns), count = block.shape, ids.shape[1]
+def largest_logits(block: Values, count: int) -> tuple[Tensor, Tensor]:
+    rows, columns = block.shape
+    logits = block.scale.new_empty(rows, count)
+    ids = logits.new_empty(rows, count, dtype=torch.int32)
     (stored, order, _), width = stored_arguments(block), _group_width(columns, count)
     maxima = ids.new_empty(rows, ceil_div(columns, width))
     groups = ids.new_empty(rows, min(count, maxima.shape[1]))
@@ -132,3 +135,4 @@ def largest_logits(block: Values, logits: Tensor, ids: Tensor) -> None:
         rows, None, stored, order, groups, groups.shape[1] * width, columns, block.first_id, ids,
         logits, ids.stride(0), count, held, width, num_warps=held // _KEYS_A_WARP,
     )  # fmt: skip
+    return logits, ids

@@ -21,14 +21,14 @@ _SOFTMAX_FIELDS = len(Softmax)
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """A maximum that keeps NaN."""
     return tl.where((a > b) | (a != a), a, b)
 
 
 @triton.jit
-def _log_add_exp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    top = _larger(a, b)
+def log_add_exp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    top = larger(a, b)
     small = tl.exp(-tl.abs(a - b))
     return tl.where(top == -INF, top, top + tl.where(small < 1e-8, small, tl.log(1.0 + small)))
 
@@ -63,15 +63,15 @@ def _combine(
     rest, label, top = zero - INF, zero - INF, zero - INF
     summary = summaries + rows
     for _ in range(ranks):
-        rest = _log_add_exp(rest, tl.load(summary + SUMMARY.REST * N))
-        label = _larger(label, tl.load(summary + SUMMARY.LABEL * N))
-        top = _larger(top, tl.load(summary + SUMMARY.TOP * N))
+        rest = log_add_exp(rest, tl.load(summary + SUMMARY.REST * N))
+        label = larger(label, tl.load(summary + SUMMARY.LABEL * N))
+        top = larger(top, tl.load(summary + SUMMARY.TOP * N))
         summary += rank_stride
     rest = tl.where(ids == BAD, zero * INF, rest)
-    logsumexp, top = _log_add_exp(rest, label), _larger(top, label)
+    logsumexp, top = log_add_exp(rest, label), larger(top, label)
     logsumexp = tl.where(logsumexp == INF, zero * INF, logsumexp)  # an overflow reaches everything
     # log p = -log(1 + rest / label), which is never positive. x - x passes a NaN on.
-    log_prob = (logsumexp - logsumexp) - _log_add_exp(rest - label, zero)
+    log_prob = (logsumexp - logsumexp) - log_add_exp(rest - label, zero)
 
     gap, total = times(tl.exp(label - logsumexp), top - label), zero
     argmax = tl.where((label == top) & (ids >= 0), ids.to(tl.float64), INF)
@@ -99,7 +99,7 @@ def _combine(
     tl.store(log_probs + rows, tl.where(counted, first, 0.0))
     tl.store(logsumexps + rows, tl.where(counted, logsumexp, 0.0))
     if entropies is not None:
-        tl.store(entropies + rows, tl.where(counted, _larger(logsumexp - top + gap, zero), 0.0))
+        tl.store(entropies + rows, tl.where(counted, larger(logsumexp - top + gap, zero), 0.0))
     if argmaxes is not None:
         has_one = counted & (tl.abs(logsumexp) < INF)
         tl.store(argmaxes + rows, tl.where(has_one, argmax, -1.0).to(tl.int64))

@@ -2,22 +2,27 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from megatron_xent.kernels.blocks import Product
+from megatron_xent.kernels.blocks import Block, Product
 from megatron_xent.kernels.gpu.constants import LOG2E
 from megatron_xent.kernels.gpu.instructions import fast_reciprocal
 
 _LARGEST_QUICK_CAP = 64.0
 
 
-def caps_quickly(block: Product) -> bool:
+def caps_quickly(block: Block) -> bool:
+    return isinstance(block, Product) and is_quick_cap(block.softcap, block.weight)
+
+
+def is_quick_cap(softcap: float | None, weight: Tensor | None) -> bool:
     """Whether the short formula will do, which an epilogue can hide behind the MMAs.
 
     It is off by 2e-7 of the cap, however small the logit. Under the caps that models use, tensor
     cores lose as much in summing a logit. Forward and recompute must choose alike.
     """
-    is_moderate = block.softcap is not None and block.softcap <= _LARGEST_QUICK_CAP
-    return is_moderate and block.weight.itemsize == 2
+    is_moderate = softcap is not None and softcap <= _LARGEST_QUICK_CAP
+    return is_moderate and weight is not None and weight.itemsize == 2
 
 
 @triton.jit

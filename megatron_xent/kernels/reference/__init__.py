@@ -10,8 +10,9 @@ from megatron_xent.kernels.reference.fp8 import (
     why_not_fp8,
 )
 from megatron_xent.kernels.reference.inputs import read_labels
-from megatron_xent.kernels.reference.listed import finished_logits, listed_logits
-from megatron_xent.kernels.reference.masks import mark_bits, pack_bits
+from megatron_xent.kernels.reference.listed import finished_logits, listed_logits, read_ids
+from megatron_xent.kernels.reference.log_probs import listed_log_probs
+from megatron_xent.kernels.reference.masks import mark_bits, mark_unlisted, pack_bits
 from megatron_xent.kernels.reference.operands import (
     add_slots,
     replace_slots,
@@ -29,3 +30,5 @@ from megatron_xent.kernels.reference.softmax import (
     summary_bytes,
 )
 from megatron_xent.kernels.reference.sparse import sparse_hidden_product, sparse_weight_product
+from megatron_xent.kernels.reference.top_k_rows import read_top_k
+from megatron_xent.kernels.reference.top_k_teacher import top_k_gradient, top_k_losses

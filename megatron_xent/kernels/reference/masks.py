@@ -17,9 +17,8 @@ def pack_bits(allowed: Tensor, order: Tensor | None, unrestricted: Tensor, out: 
 
 
 def mark_bits(
-    ids: Tensor, starts: Tensor, stops: Tensor, first_id: int, columns: int, value: bool,
-    out: Tensor,
-) -> None:  # fmt: skip
+    ids: Tensor, starts: Tensor, stops: Tensor, first_id: int, columns: int, out: Tensor
+) -> None:
     lengths = stops - starts
     rows = torch.repeat_interleave(lengths)
     places = torch.arange(len(rows), device=ids.device) + (stops - lengths.cumsum(0))[rows]
@@ -27,7 +26,13 @@ def mark_bits(
     inside = (local >= 0) & (local < columns)
     keys = (rows * (32 * out.shape[1]) + local)[inside].unique()
     bits = (torch.ones_like(keys) << keys % 32).int()
-    out.view(-1).index_add_(0, keys // 32, bits if value else -bits)
+    out.zero_().view(-1).index_add_(0, keys // 32, bits)
+
+
+def mark_unlisted(ids: Tensor, first_id: int, columns: int, out: Tensor) -> None:
+    starts = torch.arange(len(ids), device=ids.device) * ids.shape[1]
+    mark_bits(ids.flatten(), starts, starts + ids.shape[1], first_id, columns, out)
+    out.bitwise_not_()
 
 
 def unpack_bits(bits: Tensor, rows: slice, columns: slice) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent.kernels.interface import Correction
+from megatron_xent.kernels.listed import over_scale
 from megatron_xent.kernels.tables import accumulator_dtype
 
 
@@ -12,8 +13,15 @@ def slab_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def add_slots(
-    slab: Tensor, first_id: int, ids: Tensor, values: Tensor, residual: Tensor | None
+    slab: Tensor,
+    first_id: int,
+    ids: Tensor,
+    values: Tensor,
+    residual: Tensor | None,
+    scale: Tensor | None = None,
 ) -> None:
+    if scale is not None:
+        values = over_scale(values, scale)
     columns = ids - first_id
     rows, places = ((columns >= 0) & (columns < slab.shape[1])).nonzero(as_tuple=True)
     at = rows, columns[rows, places]

@@ -33,11 +33,14 @@ def raw_logits(block: Block, rows: slice, columns: slice) -> Tensor:
 
 def capped_logits(block: Block, rows: slice, raw: Tensor) -> tuple[Tensor, Tensor | float]:
     """The logits, and the softcap's slope at them."""
-    scale = block.scale[rows, None]
-    if block.softcap is None:
-        return raw * scale, 1.0
-    tanh = torch.tanh(raw / block.softcap)
-    return tanh * block.softcap * scale, 1 - tanh.square()
+    return finish(raw, block.scale[rows], block.softcap)
+
+
+def finish(raw: Tensor, scale: Tensor, softcap: float | None) -> tuple[Tensor, Tensor | float]:
+    if softcap is None:
+        return raw * scale[:, None], 1.0
+    tanh = torch.tanh(raw / softcap)
+    return tanh * softcap * scale[:, None], 1 - tanh.square()
 
 
 def is_label(labels: Tensor, first_id: int, columns: slice) -> Tensor:
