@@ -10,12 +10,12 @@ from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector
 from megatron_xent._backward.sparse import SparseGradient
-from megatron_xent._terms.slabs import Replacements, Slots, cap_slope, mean_depth, rest_mass
+from megatron_xent._terms.slabs import cap_slope, mean_depth, rest_mass
 from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
-from megatron_xent.kernels.listed import over_scale
 from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.slots import Replacements, Slots, over_scale
 from megatron_xent.kernels.sparse import Draw, Entries, Sample
 from megatron_xent.kernels.tables import LOG2E, Coefficient, Results, Softmax, Summary, Wanted
 
@@ -55,15 +55,14 @@ class SampledSoftmax(NamedTuple):
         if raw is not None and head.softcap is not None:
             values *= cap_slope(raw, head.softcap)
 
-        more, scale = [], coefficients.select(0, Coefficient.SCALE)
-        if isinstance(slots, Slots):
-            more.append(_More(slots.ids, over_scale(slots.values, scale)))
-        else:
+        more = []
+        if not isinstance(slots, Slots):
             values[:, 0].add_(coefficients[Coefficient.SLOT].where(has_label, 0))
-        if isinstance(slots, Replacements):
-            more.append(_More(slots.ids, slots.values))
+        if slots is not None:
+            more.append(_More(slots.ids, over_scale(slots.values, slots.scale)))
         if constant is not None and head.softcap is not None:
             more.append(self._flattened_by_the_cap(self.into.block(), constant))
+        scale = coefficients.select(0, Coefficient.SCALE)
         entries = Entries(sample.ids, values, head.shard.first_id, scale, sample.lengths)
         return SparseGradient(head.kernels, _joined(more, entries), constant, may_wait=True)
 
@@ -89,6 +88,7 @@ class SampledSoftmax(NamedTuple):
         mass = rest_mass(summary)
         depth = times(mass, mean_depth(self.state)) if has_entropy else None
         if listed is not None:
+            assert listed.moments is not None
             ordered = listed.ids.sort(dim=1).values.int()
             places = torch.searchsorted(ordered, self.sample.ids).clamp_(max=ordered.shape[1] - 1)
             values.masked_fill_(ordered.gather(1, places) == self.sample.ids, 0)

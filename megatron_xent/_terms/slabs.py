@@ -11,47 +11,8 @@ from megatron_xent._terms.masks import Mask
 from megatron_xent.kernels.blocks import Values
 from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
-from megatron_xent.kernels.listed import over_scale
+from megatron_xent.kernels.slots import Replacements, Slots
 from megatron_xent.kernels.tables import LOG2E, TOP_TOLERANCE, Coefficient, Softmax, Summary, Wanted
-
-
-class Slots(NamedTuple):
-    """Gradients of raw logits that the mask leaves out, to go through the same two GEMMs."""
-
-    ids: Tensor
-    values: Tensor
-    largest: Tensor  # each row's largest magnitude
-    scale: Tensor | None = None  # that the values are still to be divided by
-
-    def sizes(self) -> Tensor:
-        return self.largest
-
-    def over(self, scale: Tensor) -> "Slots":
-        return self._replace(scale=scale)
-
-
-class Replacements(NamedTuple):
-    """Whole gradients of raw logits that are in the softmax, and so in G already.
-
-    Adding their own part to a rounded entry would leave mostly rounding where the two cancel.
-    """
-
-    ids: Tensor  # neither repeats nor labels
-    values: Tensor
-    changes: Tensor  # their own part: what G lacks
-    # Confident rows whose top id is among them. The top's rounding drowns the rest of such a row's
-    # residual, so that starts afresh. There the top's change is its whole value.
-    restarts: Tensor
-    largest: Tensor  # the id of each row's largest entry, as near as is known
-    # For a sampled backward, [N, 2] in fp64: their sums on this rank of p, and of p * depth.
-    moments: Tensor
-
-    def sizes(self) -> Tensor:
-        return self.changes.abs().amax(1)
-
-    def over(self, scale: Tensor) -> "Replacements":
-        values, changes = over_scale(self.values, scale), over_scale(self.changes, scale)
-        return self._replace(values=values, changes=changes)
 
 
 def cap_slope(raw: Tensor, softcap: float) -> Tensor:
@@ -87,7 +48,7 @@ class GradientSlabs(NamedTuple):
         head, block, slots = self.into.head, self.into.block().columns(columns), self.slots
         residual = None if head.weight is None else torch.empty_like(head.scale)
         if add and isinstance(slots, Replacements):  # what is there already must stay
-            there = Values(slab, block.scale, None, block.first_id)
+            there, slots = Values(slab, block.scale, None, block.first_id), slots.divided()
             values = slots.values + head.kernels.listed_logits(there, slots.ids)
             slots = slots._replace(values=values)
         for chunk in self.plan.chunks(*block.shape):
@@ -135,10 +96,7 @@ class GradientSlabs(NamedTuple):
         head = self.into.head
         if isinstance(slots, Replacements):
             recounts = head.softcap is None  # forward's sums lack the softcap's slope
-            head.kernels.replace_slots(
-                slab, first_id, slots.ids, slots.values, slots.changes, slots.restarts, residual,
-                recounts,
-            )  # fmt: skip
+            head.kernels.replace_slots(slab, first_id, slots, residual, recounts)
             if recounts and residual is not None and first_id == head.shard.first_id:
                 residual -= self._exact_sums(without_top=True).where(slots.restarts, 0)
         if isinstance(slots, Slots):

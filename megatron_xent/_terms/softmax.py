@@ -12,10 +12,11 @@ from megatron_xent._plan.fp8_cost import Fp8Offer
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.masks import MASK_BYTES, Mask
 from megatron_xent._terms.sampled import SampledSoftmax
-from megatron_xent._terms.slabs import GradientSlabs, Replacements, Slots
+from megatron_xent._terms.slabs import GradientSlabs
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.sizes import MIB
+from megatron_xent.kernels.slots import Replacements, Slots
 from megatron_xent.kernels.sparse import Sample
 from megatron_xent.kernels.tables import (
     NO_LABEL,

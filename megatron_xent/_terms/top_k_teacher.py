@@ -9,12 +9,12 @@ from megatron_xent._plan.budget import Plan
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.listed import raw_logits_at
 from megatron_xent._terms.masks import UnlistedMask
-from megatron_xent._terms.slabs import Slots
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
 from megatron_xent.kernels.blocks import Block, Rows
 from megatron_xent.kernels.divergences import Objective
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.listed import TopKLogits, TopKRows
+from megatron_xent.kernels.slots import Slots
 from megatron_xent.kernels.tables import Results, Wanted
 
 

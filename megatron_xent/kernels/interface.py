@@ -13,6 +13,7 @@ from megatron_xent.kernels.blocks import Block, Product, Values
 from megatron_xent.kernels.divergences import Objective
 from megatron_xent.kernels.fp8 import Operand, SplitSlab
 from megatron_xent.kernels.listed import Faults, Listed, Merged, TopKGradient, TopKLogits, TopKRows
+from megatron_xent.kernels.slots import Replacements
 from megatron_xent.kernels.sparse import Entries, Sample
 from megatron_xent.kernels.tables import Results, Wanted
 
@@ -153,10 +154,14 @@ class Kernels(Protocol):
         """
 
     def replace_slots(
-        self, slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor,
-        restarts: Tensor, residual: Tensor | None, recounts: bool,
-    ) -> None:  # fmt: skip
-        """Write `values` [N, K] at the `ids` within the slab, which don't repeat in a row.
+        self,
+        slab: Tensor,
+        first_id: int,
+        slots: Replacements,
+        residual: Tensor | None,
+        recounts: bool,
+    ) -> None:
+        """Write the slots' `values` [N, K] at their `ids` within the slab, over their `scale`.
 
         `residual` is a row's stored sum less its exact sum, which grows by `changes`. In the rows
         that `restarts` marks, the old residual is too noisy to use. There it becomes the rounding
@@ -215,6 +220,23 @@ class Kernels(Protocol):
         The last `top_k` columns are ranked: their ids may be int32, and become -1 for ignored
         tokens. An id of -1 gives 0, but -inf among the ranked of a token that counts. The
         summaries must have BELOW_TOP.
+        """
+
+    def listed_gradient(
+        self,
+        listed: Listed,
+        softmax: Tensor,
+        labels: Tensor,
+        scale: Tensor,
+        softcap: float | None,
+        upstream: Results,
+        sampled_ids: range | None,
+    ) -> tuple[Tensor, Tensor, Replacements]:
+        """What reaches `log_prob` and `logsumexp` in all, and the listed ids' own gradients.
+
+        Those are formed in fp64, since `upstream.listed` may cancel against p: for a confident
+        token, or a close teacher. A repeated id's first entry takes all of its gradient, and the
+        others get -1. `moments` are summed over `sampled_ids`, if given.
         """
 
     def listed_logits(self, block: Block, ids: Tensor, like_gemm: bool = False) -> Tensor:

@@ -80,9 +80,6 @@ class Listed(NamedTuple):
     top_id: Tensor  # [N, 1]: the token's likeliest
     top_log_prob: Tensor  # [N, 1]
 
-    def rows(self, rows: slice) -> "Listed":
-        return Listed(*(field[rows] for field in self))
-
     def log_probs(self, softmax: Tensor) -> Tensor:
         top, logsumexp = softmax[Softmax.TOP, :, None], softmax[Softmax.LOGSUMEXP, :, None]
         return self.top_log_prob.where(self.logits == top, self.logits - logsumexp)
@@ -96,8 +93,3 @@ class Merged(NamedTuple):
     softmax: Tensor
     log_prob: Tensor
     argmax: Tensor
-
-
-def over_scale(gradients: Tensor, scale: Tensor) -> Tensor:
-    """[N, K] gradients as entries of G."""
-    return (gradients / scale[:, None]).where(scale[:, None] != 0, 0).to(scale.dtype)

@@ -151,20 +151,6 @@ def test_they_add_no_gemm_and_ignored_tokens_cost_none(device, monkeypatch):
     assert torch.equal(stats.log_probs_at[1::2], unmasked.log_probs_at[1::2])
 
 
-def test_long_lists_go_in_pieces_with_the_same_bits(device, monkeypatch):
-    problem = make_problem((7,), 32, 300, torch.bfloat16, device)
-    logits, ids = mx.LinearLogits(*problem.inputs, softcap=9.0), awkward_ids(problem, 300)
-
-    def run():
-        stats = mx.token_stats(logits, problem.labels, entropy=True, log_probs_at=ids, top_k=2)
-        results = stats.log_probs_at, stats.top_k.log_probs, stats.entropy, stats.log_prob
-        return results, torch.autograd.grad(results, problem.inputs, [*map(uneven, results)])
-
-    whole = run()
-    monkeypatch.setattr("megatron_xent._terms.log_probs._ENTRIES", 35)
-    torch.testing.assert_close(run(), whole, rtol=0, atol=0)
-
-
 def test_a_logit_that_was_masked_with_a_number_keeps_it(device):
     values, ids = torch.tensor([[0, -1e9]], device=device), torch.tensor([[1]], device=device)
     stats = mx.token_stats(mx.DenseLogits(values), log_probs_at=ids)

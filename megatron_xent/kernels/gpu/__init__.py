@@ -15,7 +15,7 @@ from megatron_xent.kernels.gpu.fp8.split import split_slab
 from megatron_xent.kernels.gpu.gradient import gradient_from_exponentials, softmax_gradient
 from megatron_xent.kernels.gpu.inputs import read_labels
 from megatron_xent.kernels.gpu.listed import finished_logits, listed_logits, read_ids
-from megatron_xent.kernels.gpu.log_probs import listed_log_probs
+from megatron_xent.kernels.gpu.log_probs import listed_gradient, listed_log_probs
 from megatron_xent.kernels.gpu.masks import mark_bits, mark_unlisted, pack_bits
 from megatron_xent.kernels.gpu.operands import add_slots, replace_slots, scale_rows, slab_dtype
 from megatron_xent.kernels.gpu.ranking import largest_logits, ranking_bytes

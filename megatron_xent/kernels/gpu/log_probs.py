@@ -1,4 +1,4 @@
-"""Log-probabilities at listed ids, from their raw logits and a softmax's statistics."""
+"""Log-probabilities at listed ids, from their raw logits and a softmax's statistics; and back."""
 
 import torch
 import triton
@@ -9,12 +9,15 @@ from megatron_xent.kernels.blocks import Block
 from megatron_xent.kernels.gpu.constants import IGNORED, INF, LOG2E, SOFTMAX, SUMMARY
 from megatron_xent.kernels.gpu.exponents import in_nats
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
-from megatron_xent.kernels.gpu.rows import log_add_exp
+from megatron_xent.kernels.gpu.rows import log_add_exp, times
 from megatron_xent.kernels.gpu.softcap import capped, caps_quickly
 from megatron_xent.kernels.listed import CONFIDENT, Listed, Merged
 from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.slots import Replacements
+from megatron_xent.kernels.tables import Results
 
 _ROWS, _IDS = 8, 64
+_COMPARED_ROWS, _COMPARED_IDS = 4, 32
 _CONFIDENT = tl.constexpr(CONFIDENT)
 
 
@@ -106,3 +109,160 @@ def listed_log_probs(
             caps_quickly(block), _ROWS, _IDS,
         )  # fmt: skip
     return out, final_ids, listed
+
+
+@triton.jit
+def _without_repeats(
+    row_ids: tl.tensor,
+    upstream: tl.tensor,
+    stride: tl.tensor,
+    ids: tl.tensor,
+    places: tl.tensor,
+    K: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Whether these places have their id's first copy, and the gradient of all its copies."""
+    BK: tl.constexpr = ids.shape[1]
+    lanes, narrow = tl.arange(0, BK)[None, :], ids.to(tl.int32)[:, :, None]
+    copies = tl.zeros(ids.shape, tl.int32)  # 2 if one comes earlier, or else 1 if one comes later
+    for start in range(0, K, BK):
+        along = (start + lanes)[:, None, :]
+        others = tl.load(row_ids[:, :, None] + along, along < K, other=-1).to(tl.int32)
+        side = tl.where(along < places[:, :, None], 2, (along > places[:, :, None]).to(tl.int32))
+        copies = tl.maximum(copies, tl.max(tl.where(narrow == others, side, 0), 2))
+    is_first = (ids >= 0) & (copies < 2)
+    sums = tl.load(upstream + places * stride, is_first & (copies == 0), other=0.0).to(tl.float64)
+    # Most lists have no repeats, and skip the sums in fp64.
+    is_summed = is_first & (copies == 1)
+    for start in range(0, K * tl.max(is_summed.to(tl.int32)), BK):
+        along = (start + lanes)[:, None, :]
+        others = tl.load(row_ids[:, :, None] + along, along < K, other=-1).to(tl.int32)
+        theirs = tl.load(upstream[:, :, None] + along * stride, along < K, other=0.0)
+        is_copy = is_summed[:, :, None] & (narrow == others)
+        sums += tl.sum(tl.where(is_copy, theirs.to(tl.float64), 0.0), 2)
+    return is_first, sums
+
+
+@kernel(**SAME_BITS)
+def _listed_gradient(
+    listed_ids: tl.tensor,
+    listed_logits: tl.tensor,
+    top_ids: tl.tensor,
+    top_log_probs: tl.tensor,
+    softmax: tl.tensor,
+    labels: tl.tensor,
+    scales: tl.tensor,
+    softcap: tl.tensor,
+    upstream: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    given_log_probs: tl.tensor,
+    given_logsumexps: tl.tensor,
+    given_entropies: tl.tensor,
+    of_log_probs: tl.tensor,
+    of_logsumexps: tl.tensor,
+    out_ids: tl.tensor,
+    out_values: tl.tensor,
+    out_changes: tl.tensor,
+    bounds: tl.tensor,
+    out_restarts: tl.tensor,
+    largest: tl.tensor,
+    moments: tl.tensor,
+    first_id: tl.tensor,
+    stop_id: tl.tensor,
+    count: tl.tensor,
+    K: tl.tensor,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    N = count.to(tl.int64)
+    rows = tl.minimum(tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), N - 1)[:, None]
+    lanes, first, label = tl.arange(0, BK)[None, :], rows * K, tl.load(labels + rows)
+    upstream, stride = upstream + rows * row_stride, stride.to(tl.int64)
+
+    # 1. Each log-probability is its logit less the logsumexp. The label has a slot already.
+    zero = tl.zeros((BM, 1), tl.float64)
+    of_log_prob, of_logsumexp = zero, zero
+    for start in range(0, K, BK):
+        places = start + lanes
+        ids = tl.load(listed_ids + first + places, places < K, other=-1)
+        given = tl.load(upstream + places * stride, ids >= 0, other=0.0).to(tl.float64)
+        of_log_prob += tl.sum(tl.where(ids == label, given, 0.0), 1, keep_dims=True)
+        of_logsumexp -= tl.sum(tl.where(ids == label, 0.0, given), 1, keep_dims=True)
+    if given_log_probs is not None:
+        of_log_prob += tl.load(given_log_probs + rows)
+    if given_logsumexps is not None:
+        of_logsumexp += tl.load(given_logsumexps + rows)
+    top_id, top_log_prob = tl.load(top_ids + rows), tl.load(top_log_probs + rows)
+    tl.store(of_log_probs + rows, of_log_prob)
+    tl.store(of_logsumexps + rows, of_logsumexp)
+    tl.store(largest + rows, tl.where((label >= 0) & (of_log_prob != 0), label, top_id))
+
+    # 2. Each other id's whole gradient.
+    logsumexp = tl.load(softmax + SOFTMAX.LOGSUMEXP * N + rows)
+    top, gap = tl.load(softmax + SOFTMAX.TOP * N + rows), tl.load(softmax + SOFTMAX.GAP * N + rows)
+    scale = tl.load(scales + rows).to(tl.float64)
+    bound, restarts, mass, depth = zero.to(tl.float32), zero.to(tl.int32), zero, zero
+    for start in range(0, K, BK):
+        places = start + lanes
+        at, inside = first + places, places < K
+        ids = tl.load(listed_ids + at, inside, other=-1)
+        ids = tl.where(ids == label, -1, ids)
+        is_first, given = _without_repeats(listed_ids + first, upstream, stride, ids, places, K)
+        logits = tl.load(listed_logits + at, inside, other=0.0)
+        p = tl.exp(tl.where(logits == top, top_log_prob, logits - logsumexp))
+        through_p = p * (of_logsumexp - of_log_prob)
+        if given_entropies is not None:
+            through_p -= tl.load(given_entropies + rows) * times(p, logits - top + gap)
+        factor = scale
+        if softcap is not None:
+            tanh = logits / (scale * softcap)
+            factor = scale * tl.where(tanh * tanh > 1, 0.0, 1.0 - tanh * tanh)
+        values = (given + through_p) * factor
+        is_restart = is_first & (ids == top_id) & (top_log_prob > -_CONFIDENT)
+        changes = tl.where(is_restart, values, times(given, factor)).to(tl.float32)
+        tl.store(out_ids + at, tl.where(is_first, ids, -1), inside)
+        tl.store(out_values + at, values, inside)
+        tl.store(out_changes + at, changes, inside)
+        sizes = tl.where(changes == changes, tl.abs(changes), INF)  # or `max` would drop a NaN
+        bound = tl.maximum(bound, tl.max(sizes, 1, keep_dims=True))
+        restarts |= tl.max(is_restart.to(tl.int32), 1, keep_dims=True)
+        if moments is not None:
+            own = tl.where(is_first & (ids >= first_id) & (ids < stop_id), p, 0.0)
+            mass += tl.sum(own, 1, keep_dims=True)
+            depth += tl.sum(times(own, top - logits), 1, keep_dims=True)
+    tl.store(bounds + rows, bound)
+    tl.store(out_restarts + rows, restarts != 0)
+    if moments is not None:
+        tl.store(moments + 2 * rows, mass)
+        tl.store(moments + 2 * rows + 1, depth * LOG2E)
+
+
+def listed_gradient(
+    listed: Listed,
+    softmax: Tensor,
+    labels: Tensor,
+    scale: Tensor,
+    softcap: float | None,
+    upstream: Results,
+    sampled_ids: range | None,
+) -> tuple[Tensor, Tensor, Replacements]:
+    (rows, count), given = listed.ids.shape, upstream.listed
+    assert given is not None
+    of_log_prob, of_logsumexp = softmax.new_empty(rows), softmax.new_empty(rows)
+    slots = Replacements(
+        ids=labels.new_empty(rows, count),
+        values=scale.new_empty(rows, count),
+        changes=scale.new_empty(rows, count),
+        bound=scale.new_empty(rows),
+        restarts=labels.new_empty(rows, dtype=torch.bool),
+        largest=labels.new_empty(rows),
+        moments=None if sampled_ids is None else softmax.new_empty(rows, 2),
+    )
+    others = upstream.log_prob, upstream.logsumexp, upstream.entropy
+    own = (0, 0) if sampled_ids is None else (sampled_ids.start, sampled_ids.stop)
+    _listed_gradient(
+        ceil_div(rows, _COMPARED_ROWS), *listed, softmax, labels, scale, softcap, given,
+        *given.stride(), *[None if other is None else other.contiguous() for other in others],
+        of_log_prob, of_logsumexp, *slots[:-1], *own, rows, count, _COMPARED_ROWS, _COMPARED_IDS,
+    )  # fmt: skip
+    return of_log_prob, of_logsumexp, slots

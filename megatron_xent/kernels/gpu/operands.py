@@ -1,6 +1,7 @@
 """Finishes the operands and the results of the backward GEMMs."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from megatron_xent.kernels.gpu.jit import kernel
 from megatron_xent.kernels.gpu.logit_tiles import label_columns
 from megatron_xent.kernels.interface import Correction
 from megatron_xent.kernels.sizes import ceil_div
+from megatron_xent.kernels.slots import Replacements
 
 _ROWS, _DEPTH = 4, 1024
 _SLOT_ROWS, _SLOTS = 16, 16
@@ -16,6 +18,16 @@ _REPLACED_SLOTS, _RECOUNTED_COLUMNS = 128, 4096
 
 def slab_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype
+
+
+@triton.jit
+def _over_scale(
+    values: tl.tensor, scales: tl.tensor, rows: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    if scales is not None:
+        scale = tl.load(scales + rows, inside, other=0.0)
+        values = tl.where(scale != 0, values.to(tl.float64) / scale, 0.0).to(tl.float32)
+    return values
 
 
 @kernel()
@@ -43,10 +55,7 @@ def _add_slots(
         at = slab + rows[:, None] * row_stride + columns
         exact = tl.load(at, inside, other=0.0).to(tl.float32)
         added = tl.load(values + entries, inside, other=0.0)
-        if scales is not None:
-            scale = tl.load(scales + rows, rows < N, other=0.0)[:, None]
-            added = tl.where(inside & (scale != 0), added / scale, 0.0).to(tl.float32)
-        exact += added
+        exact += _over_scale(added, scales, rows[:, None], (rows < N)[:, None])
         rounded = exact.to(slab.dtype.element_ty)
         tl.store(at, rounded, inside)
         rounding += rounded.to(tl.float32) - exact
@@ -72,10 +81,21 @@ def add_slots(
 
 @kernel("slab", "row_stride", "V")
 def _replace_slots(
-    slab: tl.tensor, row_stride: tl.tensor, first_id: tl.tensor, ids: tl.tensor, values: tl.tensor,
-    changes: tl.tensor, restarts: tl.tensor, residuals: tl.tensor, V: tl.tensor, K: tl.tensor,
-    BK: tl.constexpr, BN: tl.constexpr, RECOUNTS: tl.constexpr,
-) -> None:  # fmt: skip
+    slab: tl.tensor,
+    row_stride: tl.tensor,
+    first_id: tl.tensor,
+    ids: tl.tensor,
+    values: tl.tensor,
+    changes: tl.tensor,
+    scales: tl.tensor,
+    restarts: tl.tensor,
+    residuals: tl.tensor,
+    V: tl.tensor,
+    K: tl.tensor,
+    BK: tl.constexpr,
+    BN: tl.constexpr,
+    RECOUNTS: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     slab += row * row_stride
     restart, errors = tl.load(restarts + row), tl.zeros((BK,), tl.float32)
@@ -83,8 +103,8 @@ def _replace_slots(
         places = start + tl.arange(0, BK)
         columns = tl.load(ids + row * K + places, places < K, other=-1) - first_id
         inside = (columns >= 0) & (columns < V)
-        exact = tl.load(values + row * K + places, inside)
-        change = tl.load(changes + row * K + places, inside)
+        exact = _over_scale(tl.load(values + row * K + places, inside), scales, row, True)
+        change = _over_scale(tl.load(changes + row * K + places, inside), scales, row, True)
         old = tl.load(slab + columns, inside).to(tl.float32)
         rounded = exact.to(slab.dtype.element_ty)
         tl.debug_barrier()  # several threads may read an entry, and one writes it
@@ -103,12 +123,12 @@ def _replace_slots(
 
 
 def replace_slots(
-    slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor, restarts: Tensor,
-    residual: Tensor | None, recounts: bool,
-) -> None:  # fmt: skip
+    slab: Tensor, first_id: int, slots: Replacements, residual: Tensor | None, recounts: bool
+) -> None:
     _replace_slots(
-        len(slab), slab, slab.stride(0), first_id, ids, values, changes, restarts, residual,
-        slab.shape[1], ids.shape[1], _REPLACED_SLOTS, _RECOUNTED_COLUMNS, recounts,
+        slab.shape[0], slab, slab.stride(0), first_id, slots.ids, slots.values, slots.changes,
+        slots.scale, slots.restarts, residual, slab.shape[1], slots.ids.shape[1], _REPLACED_SLOTS,
+        _RECOUNTED_COLUMNS, recounts,
     )  # fmt: skip
 
 

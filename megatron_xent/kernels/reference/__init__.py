@@ -11,7 +11,7 @@ from megatron_xent.kernels.reference.fp8 import (
 )
 from megatron_xent.kernels.reference.inputs import read_labels
 from megatron_xent.kernels.reference.listed import finished_logits, listed_logits, read_ids
-from megatron_xent.kernels.reference.log_probs import listed_log_probs
+from megatron_xent.kernels.reference.log_probs import listed_gradient, listed_log_probs
 from megatron_xent.kernels.reference.masks import mark_bits, mark_unlisted, pack_bits
 from megatron_xent.kernels.reference.operands import (
     add_slots,

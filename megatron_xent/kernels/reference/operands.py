@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent.kernels.interface import Correction
-from megatron_xent.kernels.listed import over_scale
+from megatron_xent.kernels.slots import Replacements, over_scale
 from megatron_xent.kernels.tables import accumulator_dtype
 
 
@@ -20,19 +20,16 @@ def add_slots(
     residual: Tensor | None,
     scale: Tensor | None = None,
 ) -> None:
-    if scale is not None:
-        values = over_scale(values, scale)
-    columns = ids - first_id
+    columns, values = ids - first_id, over_scale(values, scale)
     rows, places = ((columns >= 0) & (columns < slab.shape[1])).nonzero(as_tuple=True)
     at = rows, columns[rows, places]
     slab[at] = (slab[at] + values[rows, places]).to(slab.dtype)
 
 
 def replace_slots(
-    slab: Tensor, first_id: int, ids: Tensor, values: Tensor, changes: Tensor, restarts: Tensor,
-    residual: Tensor | None, recounts: bool,
-) -> None:  # fmt: skip
-    columns = ids - first_id
+    slab: Tensor, first_id: int, slots: Replacements, residual: Tensor | None, recounts: bool
+) -> None:
+    columns, values = slots.ids - first_id, over_scale(slots.values, slots.scale)
     rows, places = ((columns >= 0) & (columns < slab.shape[1])).nonzero(as_tuple=True)
     slab[rows, columns[rows, places]] = values[rows, places].to(slab.dtype)
 
