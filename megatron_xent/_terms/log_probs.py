@@ -92,6 +92,7 @@ class LogProbsTerm(NamedTuple):
             softcap=head.softcap,
             upstream=upstream,
             sampled_ids=head.shard.ids_of(head.shard.rank) if head.samples else None,
+            may_repeat=self.ids is not None,
         )
         upstream = upstream._replace(log_prob=of_log_prob, logsumexp=of_logsumexp)
         term.backward(tables, upstream, into, fresh, last, slots)

@@ -231,12 +231,14 @@ class Kernels(Protocol):
         softcap: float | None,
         upstream: Results,
         sampled_ids: range | None,
+        may_repeat: bool,
     ) -> tuple[Tensor, Tensor, Replacements]:
         """What reaches `log_prob` and `logsumexp` in all, and the listed ids' own gradients.
 
         Those are formed in fp64, since `upstream.listed` may cancel against p: for a confident
         token, or a close teacher. A repeated id's first entry takes all of its gradient, and the
-        others get -1. `moments` are summed over `sampled_ids`, if given.
+        others get -1. Unless ids `may_repeat`, none is looked for.
+        `moments` are summed over `sampled_ids`, if given.
         """
 
     def listed_logits(self, block: Block, ids: Tensor, like_gemm: bool = False) -> Tensor:

@@ -151,6 +151,20 @@ def test_they_add_no_gemm_and_ignored_tokens_cost_none(device, monkeypatch):
     assert torch.equal(stats.log_probs_at[1::2], unmasked.log_probs_at[1::2])
 
 
+def test_a_long_list_with_repeats_far_apart(device):
+    """Longer than the kernels' tiles. Only the first token's list repeats."""
+    problem = make_problem((3,), 32, 300, torch.float32, device)
+    exact, ids = problem.exact(), uneven(torch.empty(3, 300, device=device)).argsort(1)[:, :70]
+    ids[0, 40::10], ids[0, 69], ids[0, 1::32] = ids[0, 3].item(), -1, problem.labels[0]
+    logits = mx.LinearLogits(*problem.inputs, softcap=9.0)
+    ours = mx.token_stats(logits, problem.labels, log_probs_at=ids).log_probs_at
+    expected = reference.log_probs_at(exact.logits(softcap=9.0), ids)
+    upstream = uneven(ids.T).T
+    torch.autograd.backward([ours, expected], [upstream, upstream.double()])
+    assert_values(ours, expected, torch.float32)
+    assert_gradients(problem.inputs, exact.inputs)
+
+
 def test_a_logit_that_was_masked_with_a_number_keeps_it(device):
     values, ids = torch.tensor([[0, -1e9]], device=device), torch.tensor([[1]], device=device)
     stats = mx.token_stats(mx.DenseLogits(values), log_probs_at=ids)

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import megatron_xent as mx
+from megatron_xent.kernels import kernels_for
+from megatron_xent.kernels import reference as plain_torch
+from megatron_xent.kernels.tables import BAD, IGNORED
 from tests.support import reference
 from tests.support.reference import assert_gradients, assert_values, make_problem, uneven
 
@@ -42,9 +45,10 @@ SAME_TEACHER = {
 
 @pytest.mark.parametrize("form", SAME_TEACHER)
 @pytest.mark.parametrize(("kind", "value"), [("forward_kl", 0.010918), ("reverse_kl", 0.010467)])
-def test_fillers_and_copies_change_nothing(form, kind, value):
-    values, exact = base_row("cpu"), reference.exact_leaf(base_row("cpu"))
-    teacher, clean = (one_row("cpu", *SAME_TEACHER[name]) for name in (form, "no filler"))
+@pytest.mark.slow_if("triton-reverse_kl")
+def test_fillers_and_copies_change_nothing(device, form, kind, value):
+    values, exact = base_row(device), reference.exact_leaf(base_row(device))
+    teacher, clean = (one_row(device, *SAME_TEACHER[name]) for name in (form, "no filler"))
     loss = mx.distillation_loss(mx.DenseLogits(values), teacher, kind=kind).loss
     expected = reference.top_k_divergence(kind, exact, clean.ids, clean.log_probs).sum()
     torch.autograd.backward([loss, expected])
@@ -90,9 +94,10 @@ def test_a_batch_with_every_form(device, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("row", [([], []), ([0] * 4, [-INF] * 4), ([-1, -1], [0.0, 0.0])])
-def test_a_row_of_fillers_has_no_divergence(kind, row):
-    values = base_row("cpu")
-    loss = mx.distillation_loss(mx.DenseLogits(values), one_row("cpu", *row), kind=kind).loss
+@pytest.mark.slow_if("triton-row1", "triton-row2-cross", "triton-row2-reverse")
+def test_a_row_of_fillers_has_no_divergence(device, kind, row):
+    values = base_row(device)
+    loss = mx.distillation_loss(mx.DenseLogits(values), one_row(device, *row), kind=kind).loss
     loss.backward()
     assert loss == 0 and not values.grad.any()
 
@@ -151,8 +156,8 @@ def test_the_top_k_of_token_stats_is_a_teacher(device, top_k):
 
 
 @pytest.mark.parametrize("row", [([3, 3], [0.0, 0.0]), ([3, 3, 2], [0.0, 0.0, -60.0])])
-def test_a_sampled_token_that_is_certain(row):
-    loss = mx.distillation_loss(mx.DenseLogits(base_row("cpu")), one_row("cpu", *row)).loss
+def test_a_sampled_token_that_is_certain(device, row):
+    loss = mx.distillation_loss(mx.DenseLogits(base_row(device)), one_row(device, *row)).loss
     assert loss.item() == pytest.approx(0.440190, abs=1e-4)
 
 
@@ -168,12 +173,66 @@ def test_a_sampled_token_that_is_certain(row):
         ([3, 3, 2], [17.0, 17, 12], "log_probs must be log-probabilities.* got 17"),
     ],
 )
-def test_contradictions_are_refused_unless_ignored(ids, log_probs, message):
-    values, teacher = base_row("cpu"), one_row("cpu", ids, log_probs)
+def test_contradictions_are_refused_unless_ignored(device, ids, log_probs, message):
+    values, teacher = base_row(device), one_row(device, ids, log_probs)
     loss = mx.distillation_loss(mx.DenseLogits(values), teacher).loss
     with pytest.raises(ValueError, match=message):
         loss.backward()
     assert loss.isnan() and values.grad is None
-    loss = mx.distillation_loss(mx.DenseLogits(values), teacher, loss_mask=torch.zeros(1)).loss
+    loss = mx.distillation_loss(
+        mx.DenseLogits(values), teacher, loss_mask=torch.zeros(1, device=device)
+    ).loss
     loss.backward()
     assert loss == 0 and not values.grad.any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_if("triton-cross_entropy", "triton-forward_kl", "triton-reverse_kl")
+def test_a_long_row_with_copies_far_apart(device, kind):
+    """Longer than the kernels' tiles. The first label is listed, and the second is not."""
+    problem = make_problem((3,), 32, VOCAB, torch.float32, device)
+    theirs = make_problem((3,), 16, VOCAB, torch.float32, device, seed=4).logits().detach()
+    (log_probs, ids), exact = theirs.log_softmax(-1).topk(70), problem.exact()
+    labels = torch.stack([ids[0, 68], theirs[1].argmin(), ids[2, 0]])
+    order = uneven(torch.empty(90, device=device)).argsort() % 70
+    teacher, mixing = mx.TopK(ids[:, order], log_probs[:, order]), {"label_weight": 0.25}
+    student = mx.LinearLogits(*problem.inputs, softcap=9.0, temperature=0.7)
+    result = mx.distillation_loss(
+        student, teacher, kind=kind, labels=labels, reduction="none", **mixing
+    )
+    z = exact.logits(softcap=9.0, temperature=0.7)
+    expected = 0.75 * reference.top_k_divergence(kind, z, ids, log_probs)
+    expected = expected + 0.25 * reference.cross_entropy(z, labels)
+    torch.autograd.backward([result.loss, expected], [uneven(labels), uneven(labels).double()])
+    assert_values(result.loss, expected, torch.float32)
+    assert_gradients(problem.inputs, exact.inputs)
+
+
+def test_the_kernel_finds_the_faults_that_plain_torch_does(triton_device):
+    torch.manual_seed(0)
+    ids = torch.rand(12, VOCAB).argsort(1)[:, :70].contiguous()
+    log_probs = torch.randn(12, 71).log_softmax(1)[:, :70].contiguous()
+    ids[1:5, 69], log_probs[1:3, 69] = ids[1:5, 2], log_probs[1:3, 2]
+    log_probs[2, 40], log_probs[4, 2], log_probs[5, 33] = -0.1, math.nan, INF
+    ids[6, 50], ids[7, 64], ids[8, 31] = VOCAB, 2**32 + ids[7, 0], -2
+    log_probs[6, 50], log_probs[7, 64] = -2, -20
+    ids[9:11], log_probs[9:11] = 5, 0
+    labels = ids[:, 66].index_fill(0, torch.tensor([10]), IGNORED)
+    given = [x.to(triton_device) for x in (ids, log_probs, labels)]
+    rows, faults = kernels_for(given[1]).read_top_k(*given, VOCAB)
+    expected_rows, expected_faults = plain_torch.read_top_k(*given, VOCAB)
+    torch.testing.assert_close(faults, expected_faults)
+    is_good = rows.rest_labels != BAD
+    assert is_good.nonzero()[:, 0].tolist() == [0, 1, 7, 10, 11]
+    torch.testing.assert_close(rows.pick(is_good), expected_rows.pick(is_good), rtol=0, atol=1e-14)
+
+
+def test_an_overflow_shows_in_its_token_alone_unless_that_gets_no_gradient(device):
+    values = uneven(torch.empty(4, 9, device=device))
+    values[1, 2], values[2, 7], values[3, 2] = INF, math.nan, math.nan
+    teacher = mx.TopK(*(x.expand(4, 2) for x in vars(one_row(device, [3, 2], [-1.0, -2])).values()))
+    student = mx.DenseLogits(values.requires_grad_())
+    losses = mx.distillation_loss(student, teacher, reduction="none").loss
+    losses.backward(torch.tensor([1.0, 1, 1, 0], device=device))
+    assert losses.isnan().tolist() == [False, True, True, True]
+    assert values.grad.isfinite().all(1).tolist() == [True, False, False, True]

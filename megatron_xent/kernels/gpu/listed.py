@@ -9,7 +9,12 @@ from megatron_xent.kernels.gpu.constants import BAD, IGNORED, LOG2E
 from megatron_xent.kernels.gpu.exponents import in_nats
 from megatron_xent.kernels.gpu.gemm import aligned_rows, input_precision
 from megatron_xent.kernels.gpu.jit import SAME_BITS, kernel
-from megatron_xent.kernels.gpu.logit_tiles import row_and_start
+from megatron_xent.kernels.gpu.logit_tiles import (
+    Stored,
+    load_values,
+    row_and_start,
+    stored_arguments,
+)
 from megatron_xent.kernels.gpu.softcap import capped, caps_quickly
 from megatron_xent.kernels.listed import Faults
 from megatron_xent.kernels.sizes import ceil_div
@@ -95,12 +100,34 @@ def _listed_logits(
     tl.store(out + row * K + places, tl.where(listed, raw, 0.0), places < K)
 
 
+@kernel("stored")
+def _listed_values(
+    stored: Stored,
+    order: tl.tensor,
+    first_id: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    V: tl.tensor,
+    K: tl.tensor,
+    BK: tl.constexpr,
+) -> None:
+    row, start = row_and_start(K, BK)
+    places = start + tl.arange(0, BK)
+    columns = tl.load(ids + row * K + places, places < K, other=-1) - first_id
+    raw = load_values(stored, order, row, tl.where(columns < 0, V, columns), V, False)
+    tl.store(out + row * K + places, raw, places < K)
+
+
+def _from_values(block: Values, ids: Tensor) -> Tensor:
+    (rows, count), (stored, order, scale) = ids.shape, stored_arguments(block)
+    out, grid = scale.new_empty(rows, count), rows * ceil_div(count, _FINISHED)
+    _listed_values(grid, stored, order, block.first_id, ids, out, block.shape[1], count, _FINISHED)
+    return out
+
+
 def listed_logits(block: Block, ids: Tensor, like_gemm: bool = False) -> Tensor:
     if isinstance(block, Values):
-        columns = ids - block.first_id
-        nearest = columns.clamp(0, block.shape[1] - 1)
-        rows = torch.arange(len(ids), device=ids.device) if block.order is None else block.order
-        return block.values[rows[:, None], nearest].float().masked_fill_(nearest != columns, 0)
+        return _from_values(block, ids)
     hidden, weight = aligned_rows(block.hidden), block.weight
     out = block.scale.new_empty(ids.shape)
     count, depth = (_MMA_IDS, _MMA_BYTES // weight.itemsize) if like_gemm else (_IDS, _DEPTH)

@@ -17,7 +17,7 @@ from megatron_xent.kernels.slots import Replacements
 from megatron_xent.kernels.tables import Results
 
 _ROWS, _IDS = 8, 64
-_COMPARED_ROWS, _COMPARED_IDS = 4, 32
+_COMPARED_ROWS, _COMPARED_IDS = 2, 32
 _CONFIDENT = tl.constexpr(CONFIDENT)
 
 
@@ -120,7 +120,10 @@ def _without_repeats(
     places: tl.tensor,
     K: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Whether these places have their id's first copy, and the gradient of all its copies."""
+    """Whether these places have their id's first copy, and the gradient of all its copies.
+
+    Copies are looked for in the row's first K places, pair by pair.
+    """
     BK: tl.constexpr = ids.shape[1]
     lanes, narrow = tl.arange(0, BK)[None, :], ids.to(tl.int32)[:, :, None]
     copies = tl.zeros(ids.shape, tl.int32)  # 2 if one comes earlier, or else 1 if one comes later
@@ -169,6 +172,7 @@ def _listed_gradient(
     moments: tl.tensor,
     first_id: tl.tensor,
     stop_id: tl.tensor,
+    compared: tl.tensor,
     count: tl.tensor,
     K: tl.tensor,
     BM: tl.constexpr,
@@ -207,7 +211,9 @@ def _listed_gradient(
         at, inside = first + places, places < K
         ids = tl.load(listed_ids + at, inside, other=-1)
         ids = tl.where(ids == label, -1, ids)
-        is_first, given = _without_repeats(listed_ids + first, upstream, stride, ids, places, K)
+        is_first, given = _without_repeats(
+            listed_ids + first, upstream, stride, ids, places, compared
+        )
         logits = tl.load(listed_logits + at, inside, other=0.0)
         p = tl.exp(tl.where(logits == top, top_log_prob, logits - logsumexp))
         through_p = p * (of_logsumexp - of_log_prob)
@@ -245,6 +251,7 @@ def listed_gradient(
     softcap: float | None,
     upstream: Results,
     sampled_ids: range | None,
+    may_repeat: bool,
 ) -> tuple[Tensor, Tensor, Replacements]:
     (rows, count), given = listed.ids.shape, upstream.listed
     assert given is not None
@@ -263,6 +270,7 @@ def listed_gradient(
     _listed_gradient(
         ceil_div(rows, _COMPARED_ROWS), *listed, softmax, labels, scale, softcap, given,
         *given.stride(), *[None if other is None else other.contiguous() for other in others],
-        of_log_prob, of_logsumexp, *slots[:-1], *own, rows, count, _COMPARED_ROWS, _COMPARED_IDS,
+        of_log_prob, of_logsumexp, *slots[:-1], *own, count * may_repeat, rows, count,
+        _COMPARED_ROWS, _COMPARED_IDS,
     )  # fmt: skip
     return of_log_prob, of_logsumexp, slots

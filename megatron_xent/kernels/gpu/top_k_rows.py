@@ -12,7 +12,7 @@ from megatron_xent.kernels.gpu.listed import new_faults
 from megatron_xent.kernels.listed import Fault, Faults, TopKRows
 from megatron_xent.kernels.sizes import ceil_div
 
-_ROWS, _IDS = 4, 32
+_ROWS, _IDS = 2, 32
 _KINDS_OF_FAULT = tl.constexpr(len(Fault))
 _LOG_OF_ZERO = tl.constexpr(divergences.LOG_OF_ZERO)
 _LEAST_REST, _BF16_ROUNDING = tl.constexpr(listed.LEAST_REST), tl.constexpr(listed.BF16_ROUNDING)

@@ -47,6 +47,7 @@ def listed_gradient(
     softcap: float | None,
     upstream: Results,
     sampled_ids: range | None,
+    may_repeat: bool,
 ) -> tuple[Tensor, Tensor, Replacements]:
     assert upstream.listed is not None
     # Each log-probability is its logit less the logsumexp. The label has a slot already.
@@ -90,9 +91,8 @@ def _plus(gradient: Tensor, other: Tensor | None) -> Tensor:
 def _without_repeats(ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
     ordered, order = ids.sort(dim=1, stable=True)
     start, stop = (torch.searchsorted(ordered, ids, right=right) for right in (False, True))
-    is_first = (order.gather(1, start) == torch.arange(ids.shape[1], device=ids.device)) & (
-        ids >= 0
-    )
+    places = torch.arange(ids.shape[1], device=ids.device)
+    is_first = (order.gather(1, start) == places) & (ids >= 0)
     # Differences of a running sum, since a scatter's order of summation is not fixed on a GPU.
     running = torch.nn.functional.pad(given.gather(1, order).cumsum(1), (1, 0))
     sums = running.gather(1, stop) - running.gather(1, start)
