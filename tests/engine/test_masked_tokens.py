@@ -116,6 +116,23 @@ def test_a_divergence(device, arrives):
     assert_gradients(problem.inputs, exact.inputs, 5e-3)  # as for any teacher
 
 
+@ARRIVALS
+@pytest.mark.slow_if("triton-none", "triton-all")
+def test_a_top_k_teacher(device, arrives):
+    problem, teacher = (
+        make_problem((20,), h, 300, torch.bfloat16, device, seed=h) for h in (16, 8)
+    )
+    exact, masked = problem.exact(), every(2, problem.labels)
+    student = lazy_logits(Source(logits_of(problem), masked=masked))
+    log_probs, ids = teacher.exact().logits().detach().log_softmax(1).topk(5)
+    upstream = upstream_for(masked, arrives)
+    losses = mx.distillation_loss(student, mx.TopK(ids, log_probs), reduction="none").loss
+    expected = reference.top_k_divergence("forward_kl", exact.logits(), ids, log_probs)
+    losses.backward(upstream), expected.backward(upstream.double())
+    reference.assert_values(losses, expected, torch.bfloat16)
+    assert_gradients(problem.inputs, exact.inputs, 5e-3)
+
+
 @pytest.mark.usefixtures("cheap_streaming")
 @pytest.mark.parametrize("seed", range(40))
 def test_any_mask_budget_and_gradient(seed):
