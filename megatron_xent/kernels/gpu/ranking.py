@@ -107,7 +107,7 @@ def _group_width(columns: int, count: int) -> int:
 
 def _held_keys(length: int) -> int:
     """Every step of a bisection reads again the keys that registers don't hold."""
-    return min(max(triton.next_power_of_2(length), _FEWEST_HELD), _MOST_HELD)
+    return min(max(1 << (length - 1).bit_length(), _FEWEST_HELD), _MOST_HELD)
 
 
 def ranking_bytes(columns: int, count: int) -> int:
