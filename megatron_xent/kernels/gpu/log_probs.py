@@ -96,6 +96,7 @@ def listed_log_probs(
     block: Block, raw: Tensor, ids: Tensor, merged: Merged, top_k: int, trains: bool
 ) -> tuple[Tensor, Tensor, Listed | None]:
     (rows, count), labels, softmax = raw.shape, merged.labels, merged.softmax
+    raw, ids = raw.contiguous(), ids.contiguous()
     out, out_ids = torch.empty_like(raw), labels.new_empty(rows, count) if top_k else None
     final_ids, listed = ids if out_ids is None else out_ids, None
     if trains:
