@@ -26,13 +26,13 @@ def once_for_each_value(check: Check) -> Check:
     remembered = functools.lru_cache(maxsize=256, typed=True)(check)
 
     @functools.wraps(check)
-    def checked(*options: Any) -> Any:
+    def checked(*options: Any, **named: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             try:
-                return remembered(*options)
+                return remembered(*options, **named)
             except TypeError:  # maybe for a value without a hash, which the check will name
                 pass
-        return check(*options)
+        return check(*options, **named)
 
     return cast(Check, checked)
 

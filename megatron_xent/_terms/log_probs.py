@@ -4,7 +4,6 @@ The softmax runs as it would alone, so its own results keep their bits. The list
 join its G, and so go through the same two GEMMs.
 """
 
-from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -15,34 +14,11 @@ from megatron_xent._plan.budget import Plan
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.listed import raw_logits_at
 from megatron_xent._terms.ranking import ranking_scratch, summarize_and_rank
-from megatron_xent._terms.slabs import Replacements
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax, state_of
 from megatron_xent.kernels.blocks import Block, Rows
-from megatron_xent.kernels.divergences import times
 from megatron_xent.kernels.interface import SoftmaxRows
-from megatron_xent.kernels.sizes import spans
-from megatron_xent.kernels.tables import IGNORED, LOG2E, Results, Softmax, Summary, Wanted
-
-# A token is confident if its top id leaves less than this to the others. From here on, an fp32 sum
-# that holds the top says less about the others than bf16 would.
-_CONFIDENT = 2.0**-10
-_ENTRIES = 1 << 21  # at a time, which bounds the fp64 temporaries
-
-
-class Listed(NamedTuple):
-    """What forward knows of the [N, K] entries. Floats are fp64."""
-
-    ids: Tensor  # -1 for none, as in every ignored token
-    logits: Tensor
-    top_id: Tensor  # [N, 1]: the token's likeliest
-    top_log_prob: Tensor  # [N, 1]
-
-    def rows(self, rows: slice) -> "Listed":
-        return Listed(*(field[rows] for field in self))
-
-    def log_probs(self, softmax: Tensor) -> Tensor:
-        top, logsumexp = softmax[Softmax.TOP, :, None], softmax[Softmax.LOGSUMEXP, :, None]
-        return self.top_log_prob.where(self.logits == top, self.logits - logsumexp)
+from megatron_xent.kernels.listed import Listed, Merged
+from megatron_xent.kernels.tables import Results, Wanted
 
 
 class LogProbsTerm(NamedTuple):
@@ -69,14 +45,12 @@ class LogProbsTerm(NamedTuple):
         ids = None if self.ids is None else self.ids[rows]
         return LogProbsTerm(self.softmax.pick(rows, plan), ids, self.top_k)
 
-    def forward(self, head: Head, block: Block) -> tuple[Results, tuple[SoftmaxRows, Listed]]:
-        term, labels = self.softmax, self.softmax.labels[:, None]
-        parts = []
+    def forward(self, head: Head, block: Block) -> tuple[Results, tuple]:
+        term, parts = self.softmax, []
         if self.ids is not None:
             parts.append((raw_logits_at(head, block, self.ids, like_gemm=True), self.ids))
         if self.top_k:
             summary, kept, ranked = summarize_and_rank(term, head, block, self.top_k)
-            ranked.ids.masked_fill_(labels == IGNORED, -1)
             parts.append(ranked)
         else:
             summary, kept = term.summarize(head, block)
@@ -87,120 +61,38 @@ class LogProbsTerm(NamedTuple):
         raw, ids = parts[0]
         if len(parts) > 1:
             raw, ids = (torch.cat(pieces, 1) for pieces in zip(*parts, strict=True))
-        # Copies, because the caller may write to its results. Only backward needs all the logits.
-        top_id, trains = results.argmax[:, None].clone(), any(head.needed)
-        logits = raw.new_empty(len(raw), raw.shape[1] * trains, dtype=torch.float64)
-        listed = Listed(ids, logits, top_id, _top_log_prob(summaries, softmax)[:, None])
-        for rows in _pieces(ids):
-            part, top = listed.rows(rows), softmax[Softmax.TOP, rows, None]
-            # A gathered logit may round unlike the GEMM's, and no log-probability may exceed 0.
-            own = head.kernels.finished_logits(block.rows(rows), raw[rows]).minimum(top)
-            part = part._replace(logits=top.where(part.ids == part.top_id, own))
-            if trains:
-                logits[rows] = part.logits
-            is_label = part.ids == labels[rows]
-            raw[rows] = results.log_prob[rows, None].where(
-                is_label, part.log_probs(softmax[:, rows])
-            )
-        log_probs, top_ids = raw.masked_fill_(ids < 0, 0), None
-
+        merged = Merged(summaries, term.labels, softmax, results.log_prob, results.argmax)
+        log_probs, ids, listed = head.kernels.listed_log_probs(
+            block, raw, ids, merged, top_k=self.top_k, trains=any(head.needed)
+        )
+        top_ids = None
         if self.top_k:
-            top_ids = ranked.ids.clone() if trains else ranked.ids
-            blanks = log_probs[:, -self.top_k :][:, head.shard.vocab_size :]
-            blanks.masked_fill_(labels != IGNORED, -torch.inf)
+            top_ids = ids if self.ids is None else ids[:, -self.top_k :]
+            if listed is not None:  # the caller may write to its results
+                top_ids = top_ids.clone()
         state = state_of(head, summary, softmax, kept), listed
         return results._replace(listed=log_probs, top_ids=top_ids), state
 
     def backward(
-        self, state: tuple[SoftmaxRows, Listed], upstream: Results, into: Collector, fresh: bool,
+        self,
+        state: tuple[SoftmaxRows, Listed],
+        upstream: Results,
+        into: Collector,
+        fresh: bool,
         last: Last,
-    ) -> None:  # fmt: skip
-        (tables, listed), term = state, self.softmax
+    ) -> None:
+        (tables, listed), term, head = state, self.softmax, into.head
         if upstream.listed is None or not upstream.listed.numel():
             return term.backward(tables, upstream, into, fresh, last)
-        pieces = [
-            _gradients(
-                into.head.pick(rows), tables.softmax[:, rows], term.labels[rows], listed.rows(rows),
-                upstream.pick(rows),
-            )
-            for rows in _pieces(listed.ids)
-        ]  # fmt: skip
-        of_log_prob, of_logsumexp, *slots = (
-            xs[0] if len(xs) == 1 else torch.cat(xs) for xs in zip(*pieces, strict=True)
+        of_log_prob, of_logsumexp, slots = head.kernels.listed_gradient(
+            listed=listed,
+            softmax=tables.softmax,
+            labels=term.labels,
+            scale=head.scale,
+            softcap=head.softcap,
+            upstream=upstream,
+            sampled_ids=head.shard.ids_of(head.shard.rank) if head.samples else None,
+            may_repeat=self.ids is not None,
         )
-        del pieces
         upstream = upstream._replace(log_prob=of_log_prob, logsumexp=of_logsumexp)
-        term.backward(tables, upstream, into, fresh, last, Replacements(*slots))
-
-
-def _pieces(ids: Tensor) -> list[slice]:
-    return spans(len(ids), max(_ENTRIES // max(ids.shape[1], 1), 1))
-
-
-def _gradients(
-    head: Head, softmax: Tensor, labels: Tensor, listed: Listed, upstream: Results
-) -> tuple[Tensor, ...]:
-    """What reaches `log_prob` and `logsumexp` in all, and then the fields of `Replacements`."""
-    assert upstream.listed is not None
-    # Each log-probability is its logit less the logsumexp. The label has a slot already.
-    given = upstream.listed.double().where(listed.ids >= 0, 0)
-    is_label = listed.ids == labels[:, None]
-    of_log_prob = _plus(given.where(is_label, 0).sum(1), upstream.log_prob)
-    of_logsumexp = _plus(-given.masked_fill_(is_label, 0).sum(1), upstream.logsumexp)
-    upstream = upstream._replace(log_prob=of_log_prob, logsumexp=of_logsumexp)
-    listed = listed._replace(ids=listed.ids.masked_fill(is_label, -1))
-    listed, given = _without_repeats(listed, given)
-    return of_log_prob, of_logsumexp, *_replacements(head, softmax, labels, listed, given, upstream)
-
-
-def _top_log_prob(summaries: Tensor, softmax: Tensor) -> Tensor:
-    """For a confident token, 1 - p comes from a sum over the other ids."""
-    top, label = softmax[Softmax.TOP], softmax[Softmax.LABEL]
-    has_top = summaries[:, Summary.TOP] == top
-    ranks = summaries[:, Summary.BELOW_TOP].where(has_top, summaries[:, Summary.REST])
-    others = reduce(torch.logaddexp, ranks, label.masked_fill(label == top, -torch.inf))
-    rough = top - softmax[Softmax.LOGSUMEXP]
-    return (-(others - top).exp().log1p()).where(rough > -_CONFIDENT, rough)
-
-
-def _plus(gradient: Tensor, other: Tensor | None) -> Tensor:
-    return gradient if other is None else gradient + other
-
-
-def _without_repeats(listed: Listed, given: Tensor) -> tuple[Listed, Tensor]:
-    """Sorted by id. A repeated id's last entry takes all of its gradient, and the others get -1."""
-    ids, order = listed.ids.sort(dim=1, stable=True)
-    running = torch.nn.functional.pad(given.gather(1, order).cumsum(1), (1, 0))
-    sums = running[:, 1:] - running.gather(1, torch.searchsorted(ids, ids))
-    ids[:, :-1].masked_fill_(ids[:, :-1] == ids[:, 1:], -1)
-    return listed._replace(ids=ids, logits=listed.logits.gather(1, order)), sums.where(ids >= 0, 0)
-
-
-def _replacements(
-    head: Head, softmax: Tensor, labels: Tensor, listed: Listed, given: Tensor, upstream: Results
-) -> Replacements:
-    """In fp64, since `given` may cancel against p: a confident token, or a close teacher."""
-    assert upstream.log_prob is not None and upstream.logsumexp is not None
-    top, on_p = softmax[Softmax.TOP, :, None], (upstream.logsumexp - upstream.log_prob)[:, None]
-    p = listed.log_probs(softmax).exp()
-    through_p = p * on_p
-    if upstream.entropy is not None:
-        surprise = listed.logits - top + softmax[Softmax.GAP, :, None]
-        through_p -= upstream.entropy[:, None] * times(p, surprise)
-    factor = head.scale[:, None].double()
-    if head.softcap is not None:
-        factor = factor * (1 - (listed.logits / (factor * head.softcap)).square()).clamp(min=0)
-    values = (given + through_p) * factor
-    restarts = (listed.ids == listed.top_id) & (listed.top_log_prob > -_CONFIDENT)
-    changes = values.where(restarts, times(given, factor))
-    largest = labels.where((labels >= 0) & (upstream.log_prob != 0), listed.top_id[:, 0])
-    dtype = head.scale.dtype
-    moments = _moments(head, listed, p, top) if head.samples else p[:, :0].clone()
-    entries = listed.ids, values.to(dtype), changes.to(dtype)
-    return Replacements(*entries, restarts.any(1), largest, moments)
-
-
-def _moments(head: Head, listed: Listed, p: Tensor, top: Tensor) -> Tensor:
-    columns = listed.ids - head.shard.first_id
-    own = p.where((columns >= 0) & (columns < head.shard.columns), 0)
-    return torch.stack([own.sum(1), times(own, top - listed.logits).sum(1) * LOG2E], 1)
+        term.backward(tables, upstream, into, fresh, last, slots)

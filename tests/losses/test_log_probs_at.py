@@ -151,18 +151,18 @@ def test_they_add_no_gemm_and_ignored_tokens_cost_none(device, monkeypatch):
     assert torch.equal(stats.log_probs_at[1::2], unmasked.log_probs_at[1::2])
 
 
-def test_long_lists_go_in_pieces_with_the_same_bits(device, monkeypatch):
-    problem = make_problem((7,), 32, 300, torch.bfloat16, device)
-    logits, ids = mx.LinearLogits(*problem.inputs, softcap=9.0), awkward_ids(problem, 300)
-
-    def run():
-        stats = mx.token_stats(logits, problem.labels, entropy=True, log_probs_at=ids, top_k=2)
-        results = stats.log_probs_at, stats.top_k.log_probs, stats.entropy, stats.log_prob
-        return results, torch.autograd.grad(results, problem.inputs, [*map(uneven, results)])
-
-    whole = run()
-    monkeypatch.setattr("megatron_xent._terms.log_probs._ENTRIES", 35)
-    torch.testing.assert_close(run(), whole, rtol=0, atol=0)
+def test_a_long_list_with_repeats_far_apart(device):
+    """Longer than the kernels' tiles. Only the first token's list repeats."""
+    problem = make_problem((3,), 32, 300, torch.float32, device)
+    exact, ids = problem.exact(), uneven(torch.empty(3, 300, device=device)).argsort(1)[:, :70]
+    ids[0, 40::10], ids[0, 69], ids[0, 1::32] = ids[0, 3].item(), -1, problem.labels[0]
+    logits = mx.LinearLogits(*problem.inputs, softcap=9.0)
+    ours = mx.token_stats(logits, problem.labels, log_probs_at=ids).log_probs_at
+    expected = reference.log_probs_at(exact.logits(softcap=9.0), ids)
+    upstream = uneven(ids.T).T
+    torch.autograd.backward([ours, expected], [upstream, upstream.double()])
+    assert_values(ours, expected, torch.float32)
+    assert_gradients(problem.inputs, exact.inputs)
 
 
 def test_a_logit_that_was_masked_with_a_number_keeps_it(device):

@@ -10,7 +10,6 @@ The teacher is the model itself, with noise on its hidden states.
 from functools import partial
 
 import torch
-from scripts.accuracy import losses
 from scripts.accuracy.backwards import (
     CROSS_ENTROPY,
     ENTROPY,
@@ -20,6 +19,8 @@ from scripts.accuracy.backwards import (
     parse_inputs,
 )
 from torch import Tensor
+
+from scripts.accuracy import losses
 
 SAMPLES = 32, 128, 256
 DISTILLATION = Quantity("Forward KL from a linear teacher", losses.plain_kl, losses.fused_kl)
