@@ -4,6 +4,7 @@ It is [2 + fields * tiles, N] in fp32: each row's anchor, its label's logit, and
 [tiles, N] for each field that is wanted. Logits in it are capped, but not scaled.
 """
 
+import functools
 from enum import IntEnum
 
 import triton
@@ -37,6 +38,7 @@ class TileField(IntEnum):
 TILE = fields(TileField)
 
 
+@functools.lru_cache(maxsize=64)
 def tile_fields(wanted: Wanted, kept: int) -> int:
     """`kept` is RESIDUAL for an E that stays until backward, LOGITS, or 0."""
     optional = kept + TileField.GAP * wanted.entropy
@@ -44,6 +46,7 @@ def tile_fields(wanted: Wanted, kept: int) -> int:
     return TileField.TOP + TileField.SUM + optional + TileField.BELOW_TOP * wanted.below_top
 
 
+@functools.cache
 def count_planes(fields: int) -> int:
     return (fields % TileField.LOGITS).bit_count()
 
