@@ -35,9 +35,14 @@ class LinearGradients:
     """
 
     def __init__(
-        self, head: Head, weight_grad: Tensor | None, adds: bool, bias_grad: Tensor | None = None,
-        checks: Checks | None = None, is_finished: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        head: Head,
+        weight_grad: Tensor | None,
+        adds: bool,
+        bias_grad: Tensor | None = None,
+        checks: Checks | None = None,
+        is_finished: bool = False,
+    ) -> None:
         """Gradients that are not given are allocated. `adds` is whether to add to `weight_grad`.
 
         `is_finished` says that `add_finished` will add, which needs no gathered X.
@@ -196,9 +201,13 @@ class LinearGradients:
         add_sampled_hidden_product(product, slab, block, head, gradient.plan, add)
 
     def _finish_product(
-        self, product: Tensor, residual: Tensor | None, gradient: LogitGradient,
-        second: tuple[Tensor, Tensor] | None, last: Last,
-    ) -> None:  # fmt: skip
+        self,
+        product: Tensor,
+        residual: Tensor | None,
+        gradient: LogitGradient,
+        second: tuple[Tensor, Tensor] | None,
+        last: Last,
+    ) -> None:
         """dX from G W. The same launch scales X for dW, if `second` gives (X, its output)."""
         head, correction = self.head, None
         # Not in fp16. There small entries of G underflow, so the residual is no rounding error,

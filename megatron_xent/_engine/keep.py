@@ -19,7 +19,7 @@ from megatron_xent._engine.autograd import new_collector, resume, suspend
 from megatron_xent._engine.running import Running
 from megatron_xent._engine.skip import may_skip, skips
 from megatron_xent._inputs.checks import Checks
-from megatron_xent._inputs.tokens import Tokens
+from megatron_xent._inputs.tokens import Tokens, times_shares
 from megatron_xent._plan.budget import Sizes
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.softmax import (
@@ -103,8 +103,7 @@ def _forward(
         outputs, weights, factor = results[:_SOFTMAX_RESULTS], None, None
         if reduction != "none":
             assert results.loss is not None
-            weights = tokens.weights
-            factor = tokens.mean_factor if reduction == "mean" else None
+            weights, factor = tokens.weights, tokens.factor(reduction)
             outputs = (kernels.weighted_sum(results.loss, weights, factor),)
         if ctx is not None:
             kept = [slab] if sample is None else settled(head, summary, softmax, sample)
@@ -135,8 +134,7 @@ class _Keep(torch.autograd.Function):
         upstream, fresh = Results(*usable), not ctx.spent
         ctx.spent.add(0)
         if weights is not None and upstream.loss is not None:
-            each = upstream.loss if factor is None else upstream.loss * factor
-            upstream, factor = Results(each * weights), None
+            upstream, factor = Results(times_shares(upstream.loss, weights, factor)), None
         with Running(head, is_backward=True):
             is_plain = upstream.entropy is None and not wanted.total  # G is E but for the labels
             is_plain &= not keeps_logits(head.precision.slab, head.softcap, wanted)

@@ -16,6 +16,8 @@ from torch import Tensor
 from megatron_xent._backward.gradient import Collector, FinishedGradient, Last
 from megatron_xent._backward.linear import LinearGradients
 from megatron_xent._engine.saved import private_graph
+from megatron_xent._inputs.tokens import Tokens
+from megatron_xent._plan.budget import Plan
 from megatron_xent._plan.head import Head
 from megatron_xent._plan.streaming import StreamPlan
 from megatron_xent._terms import GemmTerm
@@ -39,6 +41,17 @@ class Guess(NamedTuple):
 
     weights: Tensor
     on_miss: Callable[[], None]
+
+
+def loss_forecast(
+    plan: Plan, tokens: Tokens, reduction: str, guess: Guess | None = None
+) -> Forecast | None:
+    """For a term whose `loss` is reduced. None if everything is kept, so that nothing streams."""
+    if not plan.recomputes:
+        return None
+    return Forecast(
+        lambda results, rows: results.loss, *(guess or (tokens.upstream(reduction), None))
+    )
 
 
 class StreamState(NamedTuple):
@@ -98,9 +111,13 @@ class Stream(NamedTuple):
         into.add_finished(sums, last)
 
     def _run_chunk(
-        self, head: Head, block: Block, chunk: slice, upstream: Results | None,
+        self,
+        head: Head,
+        block: Block,
+        chunk: slice,
+        upstream: Results | None,
         sums: FinishedGradient,
-    ) -> tuple[Results, Results]:  # fmt: skip
+    ) -> tuple[Results, Results]:
         """Forward and backward, into `sums`. Returns the results and their upstream gradients."""
         term, part = self.inner.pick(chunk, self.plan.chunk), block.rows(chunk)
         assert isinstance(part, Product)

@@ -79,20 +79,20 @@ class Tokens(NamedTuple):
         """Each token's share of the reduced loss. None where that is up to the caller."""
         if reduction == "none":
             return None
-        weights = self.ones if self.weights is None else self.weights
-        return weights * self.mean_factor if reduction == "mean" else weights
+        return times_shares(self.ones, self.weights, self.factor(reduction))
 
-    def reduce(self, losses: Tensor, reduction: str) -> Tensor:
-        """Weight and reduce `losses`, which are 0 for ignored tokens."""
-        if self.weights is not None:
-            losses = losses * self.weights
-        if reduction == "none":
-            return self.shaped(losses)
-        total = losses.sum(dtype=torch.float64)  # as `weighted_sum` does
-        return (total * self.mean_factor if reduction == "mean" else total).to(losses.dtype)
+    def factor(self, reduction: str) -> Tensor | None:
+        """What the weighted sum of the losses is multiplied by."""
+        return self.mean_factor if reduction == "mean" else None
 
     def shaped(self, result: Tensor) -> Tensor:
         return result if len(self.shape) == 1 else result.view(self.shape)
+
+
+def times_shares(gradient: Tensor, weights: Tensor | None, factor: Tensor | None) -> Tensor:
+    """Carry a gradient from a reduced loss back to its tokens."""
+    gradient = gradient if factor is None else gradient * factor
+    return gradient if weights is None else gradient * weights
 
 
 def count_tokens(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron_xent._engine.keep import keep
 from megatron_xent._engine.run import run
-from megatron_xent._engine.stream import Forecast, Guess
+from megatron_xent._engine.stream import Guess, loss_forecast
 from megatron_xent._inputs.agreement import Shared
 from megatron_xent._inputs.arguments import (
     check_choice,
@@ -20,6 +20,7 @@ from megatron_xent._inputs.logits import LinearLogits, Logits, check_logits, per
 from megatron_xent._inputs.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.operator import DIFFERENTIABLE, Output, compilable
+from megatron_xent._losses.reduction import reduced
 from megatron_xent._plan.fp8_offer import fp8_offer
 from megatron_xent._plan.head import Head, make_head
 from megatron_xent._terms.softmax import SoftmaxTerm, plan_softmax
@@ -111,10 +112,9 @@ def run_cross_entropy(
     results = keep(head, tokens, wanted, reduction)
     is_reduced = results is not None and reduction != "none"
     if results is None:
-        plan, forecast = plan_softmax(head, wanted, fp8=fp8_offer(head)), None
-        if plan.recomputes:
-            expected = guess or (tokens.upstream(reduction), None)
-            forecast = Forecast(lambda results, rows: results.loss, *expected)
+        plan = plan_softmax(head, wanted, fp8=fp8_offer(head))
+        forecast = loss_forecast(plan, tokens, reduction, guess)
         (results,) = run(head, tokens, [SoftmaxTerm(plan, tokens.labels, wanted)], forecast)
     assert results.loss is not None
-    return results.loss if is_reduced else tokens.reduce(results.loss, reduction), results
+    loss = results.loss if is_reduced else reduced(head, tokens, reduction, results.loss)[0]
+    return loss, results

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent._engine.run import run
-from megatron_xent._engine.stream import Forecast
+from megatron_xent._engine.stream import loss_forecast
 from megatron_xent._inputs.agreement import Shared, activations, lists, shared_of
 from megatron_xent._inputs.arguments import FLOATS, check_choice, check_number, check_tensor
 from megatron_xent._inputs.logits import (
@@ -27,7 +27,7 @@ from megatron_xent._inputs.tokens import REDUCTIONS, Tokens, count_tokens
 from megatron_xent._lazy.tensor import LazyLogits
 from megatron_xent._losses.listed_ids import read_top_k
 from megatron_xent._losses.operator import DETACHED, DIFFERENTIABLE, Output, compilable
-from megatron_xent._losses.reduction import reduce_with_parts
+from megatron_xent._losses.reduction import reduced
 from megatron_xent._plan.head import Head, make_head
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
@@ -99,7 +99,6 @@ def distillation_loss(
         named={"student": student, "teacher": teacher},
     )
     head = make_head(student, tokens, exact_dw=not isinstance(teacher, TopK))
-    upstream = tokens.upstream(reduction)
     term: TopKTerm | DivergenceTerm
     if isinstance(teacher, TopK):
         term = TopKTerm.of(head, read_top_k(head, tokens, teacher), objective)
@@ -108,10 +107,10 @@ def distillation_loss(
         plan = plan_divergence(head, theirs)
         aligned = align(head.shard, theirs, plan.demand.budget - plan.demand.borrowed)
         term = DivergenceTerm(plan, aligned, tokens.labels, objective)
-    (out,) = run(head, tokens, [term], Forecast(lambda results, rows: results.loss, upstream))
+    (out,) = run(head, tokens, [term], loss_forecast(term.plan, tokens, reduction))
     assert out.loss is not None and out.divergence is not None and out.label_loss is not None
     parts = [out.divergence] if labels is None else [out.divergence, out.label_loss]
-    loss, divergence, *rest = reduce_with_parts(head, tokens, reduction, upstream, out.loss, parts)
+    loss, divergence, *rest = reduced(head, tokens, reduction, out.loss, *parts)
     return DistillationLoss(loss, divergence, rest[0] if rest else None)
 
 

@@ -1,28 +1,29 @@
 """Reduces a loss and its detached parts in one autograd node, with one launch for each."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_xent._engine.running import Running
-from megatron_xent._inputs.tokens import Tokens
+from megatron_xent._inputs.tokens import Tokens, times_shares
 from megatron_xent._plan.head import Head
+from megatron_xent._torch_private import applier_of
 
 
-def reduce_with_parts(
+def reduced(
     head: Head,
     tokens: Tokens,
     reduction: str,
-    shares: Tensor | None,
     loss: Tensor,
-    parts: list[Tensor],
-) -> tuple[Tensor, ...]:
-    """`tokens.reduce` of the loss, and then of each part. `shares` is `tokens.upstream`."""
-    if shares is None:
-        return tuple(tokens.reduce(each, reduction) for each in (loss, *map(Tensor.detach, parts)))
-    factor = tokens.mean_factor if reduction == "mean" else None
-    return _Sums.apply(loss, (head, parts, tokens.weights, factor, shares))
+    *parts: Tensor,
+) -> Sequence[Tensor]:
+    """The loss and then each part, weighted and reduced. They are 0 for ignored tokens."""
+    if reduction != "none":
+        return _apply(loss, (head, tokens, tokens.factor(reduction), parts))
+    each = loss, *map(Tensor.detach, parts)
+    return [tokens.shaped(x if tokens.weights is None else x * tokens.weights) for x in each]
 
 
 class _Sums(torch.autograd.Function):
@@ -30,18 +31,23 @@ class _Sums(torch.autograd.Function):
     def forward(
         ctx: Any,
         loss: Tensor,
-        call: tuple[Head, list[Tensor], Tensor | None, Tensor | None, Tensor],
+        call: tuple[Head, Tokens, Tensor | None, Sequence[Tensor]],
     ) -> tuple[Tensor, ...]:
-        head, parts, weights, factor, shares = call
+        head, tokens, factor, parts = call
         with Running(head):
-            total, *others = [
-                head.kernels.weighted_sum(each, weights, factor) for each in (loss, *parts)
-            ]
-        ctx.mark_non_differentiable(*others)
+            sums = [head.kernels.weighted_sum(x, tokens.weights, factor) for x in (loss, *parts)]
+        ctx.mark_non_differentiable(*sums[1:])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(shares)
-        return total, *others
+        ctx.save_for_backward(tokens.weights, factor)
+        ctx.tokens = head.tokens
+        return tuple(sums)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, None]:
-        return None if upstream is None else upstream * ctx.saved_tensors[0], None
+        weights, factor = ctx.saved_tensors
+        return None if upstream is None else times_shares(upstream, weights, factor).expand(
+            ctx.tokens
+        ), None
+
+
+_apply = applier_of(_Sums)

@@ -169,9 +169,14 @@ def _shared(
 
 
 def _whole_term(
-    head: Head, tokens: Tokens, wanted: Wanted, ids: Tensor | None, top_k: int, passes: int,
+    head: Head,
+    tokens: Tokens,
+    wanted: Wanted,
+    ids: Tensor | None,
+    top_k: int,
+    passes: int,
     fp8: Fp8Offer | None = None,
-) -> GemmTerm:  # fmt: skip
+) -> GemmTerm:
     """The pass over the whole vocabulary, as one of so many that share the budget."""
     if ids is None and not top_k:
         plan = plan_softmax(head, wanted, passes=passes, fp8=fp8)

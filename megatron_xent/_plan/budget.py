@@ -60,7 +60,6 @@ class Plan:
     slab_columns: int
     slab_bytes: int
     scratch_bytes: int
-    is_one_chunk: bool
     operand_columns: int = 0  # of W that are in FP8 at a time, in place of scratch. 0 for no FP8
     fp8_gain: float = 0.0  # in GEMMs
     why_not_fp8: str = "it serves only cross-entropy, and log-probs with entropy"
@@ -90,8 +89,6 @@ class Plan:
         """A block's rows in chunks of near-equal size, of whole tiles where one fits."""
         if not (rows and columns):
             return []
-        if self.is_one_chunk:
-            return [slice(0, rows)]
         most = self.scratch_bytes // self.demand.scratch.row_bytes(columns)
         if most >= rows:
             return [slice(0, rows)]
@@ -217,8 +214,7 @@ def _fit(demand: Demand, fp8: Fp8Offer | None) -> Plan:
         slab_bytes = column_bytes * demand.kept_width(slab)
     kept = slab if demand.can_keep and demand.slab_itemsize else 0
     operand = 0 if fp8 is None else _operand_columns(fp8, slab, budget - slab_bytes)
-    is_one_chunk = scratch_bytes >= rows * one_row
-    return Plan(demand, kept, slab, slab_bytes, scratch_bytes, is_one_chunk, operand)
+    return Plan(demand, kept, slab, slab_bytes, scratch_bytes, operand)
 
 
 def _operand_columns(fp8: Fp8Offer, slab_columns: int, room: int) -> int:

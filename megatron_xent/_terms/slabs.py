@@ -63,11 +63,16 @@ class GradientSlabs(NamedTuple):
         for chunk in self.plan.chunks(*block.shape):
             part = block.rows(chunk)
             head.kernels.softmax_gradient(
-                part, self.labels[chunk],
-                None if self.mask is None else self.mask.bits(head.kernels, chunk, part),
-                self.coefficients[:, chunk], self.is_plain, slab[chunk], add,
-                None if residual is None else residual[chunk], self.whole_sums,
-            )  # fmt: skip
+                block=part,
+                labels=self.labels[chunk],
+                bits=None if self.mask is None else self.mask.bits(head.kernels, chunk, part),
+                coefficients=self.coefficients[:, chunk],
+                is_plain=self.is_plain,
+                out=slab[chunk],
+                add=add,
+                residual=None if residual is None else residual[chunk],
+                whole_sums=self.whole_sums,
+            )
         self._fill(slots, slab, block.first_id, residual)
         return residual
 
@@ -112,9 +117,12 @@ class GradientSlabs(NamedTuple):
         return mass.to(coefficients.dtype)
 
     def _fill(
-        self, slots: Slots | Replacements | None, slab: Tensor, first_id: int,
+        self,
+        slots: Slots | Replacements | None,
+        slab: Tensor,
+        first_id: int,
         residual: Tensor | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         head = self.into.head
         if isinstance(slots, Replacements):
             recounts = head.softcap is None  # forward's sums lack the softcap's slope

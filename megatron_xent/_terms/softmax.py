@@ -216,11 +216,18 @@ class SoftmaxTerm(NamedTuple):
         if fresh and memory is not None and not (may_be_flat and is_capturing(memory)):
             kept = unpadded(memory, head.tokens, min(self.plan.kept_columns, head.shard.columns))
         coefficients = head.kernels.coefficients(
-            SoftmaxRows(state.summary, state.softmax, kept if is_plain and holds_e else None),
-            self.labels, head.scale, head.softcap, head.shard.first_id, head.shard.vocab_size,
-            self.wanted,
-            upstream, None if slots is None else slots.sizes(), head.precision.defers_scale, factor,
-        )  # fmt: skip
+            rows=SoftmaxRows(state.summary, state.softmax, kept if is_plain and holds_e else None),
+            labels=self.labels,
+            scale=head.scale,
+            softcap=head.softcap,
+            first_id=head.shard.first_id,
+            vocab_size=head.shard.vocab_size,
+            wanted=self.wanted,
+            upstream=upstream,
+            largest_slot=None if slots is None else slots.sizes(),
+            defers_scale=head.precision.defers_scale,
+            factor=factor,
+        )
         scale = coefficients.select(0, Coefficient.SCALE)
         if slots is not None:
             slots = slots.over(scale)
@@ -232,9 +239,16 @@ class SoftmaxTerm(NamedTuple):
         # G from a 16-bit E is rounded twice. Only the row's exact sum shows the first rounding.
         whole_sums = kept is not None and holds_e and not is_plain and kept.itemsize == 2
         slabs = GradientSlabs(
-            self.plan, self.labels, self.mask, state, into, coefficients, slots,
-            is_plain, whole_sums,
-        )  # fmt: skip
+            plan=self.plan,
+            labels=self.labels,
+            mask=self.mask,
+            state=state,
+            into=into,
+            coefficients=coefficients,
+            slots=slots,
+            is_plain=is_plain,
+            whole_sums=whole_sums,
+        )
         residual = None if kept is None else slabs.finish_kept(kept, holds_e, upstream)
         if whole_sums and residual is None:  # recompute the logits instead
             slabs = slabs._replace(whole_sums=False)

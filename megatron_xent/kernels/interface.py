@@ -61,9 +61,15 @@ class Kernels(Protocol):
         """For people: the kernel that multiplies by `weight` in forward."""
 
     def read_labels(
-        self, labels: Tensor, weights: Tensor | None, masked: Tensor | None, ignore_index: int,
-        vocab_size: int, dtype: torch.dtype, weight: Tensor | None,
-    ) -> Labels:  # fmt: skip
+        self,
+        labels: Tensor,
+        weights: Tensor | None,
+        masked: Tensor | None,
+        ignore_index: int,
+        vocab_size: int,
+        dtype: torch.dtype,
+        weight: Tensor | None,
+    ) -> Labels:
         """Mark the ignored and the bad among [N] labels, and take their census.
 
         A token whose entry of `weights` is 0 is ignored. One that is `masked` still counts.
@@ -71,10 +77,17 @@ class Kernels(Protocol):
         """
 
     def summarize(
-        self, block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
-        exponentials: Tensor | None = None, values: Tensor | None = None,
-        census: Tensor | None = None, sample: Sample | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        block: Block,
+        labels: Tensor,
+        bits: Tensor | None,
+        wanted: Wanted,
+        out: Tensor,
+        exponentials: Tensor | None = None,
+        values: Tensor | None = None,
+        census: Tensor | None = None,
+        sample: Sample | None = None,
+    ) -> None:
         """Fill the `Summary` table `out`, over the columns that `bits` allows.
 
         `exponentials` receives the first columns of E times the softcap's slope, with 0 at the
@@ -126,9 +139,17 @@ class Kernels(Protocol):
         """
 
     def softmax_gradient(
-        self, block: Block, labels: Tensor, bits: Tensor | None, coefficients: Tensor,
-        is_plain: bool, out: Tensor, add: bool, residual: Tensor | None, whole_sums: bool,
-    ) -> None:  # fmt: skip
+        self,
+        block: Block,
+        labels: Tensor,
+        bits: Tensor | None,
+        coefficients: Tensor,
+        is_plain: bool,
+        out: Tensor,
+        add: bool,
+        residual: Tensor | None,
+        whole_sums: bool,
+    ) -> None:
         """Write or add G to `out`, with 0 at the label and where `bits` forbids.
 
         `is_plain` promises that LOG and CONSTANT are 0. `residual` receives each row's residual,
@@ -185,9 +206,13 @@ class Kernels(Protocol):
         """
 
     def scale_rows(
-        self, source: Tensor, scale: Tensor, out: Tensor, correction: Correction | None = None,
+        self,
+        source: Tensor,
+        scale: Tensor,
+        out: Tensor,
+        correction: Correction | None = None,
         second: tuple[Tensor, Tensor] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """out = scale[:, None] * (source - correction), and 0 in rows of scale 0, even from NaN.
 
         `second` is another (source, out) of the same shape, to be scaled in the same launch.

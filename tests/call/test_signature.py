@@ -139,5 +139,5 @@ def test_calls_that_take_the_plain_path_have_a_plan_of_one_chunk():
         sizes = Sizes.of(Demand(0, columns, budget, scratch, *slabs))
         for rows in {min(1, sizes.most_rows), sizes.most_rows} - {0}:
             plan = make_plan(sizes.demand._replace(rows=rows))
-            assert plan.is_one_chunk and plan.kept_columns == sizes.kept_columns
+            assert len(plan.chunks(rows, columns)) == 1 and plan.kept_columns == sizes.kept_columns
             assert plan.held_bytes <= budget

@@ -43,9 +43,9 @@ def count_logits_computed(monkeypatch, like):
             sizes.append(block.shape)
         summarize(block, labels, bits, wanted, out, kept, values, census, sample)
 
-    def counting_gradient(block, *args):
+    def counting_gradient(block, **others):
         sizes.append(block.shape)
-        gradient(block, *args)
+        gradient(block, **others)
 
     monkeypatch.setattr(kernels, "summarize", counting_summarize)
     monkeypatch.setattr(kernels, "softmax_gradient", counting_gradient)

@@ -48,9 +48,14 @@ def _field(
 
 @triton.jit
 def _from_powers(
-    powers: tl.tensor, exponents: tl.tensor, table: tl.tensor, stride: tl.tensor, rows: tl.tensor,
-    N: tl.tensor, TOLERANCE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    powers: tl.tensor,
+    exponents: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    N: tl.tensor,
+    TOLERANCE: tl.constexpr,
+) -> tl.tensor:
     """`TOLERANCE` is None where the coefficients LOG and CONSTANT are 0."""
     linear = _field(table, stride, COEFFICIENT.LINEAR, rows, N)[:, None]
     if TOLERANCE is None:
@@ -76,9 +81,14 @@ def _exponents(
 
 @triton.jit
 def _from_logits(
-    z: tl.tensor, softcap: tl.tensor, table: tl.tensor, stride: tl.tensor, rows: tl.tensor,
-    N: tl.tensor, TOLERANCE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    z: tl.tensor,
+    softcap: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    N: tl.tensor,
+    TOLERANCE: tl.constexpr,
+) -> tl.tensor:
     exponents = _exponents(z, table, stride, rows, N)
     gradient = _from_powers(tl.exp2(exponents), exponents, table, stride, rows, N, TOLERANCE)
     return times_slope(gradient, z, softcap)
@@ -86,9 +96,16 @@ def _from_logits(
 
 @triton.jit
 def _without_skipped(
-    gradient: tl.tensor, rows: tl.tensor, start: tl.tensor, label: tl.tensor, is_dead: tl.tensor,
-    bits: tl.tensor, words: tl.tensor, N: tl.tensor, V: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    gradient: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    label: tl.tensor,
+    is_dead: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+) -> tl.tensor:
     """Selects, and doesn't multiply: what is skipped may be inf or NaN."""
     BN: tl.constexpr = gradient.shape[1]
     if bits is not None:
@@ -103,13 +120,33 @@ def _without_skipped(
 
 @kernel("x", "w", "linear", "out", "bounds", **SAME_BITS)
 def _product_gradient(
-    x: tl.tensor, w: tl.tensor, linear: Linear, scales: tl.tensor, first_id: tl.tensor,
-    N: tl.tensor, V: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    GROUP: tl.constexpr, THREADS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
-    claims: tl.tensor, labels: tl.tensor, bits: tl.tensor, words: tl.tensor, table: tl.tensor,
-    stride: tl.tensor, out: tl.tensor, bounds: tl.tuple, residuals: tl.tensor,
-    TOLERANCE: tl.constexpr, WHOLE_SUMS: tl.constexpr, QUICK_CAP: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    w: tl.tensor,
+    linear: Linear,
+    scales: tl.tensor,
+    first_id: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    GROUP: tl.constexpr,
+    THREADS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    claims: tl.tensor,
+    labels: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    bounds: tl.tuple,
+    residuals: tl.tensor,
+    TOLERANCE: tl.constexpr,
+    WHOLE_SUMS: tl.constexpr,
+    QUICK_CAP: tl.constexpr,
+) -> None:
     tiles_m, tiles_n = tl.cdiv(N, BM), tl.cdiv(V, BN)
     tile, lanes = tl.program_id(0), tl.arange(0, THREADS)
     while tile < tiles_m * tiles_n:
@@ -133,11 +170,24 @@ def _product_gradient(
 
 @kernel("stored", "out", "out_stride", "V")
 def _values_gradient(
-    stored: Stored, order: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
-    bits: tl.tensor, words: tl.tensor, table: tl.tensor, stride: tl.tensor, out: tl.tensor,
-    out_stride: tl.tensor, residuals: tl.tensor, N: tl.tensor, V: tl.tensor, BN: tl.constexpr,
-    TOLERANCE: tl.constexpr, ADD: tl.constexpr, WHOLE_SUMS: tl.constexpr,
-) -> None:  # fmt: skip
+    stored: Stored,
+    order: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    residuals: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    BN: tl.constexpr,
+    TOLERANCE: tl.constexpr,
+    ADD: tl.constexpr,
+    WHOLE_SUMS: tl.constexpr,
+) -> None:
     row, start = row_and_start(V, BN)
     rows, columns = row + tl.arange(0, 1), start + tl.arange(0, BN)[None, :]
     z = capped(load_values(stored, order, row, columns, V, False), stored.softcap)
@@ -156,9 +206,16 @@ def _values_gradient(
 
 
 def softmax_gradient(
-    block: Block, labels: Tensor, bits: Tensor | None, coefficients: Tensor, is_plain: bool,
-    out: Tensor, add: bool, residual: Tensor | None, whole_sums: bool,
-) -> None:  # fmt: skip
+    block: Block,
+    labels: Tensor,
+    bits: Tensor | None,
+    coefficients: Tensor,
+    is_plain: bool,
+    out: Tensor,
+    add: bool,
+    residual: Tensor | None,
+    whole_sums: bool,
+) -> None:
     tolerance = None if is_plain else TOP_TOLERANCE[torch.float32]
     if isinstance(block, Product):
         assert residual is not None and not add

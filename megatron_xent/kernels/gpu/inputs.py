@@ -38,10 +38,21 @@ def _has_large_offset(w: tl.tensor, w_strides: tl.tuple, V: tl.tensor, H: tl.ten
 
 @kernel("w", "w_strides", "H", num_warps=16)
 def _read_labels(
-    labels: tl.tensor, weights: tl.tensor, masked: tl.tensor, ignore_index: tl.int64,
-    vocab_size: tl.tensor, out: tl.tensor, ones: tl.tensor, mean_factor: tl.tensor,
-    census: tl.tensor, w: tl.tensor, w_strides: tl.tuple, N: tl.tensor, V: tl.tensor, H: tl.tensor,
-) -> None:  # fmt: skip
+    labels: tl.tensor,
+    weights: tl.tensor,
+    masked: tl.tensor,
+    ignore_index: tl.int64,
+    vocab_size: tl.tensor,
+    out: tl.tensor,
+    ones: tl.tensor,
+    mean_factor: tl.tensor,
+    census: tl.tensor,
+    w: tl.tensor,
+    w_strides: tl.tuple,
+    N: tl.tensor,
+    V: tl.tensor,
+    H: tl.tensor,
+) -> None:
     if tl.program_id(0) == 0:
         bad, counted = tl.zeros((_TOKENS,), tl.int32), tl.zeros((_TOKENS,), tl.int32)
         total, digest = tl.zeros((_TOKENS,), tl.float32), tl.zeros((_TOKENS,), tl.int64)
@@ -81,9 +92,14 @@ def _read_labels(
 
 
 def read_labels(
-    labels: Tensor, weights: Tensor | None, masked: Tensor | None, ignore_index: int,
-    vocab_size: int, dtype: torch.dtype, weight: Tensor | None,
-) -> Labels:  # fmt: skip
+    labels: Tensor,
+    weights: Tensor | None,
+    masked: Tensor | None,
+    ignore_index: int,
+    vocab_size: int,
+    dtype: torch.dtype,
+    weight: Tensor | None,
+) -> Labels:
     tokens = labels.numel()
     ids, ones = labels.new_empty(tokens, dtype=torch.int64), labels.new_empty(tokens, dtype=dtype)
     out = Labels(ids, ones, ones.new_empty(size=()), ids.new_empty(_CENSUS_FIELDS))

@@ -71,10 +71,21 @@ def read_ids(ids: Tensor, labels: Tensor, vocab_size: int) -> tuple[Tensor, Tens
 
 @kernel("x", "x_stride", "w", "w_strides", "H", **SAME_BITS)
 def _listed_logits(
-    x: tl.tensor, x_stride: tl.tensor, w: tl.tensor, w_strides: tl.tuple, bias: tl.tensor,
-    first_id: tl.tensor, ids: tl.tensor, out: tl.tensor, V: tl.tensor, H: tl.tensor, K: tl.tensor,
-    BK: tl.constexpr, BH: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    w: tl.tensor,
+    w_strides: tl.tuple,
+    bias: tl.tensor,
+    first_id: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    V: tl.tensor,
+    H: tl.tensor,
+    K: tl.tensor,
+    BK: tl.constexpr,
+    BH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
     """On tensor cores at the GEMM's PRECISION; or, if that is None, as a tree of fp32 sums."""
     ON_MMA: tl.constexpr = PRECISION is not None
     pieces = tl.cdiv(K, BK)
@@ -141,9 +152,14 @@ def listed_logits(block: Block, ids: Tensor, like_gemm: bool = False) -> Tensor:
 
 @kernel(**SAME_BITS)
 def _finished_logits(
-    raw: tl.tensor, scales: tl.tensor, softcap: tl.tensor, out: tl.tensor, K: tl.tensor,
-    QUICK_CAP: tl.constexpr, BK: tl.constexpr,
-) -> None:  # fmt: skip
+    raw: tl.tensor,
+    scales: tl.tensor,
+    softcap: tl.tensor,
+    out: tl.tensor,
+    K: tl.tensor,
+    QUICK_CAP: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
     row, start = row_and_start(K, BK)
     places = start + tl.arange(0, BK)
     z = capped(tl.load(raw + row * K + places, places < K, other=0.0), softcap, QUICK_CAP)

@@ -12,9 +12,15 @@ _PACKED_COLUMNS, _MARKED_IDS, _FILLED_WORDS = 4096, 256, tl.constexpr(1024)
 
 @kernel("allowed", "strides", "V")
 def _pack_bits(
-    allowed: tl.tensor, strides: tl.tuple, order: tl.tensor, unrestricted: tl.tensor,
-    out: tl.tensor, words: tl.tensor, V: tl.tensor, BN: tl.constexpr,
-) -> None:  # fmt: skip
+    allowed: tl.tensor,
+    strides: tl.tuple,
+    order: tl.tensor,
+    unrestricted: tl.tensor,
+    out: tl.tensor,
+    words: tl.tensor,
+    V: tl.tensor,
+    BN: tl.constexpr,
+) -> None:
     row, start = row_and_start(V, BN)
     places, shifts = start // 32 + tl.arange(0, BN // 32), tl.arange(0, 32)[None, :]
     columns = places[:, None] * 32 + shifts

@@ -22,9 +22,16 @@ _RESCALED_COLUMNS = tl.constexpr(8192)
 
 @triton.jit
 def _rescale_row(
-    exponentials: tl.tensor, tops: tl.tensor, to_log2: tl.tensor, anchor: tl.tensor,
-    base: tl.tensor, is_finite: tl.tensor, N: tl.tensor, kept_columns: tl.tensor, BN: tl.constexpr,
-) -> None:  # fmt: skip
+    exponentials: tl.tensor,
+    tops: tl.tensor,
+    to_log2: tl.tensor,
+    anchor: tl.tensor,
+    base: tl.tensor,
+    is_finite: tl.tensor,
+    N: tl.tensor,
+    kept_columns: tl.tensor,
+    BN: tl.constexpr,
+) -> None:
     """Bring a row's E from its tiles' bases to its own. The pointers are to this row."""
     BT: tl.constexpr = _RESCALED_COLUMNS // BN
     columns_end = tl.cdiv(kept_columns, 8) * 8  # for 16-byte accesses; a slab's rows are padded
@@ -41,12 +48,25 @@ def _rescale_row(
 
 @kernel("exponentials", "row_stride", **SAME_BITS)
 def _merge(
-    table: tl.tensor, scales: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
-    out: tl.tensor, out_stride: tl.tensor, exponentials: tl.tensor, row_stride: tl.tensor,
-    kept_columns: tl.tensor, census: tl.tensor, obeys: tl.tensor, N: tl.tensor, V: tl.tensor,
-    FIELDS: tl.constexpr, ANCHORED: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr,
+    table: tl.tensor,
+    scales: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    exponentials: tl.tensor,
+    row_stride: tl.tensor,
+    kept_columns: tl.tensor,
+    census: tl.tensor,
+    obeys: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    FIELDS: tl.constexpr,
+    ANCHORED: tl.constexpr,
+    BN: tl.constexpr,
+    BM: tl.constexpr,
     BT: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     N = rows_to_compute(N, census, obeys)
     first_row = tl.program_id(0).to(tl.int64) * BM
     rows = first_row + tl.arange(0, BM)
@@ -140,9 +160,15 @@ def _merge(
 
 
 def merge_tiles(
-    block: Block, labels: Tensor, table: Tensor, fields: int, width: int, out: Tensor,
-    exponentials: Tensor | None, gate: tuple[Tensor, int],
-) -> None:  # fmt: skip
+    block: Block,
+    labels: Tensor,
+    table: Tensor,
+    fields: int,
+    width: int,
+    out: Tensor,
+    exponentials: Tensor | None,
+    gate: tuple[Tensor, int],
+) -> None:
     rows, columns = block.shape
     kept = (0, 0) if exponentials is None else (exponentials.stride(0), exponentials.shape[1])
     _merge(

@@ -134,11 +134,24 @@ def replace_slots(
 
 @kernel("source", "strides", "out", "second", "second_strides", "second_out", "w", "w_strides", "H")
 def _scale_rows(
-    source: tl.tensor, strides: tl.tuple, out: tl.tensor,
-    second: tl.tensor, second_strides: tl.tuple, second_out: tl.tensor,
-    residuals: tl.tensor, w: tl.tensor, w_strides: tl.tuple, labels: tl.tensor, first_id: tl.tensor,
-    V: tl.tensor, scales: tl.tensor, N: tl.tensor, H: tl.tensor, BM: tl.constexpr, BH: tl.constexpr,
-) -> None:  # fmt: skip
+    source: tl.tensor,
+    strides: tl.tuple,
+    out: tl.tensor,
+    second: tl.tensor,
+    second_strides: tl.tuple,
+    second_out: tl.tensor,
+    residuals: tl.tensor,
+    w: tl.tensor,
+    w_strides: tl.tuple,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    V: tl.tensor,
+    scales: tl.tensor,
+    N: tl.tensor,
+    H: tl.tensor,
+    BM: tl.constexpr,
+    BH: tl.constexpr,
+) -> None:
     rows = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     depths = (tl.program_id(1) * BH + tl.arange(0, BH)).to(tl.int64)[None, :]
     inside, at = (rows < N)[:, None] & (depths < H), rows[:, None] * H + depths
@@ -156,9 +169,12 @@ def _scale_rows(
 
 
 def scale_rows(
-    source: Tensor, scale: Tensor, out: Tensor, correction: Correction | None = None,
+    source: Tensor,
+    scale: Tensor,
+    out: Tensor,
+    correction: Correction | None = None,
     second: tuple[Tensor, Tensor] | None = None,
-) -> None:  # fmt: skip
+) -> None:
     rows, depth = source.shape
     corrects: tuple = None, None, None, None, 0, 0
     if correction is not None:

@@ -35,9 +35,13 @@ def _keys(raw: tl.tensor, present: tl.tensor) -> tl.tensor:
 
 @kernel("stored", "V")
 def _group_maxima(
-    stored: Stored, order: tl.tensor, out: tl.tensor, V: tl.tensor, BN: tl.constexpr,
+    stored: Stored,
+    order: tl.tensor,
+    out: tl.tensor,
+    V: tl.tensor,
+    BN: tl.constexpr,
     GROUP: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     row, start = row_and_start(V, BN)
     groups, count = start // GROUP + tl.arange(0, BN // GROUP), tl.cdiv(V, GROUP)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -47,9 +51,17 @@ def _group_maxima(
 
 @triton.jit
 def _candidates(
-    maxima: tl.tensor, stored: Stored, order: tl.tensor, groups: tl.tensor, row: tl.tensor,
-    start: tl.tensor, length: tl.tensor, V: tl.tensor, BL: tl.constexpr, GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    maxima: tl.tensor,
+    stored: Stored,
+    order: tl.tensor,
+    groups: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    V: tl.tensor,
+    BL: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """A piece of a row's keys, and their names: of all groups, or of the members of `groups`."""
     places = start + tl.arange(0, BL)
     if groups is None:
@@ -63,10 +75,20 @@ def _candidates(
 
 @kernel("stored")
 def _select(
-    maxima: tl.tensor, stored: Stored, order: tl.tensor, groups: tl.tensor, length: tl.tensor,
-    V: tl.tensor, first_id: tl.tensor, out: tl.tensor, logits: tl.tensor, stride: tl.tensor,
-    K: tl.tensor, BL: tl.constexpr, GROUP: tl.constexpr,
-) -> None:  # fmt: skip
+    maxima: tl.tensor,
+    stored: Stored,
+    order: tl.tensor,
+    groups: tl.tensor,
+    length: tl.tensor,
+    V: tl.tensor,
+    first_id: tl.tensor,
+    out: tl.tensor,
+    logits: tl.tensor,
+    stride: tl.tensor,
+    K: tl.tensor,
+    BL: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
     """Store the names of a row's K largest keys, in rising order. Ties go to the first."""
     row = tl.program_id(0).to(tl.int64)
     held, _ = _candidates(maxima, stored, order, groups, row, 0, length, V, BL, GROUP)

@@ -40,9 +40,12 @@ def scaled_rows(rows: Tensor, scale: Tensor | None) -> Tensor:
 
 
 def scale_rows(
-    source: Tensor, scale: Tensor, out: Tensor, correction: Correction | None = None,
+    source: Tensor,
+    scale: Tensor,
+    out: Tensor,
+    correction: Correction | None = None,
     second: tuple[Tensor, Tensor] | None = None,
-) -> None:  # fmt: skip
+) -> None:
     out.copy_(scaled_rows(source, scale))
     if second is not None:
         scale_rows(second[0], scale, second[1])

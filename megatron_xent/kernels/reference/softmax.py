@@ -38,10 +38,16 @@ def describe_forward(weight: Tensor) -> str:
 
 
 def summarize(
-    block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
-    exponentials: Tensor | None = None, values: Tensor | None = None, census: Tensor | None = None,
+    block: Block,
+    labels: Tensor,
+    bits: Tensor | None,
+    wanted: Wanted,
+    out: Tensor,
+    exponentials: Tensor | None = None,
+    values: Tensor | None = None,
+    census: Tensor | None = None,
     sample: Sample | None = None,
-) -> None:  # fmt: skip
+) -> None:
     if census is not None and census[Census.SKIPS]:
         return
     for rows in spans(block.shape[0], TILE_ROWS):
@@ -114,9 +120,16 @@ def _merge_tile(
 
 
 def softmax_gradient(
-    block: Block, labels: Tensor, bits: Tensor | None, coefficients: Tensor, is_plain: bool,
-    out: Tensor, add: bool, residual: Tensor | None, whole_sums: bool,
-) -> None:  # fmt: skip
+    block: Block,
+    labels: Tensor,
+    bits: Tensor | None,
+    coefficients: Tensor,
+    is_plain: bool,
+    out: Tensor,
+    add: bool,
+    residual: Tensor | None,
+    whole_sums: bool,
+) -> None:
     for rows, columns in tiles(*block.shape):
         logits, slope = capped_logits(block, rows, raw_logits(block, rows, columns))
         table = coefficients[:, rows, None]

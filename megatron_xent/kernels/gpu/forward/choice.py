@@ -29,10 +29,17 @@ def why_not_hopper(weight: Tensor) -> str | None:
 
 
 def launched_on_hopper(
-    block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None,
-    values: Tensor | None, table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
+    block: Product,
+    tile: GemmTile,
+    labels: Tensor,
+    exponentials: Tensor | None,
+    values: Tensor | None,
+    table: Tensor,
+    claims: Tensor,
+    fields: int,
+    gate: tuple[Tensor, int],
     quick_cap: bool,
-) -> bool:  # fmt: skip
+) -> bool:
     """False if the kernel can't be built, in which case nothing ran and it is not tried again."""
     global _build_failure
     absent = exponentials is None, values is None, block.bias is None, block.softcap is None

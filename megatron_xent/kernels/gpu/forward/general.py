@@ -117,13 +117,34 @@ def _summarize_tile(
 
 @kernel("x", "w", "linear", "out", "bounds", "values", "values_bounds", **SAME_BITS)
 def _summarize_product(
-    x: tl.tensor, w: tl.tensor, linear: Linear, scales: tl.tensor, first_id: tl.tensor,
-    N: tl.tensor, V: tl.tensor, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    GROUP: tl.constexpr, THREADS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
-    claims: tl.tensor, labels: tl.tensor, bits: tl.tensor, words: tl.tensor, out: tl.tensor,
-    bounds: tl.tuple, values: tl.tensor, values_bounds: tl.tuple, table: tl.tensor,
-    census: tl.tensor, obeys: tl.tensor, FIELDS: tl.constexpr, QUICK_CAP: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    w: tl.tensor,
+    linear: Linear,
+    scales: tl.tensor,
+    first_id: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    GROUP: tl.constexpr,
+    THREADS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    claims: tl.tensor,
+    labels: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    out: tl.tensor,
+    bounds: tl.tuple,
+    values: tl.tensor,
+    values_bounds: tl.tuple,
+    table: tl.tensor,
+    census: tl.tensor,
+    obeys: tl.tensor,
+    FIELDS: tl.constexpr,
+    QUICK_CAP: tl.constexpr,
+) -> None:
     """`out` receives what is kept, and `values` the raw logits."""
     tiles_m, tiles_n = tl.cdiv(rows_to_compute(N, census, obeys), BM), tl.cdiv(V, BN)
     tile, lanes = tl.program_id(0), tl.arange(0, THREADS)
@@ -160,10 +181,18 @@ def _summarize_product(
 
 
 def summarize_product(
-    block: Product, tile: GemmTile, labels: Tensor, bits: Tensor | None,
-    exponentials: Tensor | None, values: Tensor | None, table: Tensor, claims: Tensor, fields: int,
-    gate: tuple[Tensor, int], quick_cap: bool,
-) -> None:  # fmt: skip
+    block: Product,
+    tile: GemmTile,
+    labels: Tensor,
+    bits: Tensor | None,
+    exponentials: Tensor | None,
+    values: Tensor | None,
+    table: Tensor,
+    claims: Tensor,
+    fields: int,
+    gate: tuple[Tensor, int],
+    quick_cap: bool,
+) -> None:
     sharers = 1 if exponentials is None or values is None else 2
     stored = *destination(exponentials, tile, sharers), *destination(values, tile, sharers)
     own = labels, *with_words(bits), *stored, table, *gate, fields, quick_cap
@@ -172,10 +201,20 @@ def summarize_product(
 
 @kernel("stored", "V", **SAME_BITS)
 def _summarize_values(
-    stored: Stored, order: tl.tensor, scales: tl.tensor, labels: tl.tensor, first_id: tl.tensor,
-    bits: tl.tensor, words: tl.tensor, table: tl.tensor, N: tl.tensor, V: tl.tensor,
-    BN: tl.constexpr, PROBABILITIES: tl.constexpr, FIELDS: tl.constexpr,
-) -> None:  # fmt: skip
+    stored: Stored,
+    order: tl.tensor,
+    scales: tl.tensor,
+    labels: tl.tensor,
+    first_id: tl.tensor,
+    bits: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,
+    N: tl.tensor,
+    V: tl.tensor,
+    BN: tl.constexpr,
+    PROBABILITIES: tl.constexpr,
+    FIELDS: tl.constexpr,
+) -> None:
     row, start = row_and_start(V, BN)
     rows = row + tl.arange(0, 1)
     raw = load_values(stored, order, row, start + tl.arange(0, BN)[None, :], V, PROBABILITIES)

@@ -36,9 +36,13 @@ from megatron_xent.kernels.sizes import ceil_div
 
 @gluon.jit
 def _load(
-    x: tma.tensor_descriptor, w: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple,
-    claims: gl.tensor, GROUP: gl.constexpr,
-) -> None:  # fmt: skip
+    x: tma.tensor_descriptor,
+    w: tma.tensor_descriptor,
+    ring: gl.tuple,
+    sizes: gl.tuple,
+    claims: gl.tensor,
+    GROUP: gl.constexpr,
+) -> None:
     xs, ws, _, filled, freed = ring
     N, V, H = sizes
     BM: gl.constexpr = xs.shape[1]
@@ -77,11 +81,22 @@ def _multiply(
 
 @gluon.jit
 def _compute(
-    ring: gl.tuple, issued: gl.shared_memory_descriptor, sizes: gl.tuple, inputs: gl.tuple,
-    exponentials: tma.tensor_descriptor, stagings: gl.shared_memory_descriptor, table: gl.tensor,
-    values: gl.tuple, bias: gl.tensor, softcap: gl.tensor, QUICK_CAP: gl.constexpr,
-    FIELDS: gl.constexpr, GROUP: gl.constexpr, LAG: gl.constexpr, ME: gl.constexpr,
-) -> None:  # fmt: skip
+    ring: gl.tuple,
+    issued: gl.shared_memory_descriptor,
+    sizes: gl.tuple,
+    inputs: gl.tuple,
+    exponentials: tma.tensor_descriptor,
+    stagings: gl.shared_memory_descriptor,
+    table: gl.tensor,
+    values: gl.tuple,
+    bias: gl.tensor,
+    softcap: gl.tensor,
+    QUICK_CAP: gl.constexpr,
+    FIELDS: gl.constexpr,
+    GROUP: gl.constexpr,
+    LAG: gl.constexpr,
+    ME: gl.constexpr,
+) -> None:
     xs, ws, _, filled, freed = ring
     N, V, H = sizes
     scales, labels, first_id = inputs
@@ -142,13 +157,28 @@ def _compute(
 
 @kernel("x", "w", "exponentials", "values", jit=gluon.jit, num_warps=4, **SAME_BITS)
 def _summarize_on_hopper(
-    x: tma.tensor_descriptor, w: tma.tensor_descriptor, bias: gl.tensor, softcap: gl.tensor,
-    scales: gl.tensor, labels: gl.tensor, first_id: gl.tensor,
-    exponentials: tma.tensor_descriptor, values: gl.tuple, table: gl.tensor, claims: gl.tensor,
-    census: gl.tensor, obeys: gl.tensor, N: gl.tensor, V: gl.tensor, H: gl.tensor,
-    FIELDS: gl.constexpr, QUICK_CAP: gl.constexpr, STAGES: gl.constexpr, GROUP: gl.constexpr,
+    x: tma.tensor_descriptor,
+    w: tma.tensor_descriptor,
+    bias: gl.tensor,
+    softcap: gl.tensor,
+    scales: gl.tensor,
+    labels: gl.tensor,
+    first_id: gl.tensor,
+    exponentials: tma.tensor_descriptor,
+    values: gl.tuple,
+    table: gl.tensor,
+    claims: gl.tensor,
+    census: gl.tensor,
+    obeys: gl.tensor,
+    N: gl.tensor,
+    V: gl.tensor,
+    H: gl.tensor,
+    FIELDS: gl.constexpr,
+    QUICK_CAP: gl.constexpr,
+    STAGES: gl.constexpr,
+    GROUP: gl.constexpr,
     LAG: gl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     BM: gl.constexpr = x.block_shape[0]
     BN: gl.constexpr = w.block_shape[0]
     BK: gl.constexpr = w.block_shape[1]
@@ -183,10 +213,17 @@ def _summarize_on_hopper(
 
 
 def summarize_on_hopper(
-    block: Product, tile: GemmTile, labels: Tensor, exponentials: Tensor | None,
-    values: Tensor | None, table: Tensor, claims: Tensor, fields: int, gate: tuple[Tensor, int],
+    block: Product,
+    tile: GemmTile,
+    labels: Tensor,
+    exponentials: Tensor | None,
+    values: Tensor | None,
+    table: Tensor,
+    claims: Tensor,
+    fields: int,
+    gate: tuple[Tensor, int],
     quick_cap: bool,
-) -> None:  # fmt: skip
+) -> None:
     """`summarize_product` for 16-bit operands that TMA can address, with no mask."""
     (rows, columns), weight, warpgroups = block.shape, block.weight, tile.warpgroups
     assert warpgroups is not None

@@ -36,9 +36,12 @@ def _row_sums(halves: gl.tuple, whole: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _store(
-    out: tma.tensor_descriptor, staging: gl.shared_memory_descriptor, row: gl.tensor,
-    column: gl.tensor, values: gl.tensor,
-) -> None:  # fmt: skip
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    row: gl.tensor,
+    column: gl.tensor,
+    values: gl.tensor,
+) -> None:
     tma.store_wait(0)
     barrier()
     staging.store(values)
@@ -60,11 +63,21 @@ def store_logits(
 
 @gluon.jit
 def summarize_tile(
-    z: gl.tensor, row: gl.tensor, n: gl.tensor, to_log2: gl.tensor, anchor: gl.tensor,
-    label: gl.tensor, needs_masking: gl.tensor, exponentials: tma.tensor_descriptor,
-    staging: gl.shared_memory_descriptor, table: gl.tensor, N: gl.tensor, V: gl.tensor,
-    softcap: gl.tensor, FIELDS: gl.constexpr,
-) -> None:  # fmt: skip
+    z: gl.tensor,
+    row: gl.tensor,
+    n: gl.tensor,
+    to_log2: gl.tensor,
+    anchor: gl.tensor,
+    label: gl.tensor,
+    needs_masking: gl.tensor,
+    exponentials: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    table: gl.tensor,
+    N: gl.tensor,
+    V: gl.tensor,
+    softcap: gl.tensor,
+    FIELDS: gl.constexpr,
+) -> None:
     BM: gl.constexpr = z.shape[0]
     BN: gl.constexpr = z.shape[1]
     rows = row + gl.arange(0, BM, gl.SliceLayout(1, z.type.layout))

@@ -30,10 +30,16 @@ def summary_bytes(weight: Tensor | None, wanted: Wanted) -> tuple[int, int]:
 
 
 def summarize(
-    block: Block, labels: Tensor, bits: Tensor | None, wanted: Wanted, out: Tensor,
-    exponentials: Tensor | None = None, values: Tensor | None = None, census: Tensor | None = None,
+    block: Block,
+    labels: Tensor,
+    bits: Tensor | None,
+    wanted: Wanted,
+    out: Tensor,
+    exponentials: Tensor | None = None,
+    values: Tensor | None = None,
+    census: Tensor | None = None,
     sample: Sample | None = None,
-) -> None:  # fmt: skip
+) -> None:
     rows, columns = block.shape
     kept = 0
     if exponentials is not None and sample is None:
