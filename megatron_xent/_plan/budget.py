@@ -22,7 +22,6 @@ class Scratch(NamedTuple):
     parts: tuple[tuple[int, int], ...]  # each takes so many bytes a token, for so many columns
     most: int = 96 * MIB  # larger chunks are no faster
     share: int = 8  # when the budget is short, scratch gets 1 / share of it
-    streamed_fraction: float | None = None  # what it gets instead beside a streamed chunk
 
     def row_bytes(self, columns: int) -> int:
         return sum([size * ceil_div(columns, width) for size, width in self.parts])

@@ -60,16 +60,12 @@ def faster_stream(
     budget, scratch = demand.budget - sum_bytes, demand.scratch
     left = budget - demand.borrowed
     fp8 = None if demand.fp8 is None or demand.fp8.obstacle else demand.fp8
-    fraction = scratch.streamed_fraction
-    allowed = left // scratch.share if fraction is None else int(left * fraction)
-    reserved = max(min(scratch.most, allowed), least_scratch(demand, fp8))
+    reserved = max(min(scratch.most, left // scratch.share), least_scratch(demand, fp8))
     _, width = slab_shape(ROW_STEP, demand.kept_width(demand.columns), fp8 is not None)
     most = (left - reserved) // (demand.slab_itemsize * width)
     if most < ROW_STEP:
         return None
-    # Beside a large scratch chunks are short, and rounding them down would add too many.
-    is_round = most >= 2 * _ROUND_CHUNK and fraction is None
-    rows = even_chunks(demand.rows, most, _ROUND_CHUNK if is_round else ROW_STEP)
+    rows = even_chunks(demand.rows, most, _ROUND_CHUNK if most >= 2 * _ROUND_CHUNK else ROW_STEP)
     chunk = make_plan(demand._replace(rows=rows, budget=budget))
     overhead = (_SUMMING_COST if sum_bytes else _REREADING_COST) / rows
     overhead += plan.fp8_gain - chunk.fp8_gain

@@ -35,8 +35,7 @@ def plan_divergence(student: Head, teacher: Head) -> Plan:
     if borrowed and teacher.weight is not None:  # a second block has its own padding
         parts.append((teacher.scale.itemsize * SLAB_STEP, columns))
     budget = teacher.plan.budget if student.weight is None else student.plan.budget
-    # Each chunk of logits reads both weights again, so it should be half a streamed chunk or more.
-    scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2, streamed_fraction=2 / 3)
+    scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2)
     slabs = student.slab_itemsize, student.precision.defers_scale
     return make_plan(Demand(student.tokens, columns, budget, scratch, *slabs, borrowed=borrowed))
 
