@@ -7,11 +7,11 @@ python -m scripts.accuracy --states F.pt     # reads the states from F.pt, or sa
 import argparse
 
 import torch
-from scripts.accuracy.errors import compare, compare_rankings, compare_top_gradients
-from scripts.accuracy.states import add_arguments, load_states
 from torch import Tensor
 
 from scripts.accuracy import losses
+from scripts.accuracy.errors import compare, compare_rankings, compare_top_gradients
+from scripts.accuracy.states import add_arguments, load_states
 
 LISTED = 64
 

@@ -1,6 +1,8 @@
 """Prints the errors against fp64 of logits rounded to bf16, and of the fused head."""
 
 import torch
+from torch import Tensor
+
 from scripts.accuracy.losses import (
     Loss,
     Ranking,
@@ -9,7 +11,6 @@ from scripts.accuracy.losses import (
     plain_logits,
     plain_top,
 )
-from torch import Tensor
 
 CLEAR_GAP = 1e-3
 RANKINGS: dict[str, Ranking] = {"bf16 logits": plain_top, "fused": fused_top}

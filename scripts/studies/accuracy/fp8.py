@@ -8,6 +8,9 @@ The states are repeated to 16384 tokens, since long sums of like terms show what
 """
 
 import torch
+from torch import Tensor
+
+from megatron_xent._plan.fp8_offer import ForcedFp8
 from scripts.accuracy.backwards import (
     CROSS_ENTROPY,
     ENTROPY,
@@ -17,9 +20,6 @@ from scripts.accuracy.backwards import (
     parse_inputs,
 )
 from scripts.accuracy.losses import Loss
-from torch import Tensor
-
-from megatron_xent._plan.fp8_offer import ForcedFp8
 
 
 def in_fp8(loss: Loss, inputs: list[Tensor], upstream: Tensor) -> Gradients:

@@ -10,6 +10,9 @@ The teacher is the model itself, with noise on its hidden states.
 from functools import partial
 
 import torch
+from torch import Tensor
+
+from scripts.accuracy import losses
 from scripts.accuracy.backwards import (
     CROSS_ENTROPY,
     ENTROPY,
@@ -18,9 +21,6 @@ from scripts.accuracy.backwards import (
     gradients,
     parse_inputs,
 )
-from torch import Tensor
-
-from scripts.accuracy import losses
 
 SAMPLES = 32, 128, 256
 DISTILLATION = Quantity("Forward KL from a linear teacher", losses.plain_kl, losses.fused_kl)

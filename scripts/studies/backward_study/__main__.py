@@ -13,14 +13,14 @@ import argparse
 from pathlib import Path
 
 import torch
+from torch import Tensor
+
+from scripts.backward_study import checkpoint
 from scripts.backward_study.heads import HEADS, Head
 from scripts.backward_study.regimes import REGIMES, Recipe
 from scripts.backward_study.report import plot, table
 from scripts.backward_study.study import read_runs, run_regime
 from scripts.backward_study.text import load_tokens
-from torch import Tensor
-
-from scripts.backward_study import checkpoint
 from scripts.examples.corpus import UnusableText
 
 

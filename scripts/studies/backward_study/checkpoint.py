@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
 from scripts.backward_study.model import Gpt
 from scripts.backward_study.regimes import MODEL_SIZES, Recipe
 

@@ -4,13 +4,13 @@ import copy
 import functools
 
 import torch
+from torch import Tensor
+
+import megatron_xent as mx
 from scripts.backward_study.heads import Head
 from scripts.backward_study.model import Gpt
 from scripts.backward_study.regimes import Recipe
 from scripts.backward_study.training import Objective, adamw, update
-from torch import Tensor
-
-import megatron_xent as mx
 
 WORDS = 4  # in a prompt, and in its answer
 POOL = 1024  # ids that prompts are made of: more than a sampled backward could keep exact

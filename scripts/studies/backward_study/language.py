@@ -3,13 +3,13 @@
 import copy
 
 import torch
+from torch import Tensor
+
+import megatron_xent as mx
 from scripts.backward_study.heads import Head
 from scripts.backward_study.model import Gpt
 from scripts.backward_study.text import Split
 from scripts.backward_study.training import Objective
-from torch import Tensor
-
-import megatron_xent as mx
 
 EVALUATION_BATCH = 32
 

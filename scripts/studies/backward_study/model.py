@@ -1,9 +1,10 @@
 """A GPT in plain torch, up to its last hidden states."""
 
 import torch
-from scripts.backward_study.regimes import Recipe
 from torch import Tensor, nn
 from torch.nn import functional
+
+from scripts.backward_study.regimes import Recipe
 
 HEAD_SIZE = 64
 INITIAL_STD = 0.02

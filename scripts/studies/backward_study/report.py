@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import Tensor
+
 from scripts.backward_study.heads import HEADS
 from scripts.backward_study.regimes import REGIMES
 from scripts.backward_study.study import Run
-from torch import Tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

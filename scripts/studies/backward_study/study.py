@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from scripts.backward_study import checkpoint
 from scripts.backward_study.grpo import Grpo
 from scripts.backward_study.heads import EXACT, Head
 from scripts.backward_study.language import Distillation, NextToken
@@ -17,9 +20,6 @@ from scripts.backward_study.model import Gpt
 from scripts.backward_study.regimes import REGIMES, Recipe, Regime
 from scripts.backward_study.text import split
 from scripts.backward_study.training import Task, train
-from torch import Tensor
-
-from scripts.backward_study import checkpoint
 
 Run = dict[str, Any]
 

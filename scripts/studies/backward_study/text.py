@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from scripts.accuracy.states import MODELS
-from scripts.backward_study.regimes import Recipe
 from torch import Tensor
 
+from scripts.accuracy.states import MODELS
+from scripts.backward_study.regimes import Recipe
 from scripts.examples.corpus import load_text
 
 RARE = 30  # an id is rare if a whole run has it as a label fewer times than this

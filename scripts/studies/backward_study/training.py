@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
-from scripts.backward_study.heads import EXACT, Head
-from scripts.backward_study.model import Gpt
-from scripts.backward_study.regimes import Recipe
 from torch import Tensor
 
 from megatron_xent._plan.fp8_offer import ForcedFp8
+from scripts.backward_study.heads import EXACT, Head
+from scripts.backward_study.model import Gpt
+from scripts.backward_study.regimes import Recipe
 
 EVALUATIONS = 10
 WEIGHT_DECAY = 0.1
