@@ -68,7 +68,7 @@ class TopKGradient(NamedTuple):
     """Of `TopKLogits`, in fp64."""
 
     raw: Tensor
-    largest: Tensor  # [N]: the largest magnitude in each row of `raw`
+    largest: Tensor  # [N]: the largest magnitude in each row of `raw`, with inf for NaN
     rest: Tensor  # [N]: of the other ids' logsumexp
 
 

@@ -236,3 +236,14 @@ def test_an_overflow_shows_in_its_token_alone_unless_that_gets_no_gradient(devic
     losses.backward(torch.tensor([1.0, 1, 1, 0], device=device))
     assert losses.isnan().tolist() == [False, True, True, True]
     assert values.grad.isfinite().all(1).tolist() == [True, False, False, True]
+
+
+@pytest.mark.parametrize("overflow", [math.nan, INF])
+def test_an_upstream_overflow_shows_where_the_student_has_masked_all_other_ids(device, overflow):
+    problem = make_problem((2,), 16, 40, torch.bfloat16, device)
+    bias = torch.full((40,), -INF, device=device).index_fill(0, torch.arange(2, device=device), 0)
+    row = one_row(device, [0, 1], [math.log(0.75), math.log(0.25)])
+    teacher = mx.TopK(row.ids.expand(2, 2), row.log_probs.expand(2, 2))
+    loss = mx.distillation_loss(mx.LinearLogits(problem.hidden, problem.weight, bias=bias), teacher)
+    loss.loss.backward(torch.tensor(overflow, device=device))
+    assert not problem.hidden.grad.isfinite().any() and not problem.weight.grad[:2].isfinite().any()

@@ -156,7 +156,8 @@ def _top_k_teacher(
             largest = larger(largest, tl.max(tl.abs(gradient), 1, keep_dims=True))
         of_rest = _mix(of_last * tl.exp(log_rest - log_last), tl.exp(log_rest), label_weight)
         of_rest *= given
-        largest += of_rest - of_rest  # a NaN, which `max` has dropped
+        # `max` drops a NaN, here and in the coefficients, which would lose the row.
+        largest = tl.where(largest + of_rest * 0.0 < INF, largest, INF)
         tl.store(second_out + rows, tl.where(is_dead, 0.0, largest))
         tl.store(third_out + rows, tl.where(is_dead | rest_is_raised, 0.0, of_rest))
 

@@ -71,4 +71,5 @@ def top_k_gradient(
     is_live = (upstream != 0) & (teacher.labels != IGNORED)
     gradient = (gradient * upstream[:, None]).where(logs.has_mass & is_live[:, None], 0)
     raw = times(gradient[:, :-1], student.scale[:, None].double() * slope)
-    return TopKGradient(raw, raw.abs().amax(1), gradient[:, -1])
+    largest = raw.abs().amax(1).nan_to_num(torch.inf, torch.inf)
+    return TopKGradient(raw, largest, gradient[:, -1])
