@@ -98,6 +98,7 @@ class _Terms(torch.autograd.Function):
         return sum(results, ())
 
     @staticmethod
+    @torch.compiler.disable  # or compiled autograd would trace it
     def backward(ctx: Any, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # which a checkpoint lets us unpack only once
         head, terms, states = with_tensors(ctx.template, saved)

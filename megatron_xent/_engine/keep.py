@@ -125,6 +125,7 @@ class _Keep(torch.autograd.Function):
         return forward(ctx)
 
     @staticmethod
+    @torch.compiler.disable  # or compiled autograd would trace it
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, ctx.wanted
         head = Head(*saved[:_HEAD_TENSORS], *ctx.rest_of_head)

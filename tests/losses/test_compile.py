@@ -149,6 +149,16 @@ def test_activation_checkpointing_inside_the_graph(device):
     assert_same_bits(compiled(step), mean_loss, inputs_for(11, device))
 
 
+@pytest.mark.parametrize("function", [mean_loss, dense_losses, from_top_k])
+def test_compiled_autograd_after_an_eager_forward(device, function):
+    inputs = inputs_for(12, device)
+    (expected,) = torch.autograd.grad(function(*inputs)[0].sum(), inputs[0])
+    loss = function(*inputs)[0].sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    torch.testing.assert_close(inputs[0].grad, expected, atol=0, rtol=0)
+
+
 def test_a_second_backward(device):
     inputs = inputs_for(11, device)
     gradients = []
