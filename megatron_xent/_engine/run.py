@@ -56,7 +56,7 @@ def _schedule(
     collectives = 1 if type(term) is SoftmaxTerm else 2
     if forecast is not None and (plan := _plan_stream(head, term.plan, forecast, collectives)):
         if not any(head.needed[1:]):
-            forecast = Forecast(forecast.loss_of)  # dX alone needs no weights
+            forecast = Forecast(forecast.field)  # dX alone needs no weights
         labels = tokens.labels if rows is None else tokens.labels[rows]
         chosen = Stream(term, plan, forecast, labels == IGNORED, rows)
         outcome = plan

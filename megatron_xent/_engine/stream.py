@@ -15,13 +15,12 @@ from torch import Tensor
 
 from megatron_xent._backward.gradient import Collector, FinishedGradient, Last
 from megatron_xent._backward.linear import LinearGradients
-from megatron_xent._engine.saved import private_graph
 from megatron_xent._inputs.tokens import Tokens
 from megatron_xent._plan.budget import Plan
 from megatron_xent._plan.head import Head
 from megatron_xent._plan.streaming import StreamPlan
 from megatron_xent._terms import GemmTerm
-from megatron_xent.kernels.blocks import Block, Product, Rows, within
+from megatron_xent.kernels.blocks import Block, Product
 from megatron_xent.kernels.sizes import spans
 from megatron_xent.kernels.tables import Census, Results
 
@@ -31,8 +30,8 @@ _TOLERANCE = 4e-6  # a few fp32 roundings between the mask and the gradient that
 class Forecast(NamedTuple):
     """What is known in forward about the gradient that will reach a term's results."""
 
-    loss_of: Callable[[Results, Rows], Tensor | None]  # the per-token loss that they go into
-    weights: Tensor | None = None  # that loss's upstream gradient, up to one factor
+    field: str  # of `Results`: the one that gets a gradient
+    weights: Tensor | None = None  # that gradient, up to one factor
     on_miss: Callable[[], None] | None = None  # given if the weights are only a guess
 
 
@@ -49,14 +48,12 @@ def loss_forecast(
     """For a term whose `loss` is reduced. None if everything is kept, so that nothing streams."""
     if not plan.recomputes:
         return None
-    return Forecast(
-        lambda results, rows: results.loss, *(guess or (tokens.upstream(reduction), None))
-    )
+    return Forecast("loss", *(guess or (tokens.upstream(reduction), None)))
 
 
 class StreamState(NamedTuple):
     sums: FinishedGradient
-    expected: Results
+    expected: Tensor  # the upstream gradient that `sums` were made with
     assumed_no_offset: bool
 
 
@@ -83,9 +80,13 @@ class Stream(NamedTuple):
             head.scale.new_zeros(head.shard.width) if head.needed[2] else None,
             head.scale.new_ones(()),
         )
-        chunks = spans(head.tokens, self.plan.chunk_rows)
-        pieces = [self._run_chunk(head, block, chunk, None, sums) for chunk in chunks]
-        results, expected = map(_joined, zip(*pieces, strict=True))
+        if (expected := self.forecast.weights) is None:
+            expected = torch.ones_like(head.scale)
+        elif self.rows is not None:
+            expected = expected[self.rows]
+        expected = expected.to(head.scale.dtype)
+        upstream = Results(**{self.forecast.field: expected})
+        results = _joined(self._run_chunks(head, block, upstream, sums))
         # FP8 takes the offset out of W in any case.
         return results, StreamState(sums, expected, assumes and not self.plan.chunk.is_fp8)
 
@@ -93,8 +94,9 @@ class Stream(NamedTuple):
         self, state: StreamState, upstream: Results, into: Collector, fresh: bool, last: Last
     ) -> None:
         head = into.head
-        if fresh and [x is None for x in upstream] == [x is None for x in state.expected]:
-            factor, misses = self._factor(upstream, state.expected)
+        given = getattr(upstream, self.forecast.field)
+        if fresh and given is not None and sum([x is not None for x in upstream]) == 1:
+            factor, misses = self._factor(given, state.expected)
             if not (misses or (state.assumed_no_offset and _any_large_offset(head))):
                 scaled = state.sums._replace(factor=factor.to(head.scale.dtype))
                 return into.add_finished(scaled, last)
@@ -106,50 +108,39 @@ class Stream(NamedTuple):
         sums = FinishedGradient(hidden, weight, bias, state.sums.factor)
         if bias is not None:
             bias.zero_()
-        for chunk in spans(head.tokens, self.plan.chunk_rows):
-            self._run_chunk(head, into.block(), chunk, upstream.pick(chunk), sums)
+        self._run_chunks(head, into.block(), upstream, sums)
         into.add_finished(sums, last)
 
-    def _run_chunk(
+    def _run_chunks(
         self,
         head: Head,
         block: Block,
-        chunk: slice,
-        upstream: Results | None,
+        upstream: Results,
         sums: FinishedGradient,
-    ) -> tuple[Results, Results]:
-        """Forward and backward, into `sums`. Returns the results and their upstream gradients."""
-        term, part = self.inner.pick(chunk, self.plan.chunk), block.rows(chunk)
-        assert isinstance(part, Product)
-        head = head._replace(source=part.hidden, scale=part.scale, sequence_parallel=False)
-        results, state = term.forward(head, part)
-        upstream = upstream or self._expect(results, chunk)
-        into = LinearGradients(head, sums.weight, chunk.start > 0, sums.bias)
-        term.backward(state, upstream, into, fresh=True, last=False)  # `last` would send dX
-        if sums.hidden is not None:
-            sums.hidden[chunk] = into.take_own_hidden_gradient()
-        return results, upstream
+    ) -> list[Results]:
+        """Forward and backward of each chunk in turn, into `sums`."""
 
-    def _expect(self, results: Results, chunk: slice) -> Results:
-        rows, weights = within(self.rows, chunk), self.forecast.weights
-        with torch.enable_grad(), private_graph():
-            leaves = [
-                None if x is None else x.detach().requires_grad_(x.is_floating_point())
-                for x in results
-            ]
-            losses = self.forecast.loss_of(Results(*leaves), rows)
-            assert losses is not None
-            losses.backward(torch.ones_like(losses) if weights is None else weights[rows])
-        return Results(*(None if leaf is None else leaf.grad for leaf in leaves))
+        def run(chunk: slice) -> Results:  # a function, so that its slab is freed before the next
+            term, part = self.inner.pick(chunk, self.plan.chunk), block.rows(chunk)
+            assert isinstance(part, Product)
+            own = head._replace(source=part.hidden, scale=part.scale, sequence_parallel=False)
+            results, state = term.forward(own, part)
+            into = LinearGradients(own, sums.weight, chunk.start > 0, sums.bias)
+            # `last` would send dX.
+            term.backward(state, upstream.pick(chunk), into, fresh=True, last=False)
+            if sums.hidden is not None:
+                sums.hidden[chunk] = into.take_own_hidden_gradient()
+            return results
 
-    def _factor(self, upstream: Results, expected: Results) -> tuple[Tensor, bool]:
+        return [*map(run, spans(head.tokens, self.plan.chunk_rows))]
+
+    def _factor(self, upstream: Tensor, expected: Tensor) -> tuple[Tensor, bool]:
         """upstream / expected by least squares, and whether that leaves a guess's tokens wrong."""
-        columns = [x.reshape(len(x), -1) for x in (*upstream, *expected) if x is not None]
-        both = torch.cat(columns, 1).double().masked_fill_(self.ignored[:, None], 0)
-        both = both.unflatten(1, (2, -1))
-        real, guess = both.unbind(1)
-        over = 2 if self.forecast.weights is None else (0, 2)
-        overlap, norm = (both * guess[:, None]).sum(over).unbind(-1)
+        both = torch.stack([upstream.double(), expected.double()]).masked_fill_(self.ignored, 0)
+        real, guess = both
+        if self.forecast.weights is None:
+            return real, False
+        overlap, norm = (both * guess).sum(1)
         factor = (overlap / norm).masked_fill_(norm == 0, 0)
         if self.forecast.on_miss is None:
             return factor, False
@@ -173,5 +164,5 @@ def _any_large_offset(head: Head) -> bool:
     return any(numbers[Census.LARGE_OFFSET] for numbers in head.census.by_rank())
 
 
-def _joined(pieces: tuple[Results, ...]) -> Results:
+def _joined(pieces: list[Results]) -> Results:
     return Results(*(None if xs[0] is None else torch.cat(xs) for xs in zip(*pieces, strict=True)))

@@ -44,10 +44,9 @@ class _Sums(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, None]:
-        weights, factor = ctx.saved_tensors
-        return None if upstream is None else times_shares(upstream, weights, factor).expand(
-            ctx.tokens
-        ), None
+        if upstream is not None:
+            upstream = times_shares(upstream, *ctx.saved_tensors).expand(ctx.tokens)
+        return upstream, None
 
 
 _apply = applier_of(_Sums)

@@ -113,7 +113,7 @@ def token_stats(
     only_log_prob = not entropy and log_probs_at is None and top_k is None
     if support is None:
         can_stream = only_log_prob and labels is not None
-        forecast = Forecast(lambda results, rows: results.log_prob) if can_stream else None
+        forecast = Forecast("log_prob") if can_stream else None
         kept = keep(head, tokens, wanted) if ids is None and top_k is None else None
         whole = kept or run(head, tokens, [whole_term(1, fp8_offer(head))], forecast)[0]
         log_prob = None if labels is None else whole.log_prob

@@ -61,7 +61,7 @@ def faster_stream(
     left = budget - demand.borrowed
     fp8 = None if demand.fp8 is None or demand.fp8.obstacle else demand.fp8
     reserved = max(min(scratch.most, left // scratch.share), least_scratch(demand, fp8))
-    _, width = slab_shape(ROW_STEP, demand.kept_width(demand.columns), fp8 is not None)
+    _, width = slab_shape(ROW_STEP, demand.columns, fp8 is not None)
     most = (left - reserved) // (demand.slab_itemsize * width)
     if most < ROW_STEP:
         return None

@@ -13,16 +13,16 @@ from torch import Tensor
 from megatron_xent._backward.gradient import Collector, Last, LogitGradient, new_slab, unpadded
 from megatron_xent._plan.budget import Demand, Plan, Scratch, make_plan
 from megatron_xent._plan.head import Head
-from megatron_xent._terms.softmax import new_summary
+from megatron_xent._terms.softmax import SUMMARY_FIELDS, new_summary
 from megatron_xent._terms.teacher import Teacher, borrowed_bytes, columns_at, ids_in
 from megatron_xent.kernels.blocks import Block, Product, Rows, Values, within
 from megatron_xent.kernels.divergences import Objective
 from megatron_xent.kernels.interface import Kernels
 from megatron_xent.kernels.sizes import MIB, SLAB_STEP, round_up
-from megatron_xent.kernels.tables import IGNORED, Match, Results, Summary, Wanted
+from megatron_xent.kernels.tables import IGNORED, Match, Results, Wanted
 
 _MOST_SCRATCH = 2048 * MIB  # about 2048 tokens of two large vocabularies, which fills the GPU
-_MATCH_FIELDS, _SUMMARY_FIELDS = len(Match), int(Summary.BELOW_TOP)
+_MATCH_FIELDS = len(Match)
 _STORED = Wanted(exact_cap=True)
 
 
@@ -36,8 +36,16 @@ def plan_divergence(student: Head, teacher: Head) -> Plan:
         parts.append((teacher.scale.itemsize * SLAB_STEP, columns))
     budget = teacher.plan.budget if student.weight is None else student.plan.budget
     scratch = Scratch(tuple(parts), _MOST_SCRATCH, share=2)
-    slabs = student.slab_itemsize, student.precision.defers_scale
-    return make_plan(Demand(student.tokens, columns, budget, scratch, *slabs, borrowed=borrowed))
+    demand = Demand(
+        rows=student.tokens,
+        columns=columns,
+        budget=budget,
+        scratch=scratch,
+        slab_itemsize=student.slab_itemsize,
+        can_keep=student.precision.defers_scale,
+        borrowed=borrowed,
+    )
+    return make_plan(demand)
 
 
 class DivergenceState(NamedTuple):
@@ -125,7 +133,7 @@ class DivergenceTerm(NamedTuple):
         """Fill `out`, `kept` and the chunk's tables. The student's block is the first."""
         kernels, shard, (labels, match, objective, _) = head.kernels, head.shard, chunk
         # 1. Both models' logits, and their logsumexps over all ranks.
-        summaries = match.new_empty(len(blocks), _SUMMARY_FIELDS, labels.shape[0])
+        summaries = match.new_empty(len(blocks), SUMMARY_FIELDS, labels.shape[0])
         student, *teachers = [
             _in_memory(kernels, block, labels, summary)
             for block, summary in zip(blocks, summaries.unbind(), strict=True)

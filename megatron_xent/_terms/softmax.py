@@ -31,7 +31,7 @@ from megatron_xent.kernels.tables import (
 # Dense logits gain nothing from large chunks, and their callers are short of memory.
 _DENSE_SCRATCH = 32 * MIB
 _SAMPLED_SCRATCH = 768 * MIB  # over 2048 tokens of a large vocabulary, which fills the GPU
-_SUMMARY_FIELDS = int(Summary.BELOW_TOP)
+SUMMARY_FIELDS = int(Summary.BELOW_TOP)
 
 Kept = Tensor | Sample | None  # a slab with its padding, or the draws
 
@@ -94,7 +94,7 @@ def _demand(head: Head, wanted: Wanted, is_masked: bool, more: Scratch | None) -
 def new_summary(block: Block, below_top: bool = False) -> Tensor:
     """A table to be filled, or the finished one of a block that has no columns."""
     rows, columns = block.shape
-    summary = block.scale.new_empty(_SUMMARY_FIELDS + below_top, rows, dtype=torch.float64)
+    summary = block.scale.new_empty(SUMMARY_FIELDS + below_top, rows, dtype=torch.float64)
     if not columns:
         summary.zero_()
         for field in (Summary.REST, Summary.LABEL, Summary.TOP, slice(Summary.BELOW_TOP, None)):
@@ -224,13 +224,13 @@ class SoftmaxTerm(NamedTuple):
             vocab_size=head.shard.vocab_size,
             wanted=self.wanted,
             upstream=upstream,
-            largest_slot=None if slots is None else slots.sizes(),
+            largest_slot=None if slots is None else slots.bound,
             defers_scale=head.precision.defers_scale,
             factor=factor,
         )
         scale = coefficients.select(0, Coefficient.SCALE)
         if slots is not None:
-            slots = slots.over(scale)
+            slots = slots._replace(scale=scale)
         if isinstance(state.kept, Sample):
             sampled = SampledSoftmax(
                 into, state, state.kept, self.labels, self.wanted, coefficients

@@ -17,12 +17,6 @@ class Slots(NamedTuple):
     bound: Tensor
     scale: Tensor | None = None  # that the values are still to be divided by
 
-    def sizes(self) -> Tensor:
-        return self.bound
-
-    def over(self, scale: Tensor) -> "Slots":
-        return self._replace(scale=scale)
-
 
 class Replacements(NamedTuple):
     """Whole gradients of raw logits that are in the softmax, and so in G already.
@@ -41,12 +35,6 @@ class Replacements(NamedTuple):
     # For a sampled backward, [N, 2] in fp64: their sums on this rank of p, and of p * depth.
     moments: Tensor | None
     scale: Tensor | None = None  # that values and changes are still to be divided by
-
-    def sizes(self) -> Tensor:
-        return self.bound
-
-    def over(self, scale: Tensor) -> "Replacements":
-        return self._replace(scale=scale)
 
     def divided(self) -> "Replacements":
         values, changes = (over_scale(part, self.scale) for part in (self.values, self.changes))
