@@ -9,7 +9,7 @@ from megatron_xent._backward.sparse import SparseGradient
 from megatron_xent._plan.budget import Plan, slab_shape
 from megatron_xent._plan.head import Head
 from megatron_xent.kernels.blocks import Block
-from megatron_xent.kernels.sizes import round_up
+from megatron_xent.kernels.sizes import round_up, with_tops
 
 InputGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 # Whether nothing more will be added. A function may wait for the GPU, so it is asked late.
@@ -20,10 +20,17 @@ def is_last(last: Last) -> bool:
     return last() if callable(last) else last
 
 
-def new_slab(head: Head, rows: int, columns: int, is_fp8: bool = False) -> Tensor:
+def new_slab(
+    head: Head,
+    rows: int,
+    columns: int,
+    is_fp8: bool = False,
+    has_tops: bool = False,
+) -> Tensor:
     """With padding, which `unpadded` takes off."""
-    slab = head.source.new_empty(*slab_shape(rows, columns, is_fp8), dtype=head.precision.slab)
-    if columns % 8:  # rescaling a row reads it in whole pieces of 8
+    shape = slab_shape(rows, with_tops(columns) if has_tops else columns, is_fp8)
+    slab = head.source.new_empty(*shape, dtype=head.precision.slab)
+    if columns % 8:  # kernels read a row in whole pieces of 8
         slab[:, columns : round_up(columns, 8)] = 0
     return slab
 

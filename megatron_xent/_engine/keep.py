@@ -87,8 +87,8 @@ def _forward(
 
         # 1 to 3. Anchor each row, take the GEMM, whose epilogue writes E, and merge its tiles.
         if columns:
-            width = sizes.demand.kept_width(columns)
-            slab = new_slab(head, rows, width) if sizes.kept_columns or samples else None
+            if sizes.kept_columns or samples:
+                slab = new_slab(head, rows, columns, has_tops=sizes.demand.has_tops)
             sample = Sample.allocate(head.scale, samples) if samples else None
             census = tokens.census if starts_early else None
             exponentials = None if slab is None else unpadded(slab, rows, columns)

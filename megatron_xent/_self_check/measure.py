@@ -1,5 +1,6 @@
 """Time and peak memory of several steps. One that fails is reported, and the others go on."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -59,6 +60,7 @@ def reason(error: BaseException | None) -> str:
 def _peak_bytes(step: Step) -> int:
     """Beyond the inputs, and the gradients that the step returns."""
     step()
+    gc.collect()  # a first step compiles, which leaves its tensors in cycles
     torch.cuda.reset_peak_memory_stats()
     gradients = step()
     peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

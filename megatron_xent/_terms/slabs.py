@@ -111,7 +111,7 @@ class GradientSlabs(NamedTuple):
         else:
             # G was formed from the logarithm of a rounded E.
             depth = mean_depth(self.state) + TOP_TOLERANCE[torch.bfloat16]
-            sizes = coefficients.abs()
+            sizes = coefficients[: Coefficient.CONSTANT + 1].abs()  # later rows may be unwritten
             mass = times(mass, sizes[Coefficient.LINEAR] + sizes[Coefficient.LOG] * depth)
             mass += sizes[Coefficient.CONSTANT] * head.shard.columns
         return mass.to(coefficients.dtype)

@@ -147,7 +147,7 @@ class SoftmaxTerm(NamedTuple):
         if head.samples and columns:
             kept = Sample.allocate(block.scale, head.samples)
         elif kept_columns := min(self.plan.kept_columns, columns):
-            kept = new_slab(head, rows, self.plan.demand.kept_width(kept_columns), self.plan.is_fp8)
+            kept = new_slab(head, rows, kept_columns, self.plan.is_fp8, self.plan.demand.has_tops)
         return new_summary(block, self.wanted.below_top), kept
 
     def summarize(self, head: Head, block: Block) -> tuple[Tensor, Kept]:

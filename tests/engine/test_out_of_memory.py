@@ -29,8 +29,8 @@ def test_a_failed_call_frees_its_slab(monkeypatch, no_cycle_collector, phase):
         )
         losses.backward(uneven(losses))
 
-    def watched_slab(*args):
-        slab = new_slab(*args)
+    def watched_slab(*args, **kwargs):
+        slab = new_slab(*args, **kwargs)
         slabs.append(weakref.ref(slab.untyped_storage()))
         return slab
 

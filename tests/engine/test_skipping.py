@@ -85,8 +85,8 @@ def test_a_call_does_the_same_whatever_came_before(device, monkeypatch):
 def test_the_gemm_that_starts_before_the_count_is_known_writes_nothing(device, monkeypatch):
     (problem, _), slabs, new_slab = masked_problem(device), [], softmax.new_slab
 
-    def marked_slab(*args):
-        slabs.append(new_slab(*args).fill_(7))
+    def marked_slab(*args, **kwargs):
+        slabs.append(new_slab(*args, **kwargs).fill_(7))
         return slabs[-1]
 
     monkeypatch.setattr(keep, "new_slab", marked_slab)

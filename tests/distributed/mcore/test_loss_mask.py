@@ -38,6 +38,7 @@ from tests.support.schedules import count_logits_computed, streaming, watching_s
 from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 
 import megatron_xent as mx
+from megatron_xent._engine import keep
 from megatron_xent._engine.stream import Stream
 from megatron_xent._terms import softmax
 from megatron_xent.kernels import kernels_for
@@ -97,11 +98,13 @@ def test_any_loss_of_the_tokens_losses_is_stock_s(setup, skips, loss):
 @pytest.mark.parametrize("entry", ["__call__", "forward"])
 def test_masked_tokens_keep_nothing_unless_gradients_are_expected(monkeypatch, skips, entry):
     (model,), batch = build_chunks(SHARDED), half_masked_batch()
-    mask, kept, new_slab = batch["loss_mask"], [], softmax.new_slab
-    monkeypatch.setattr(softmax, "new_slab", lambda *it: kept.append(it[1]) or new_slab(*it))
+    mask, new_slab = batch["loss_mask"], mock.Mock(wraps=softmax.new_slab)
+    for module in (keep, softmax):
+        monkeypatch.setattr(module, "new_slab", new_slab)
     computed = count_logits_computed(monkeypatch, mask)
     patch_model(model, skip_masked_tokens=skips)
     step(model, batch, mask, entry)
+    kept = [call.args[1] for call in new_slab.call_args_list]
     assert kept == [mask.sum() if skips else mask.numel()]
     assert computed() == mask.numel() * len(model.output_layer.weight)
 
