@@ -1,8 +1,8 @@
-"""The plain call, from top to bottom: one softmax, whose tokens all fit the budget at once.
+"""The plain call, from top to bottom: one softmax, with all that backward needs within the budget.
 
 Forward is one GEMM, which keeps the exponentials E. Backward turns E into the logits' gradient G by
 writing one entry a row, and takes two more GEMMs. docs/algorithm.md has the same six steps in plain
-torch. Calls that skip tokens, take them in chunks or have other terms go through `run.py`.
+torch. Calls that skip tokens, outgrow the budget or have other terms go through `run.py`.
 """
 
 from collections.abc import Callable
@@ -23,6 +23,7 @@ from megatron_xent._inputs.tokens import Tokens, times_shares
 from megatron_xent._plan.budget import Sizes
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.softmax import (
+    Kept,
     SoftmaxTerm,
     combine_ranks,
     new_summary,
@@ -45,7 +46,8 @@ _SOFTMAX_RESULTS = Results._fields.index("argmax") + 1
 def keep(head: Head, tokens: Tokens, wanted: Wanted, reduction: str = "none") -> Results | None:
     """The softmax's results, with its loss reduced. None unless the call is plain."""
     sizes, rows = softmax_sizes(head, wanted), head.tokens
-    if not 0 < rows <= sizes.most_rows or head.plan.permits_fp8 or wanted.shard_max:
+    fits = rows <= sizes.most_rows or not sizes.kept_columns
+    if not (rows and fits) or head.plan.permits_fp8 or wanted.shard_max:
         return None
     tokens.send_checks()
     # Waiting for the census drains the stream, and the GPU would idle until the GEMM is launched.
@@ -79,19 +81,24 @@ def _forward(
     ctx: Any,
 ) -> tuple[Tensor | None, ...] | None:
     """None if the census, once it is read, says that the call skips tokens."""
-    kernels, labels, samples = head.kernels, tokens.labels, head.samples
+    kernels, labels = head.kernels, tokens.labels
     with Running(head):
         block = head.block()
         rows, columns = block.shape
-        summary, slab, sample = new_summary(block), None, None
+        census = tokens.census if starts_early else None
 
         # 1 to 3. Anchor each row, take the GEMM, whose epilogue writes E, and merge its tiles.
-        if columns:
-            if sizes.kept_columns or samples:
-                slab = new_slab(head, rows, columns, has_tops=sizes.demand.has_tops)
-            sample = Sample.allocate(head.scale, samples) if samples else None
-            census = tokens.census if starts_early else None
-            exponentials = None if slab is None else unpadded(slab, rows, columns)
+        kept: Kept = None
+        if rows > sizes.most_rows or not columns:  # no E stays, so the tokens can go in chunks
+            term = SoftmaxTerm(plan_softmax(head, wanted), labels, wanted)
+            summary, kept = term.summarize(head, block, census)
+        else:
+            summary, exponentials, sample = new_summary(block), None, None
+            if sizes.kept_columns or head.samples:
+                kept = new_slab(head, rows, columns, has_tops=sizes.demand.has_tops)
+                exponentials = unpadded(kept, rows, columns)
+            if head.samples:
+                kept = sample = Sample.allocate(head.scale, head.samples)
             kernels.summarize(
                 block, labels, None, wanted, summary, exponentials, census=census, sample=sample
             )
@@ -106,8 +113,8 @@ def _forward(
             weights, factor = tokens.weights, tokens.factor(reduction)
             outputs = (kernels.weighted_sum(results.loss, weights, factor),)
         if ctx is not None:
-            kept = [slab] if sample is None else settled(head, summary, softmax, sample)
-            tensors = [*head[:_HEAD_TENSORS], labels, weights, factor, summary, softmax, *kept]
+            parts = settled(head, summary, softmax, kept) if isinstance(kept, Sample) else [kept]
+            tensors = [*head[:_HEAD_TENSORS], labels, weights, factor, summary, softmax, *parts]
             suspend(ctx, tokens.checks, tensors)
             ctx.rest_of_head, ctx.wanted = head[_HEAD_TENSORS:], wanted
     return outputs

@@ -150,11 +150,19 @@ class SoftmaxTerm(NamedTuple):
             kept = new_slab(head, rows, kept_columns, self.plan.is_fp8, self.plan.demand.has_tops)
         return new_summary(block, self.wanted.below_top), kept
 
-    def summarize(self, head: Head, block: Block) -> tuple[Tensor, Kept]:
-        """The part of forward that needs no other rank. It fills what `allocate` gives."""
+    def summarize(
+        self,
+        head: Head,
+        block: Block,
+        census: Tensor | None = None,
+    ) -> tuple[Tensor, Kept]:
+        """The part of forward that needs no other rank. It fills what `allocate` gives.
+
+        With a `census`, it computes nothing if that says that the call skips tokens.
+        """
         summary, kept = self.allocate(head, block)
         for chunk in self.plan.chunks(*block.shape):
-            self.summarize_chunk(head, block.rows(chunk), chunk, summary, kept)
+            self.summarize_chunk(head, block.rows(chunk), chunk, summary, kept, census=census)
         return summary, kept
 
     def summarize_chunk(
@@ -166,6 +174,7 @@ class SoftmaxTerm(NamedTuple):
         kept: Kept,
         *,
         values: Tensor | None = None,
+        census: Tensor | None = None,
     ) -> None:
         (rows, columns), labels, sample = part.shape, self.labels, None
         is_all = rows == labels.shape[0]  # views cost the host about as much as launches
@@ -178,7 +187,7 @@ class SoftmaxTerm(NamedTuple):
             kept = unpadded(kept if is_all else kept[chunk], rows, kept_columns)
         bits = None if self.mask is None else self.mask.bits(head.kernels, chunk, part)
         head.kernels.summarize(
-            part, labels, bits, self.wanted, summary, kept, values, sample=sample
+            part, labels, bits, self.wanted, summary, kept, values, census=census, sample=sample
         )
 
     def forward(self, head: Head, block: Block) -> tuple[Results, SoftmaxRows]:

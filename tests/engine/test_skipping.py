@@ -1,5 +1,7 @@
 """Ignored and masked tokens cost no GEMM, and change no other token's result."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import megatron_xent as mx
 from megatron_xent._backward import products
 from megatron_xent._engine import keep
 from megatron_xent._terms import softmax
+from megatron_xent.kernels import kernels_for
 from tests.support import reference
 from tests.support.reference import assert_gradients, assert_values, make_problem, uneven
 from tests.support.schedules import count_logits_computed
@@ -94,6 +97,20 @@ def test_the_gemm_that_starts_before_the_count_is_known_writes_nothing(device, m
     mx.linear_cross_entropy(*problem.inputs, problem.labels)
     untouched = [(len(slab), bool((slab == 7).all())) for slab in slabs]
     assert untouched == [(TOKENS, True), (TOKENS // 3, False)]
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_sampled_call_in_chunks_starts_before_the_count_is_known(device, monkeypatch, skips):
+    problem = masked_problem(device)[0]
+    labels = problem.labels if skips else problem.labels.clamp(min=0)
+    expected = mx.linear_cross_entropy(*problem.inputs, labels)
+    computed = count_logits_computed(monkeypatch, problem.weight)
+    kernels = kernels_for(problem.weight)
+    monkeypatch.setattr(kernels, "summarize", mock.Mock(wraps=kernels.summarize))
+    loss = mx.linear_cross_entropy(*problem.inputs, labels, backward_samples=16, memory_budget=8000)
+    assert sum(call.kwargs["census"] is not None for call in kernels.summarize.mock_calls) > 1
+    assert computed() == (labels >= 0).sum() * VOCAB
+    torch.testing.assert_close(loss, expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(("ignored", "rows"), [(1, 64), (2, 62)])
