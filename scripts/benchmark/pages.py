@@ -92,8 +92,9 @@ class Results:
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> str:
-    """Without the rows that have no figure. The first `words` columns hold none."""
-    return markdown(titles, [row for row in rows if any(row[words:])], words)
+    """Only the rows that have a figure, or nothing. The first `words` columns hold none."""
+    measured = [row for row in rows if any(row[words:])]
+    return markdown(titles, measured, words) if measured else ""
 
 
 def _by_shape(cell: Callable[[str, str], str], title: str, names: dict[str, str]) -> str:
