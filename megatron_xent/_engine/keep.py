@@ -21,6 +21,7 @@ from megatron_xent._engine.skip import may_skip, skips
 from megatron_xent._inputs.checks import Checks
 from megatron_xent._inputs.tokens import Tokens, times_shares
 from megatron_xent._plan.budget import Sizes
+from megatron_xent._plan.fp8_offer import fp8_offer
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.softmax import (
     Kept,
@@ -47,7 +48,11 @@ def keep(head: Head, tokens: Tokens, wanted: Wanted, reduction: str = "none") ->
     """The softmax's results, with its loss reduced. None unless the call is plain."""
     sizes, rows = softmax_sizes(head, wanted), head.tokens
     fits = rows <= sizes.most_rows or not sizes.kept_columns
-    if not (rows and fits) or head.plan.permits_fp8 or wanted.shard_max:
+    if not (rows and fits) or wanted.shard_max:
+        return None
+    offer = fp8_offer(head)
+    plan = None if offer is None else plan_softmax(head, wanted, fp8=offer)
+    if plan is not None and plan.is_fp8:
         return None
     tokens.send_checks()
     # Waiting for the census drains the stream, and the GPU would idle until the GEMM is launched.
@@ -64,8 +69,8 @@ def keep(head: Head, tokens: Tokens, wanted: Wanted, reduction: str = "none") ->
     results = _apply(head.source, head.weight, head.bias, forward) if trains else forward(None)
     if results is None:
         return None
-    if tokens.on_plan is not None or head.samples:
-        announce(head, tokens, plan_softmax(head, wanted))
+    if plan is not None or tokens.on_plan is not None or head.samples:
+        announce(head, tokens, plan or plan_softmax(head, wanted))
     if not trains:
         tokens.raise_without_backward()
     return Results(*results)

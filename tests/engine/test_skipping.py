@@ -85,7 +85,8 @@ def test_a_call_does_the_same_whatever_came_before(device, monkeypatch):
     assert torch.equal(first[0], all_losses * counted)
 
 
-def test_the_gemm_that_starts_before_the_count_is_known_writes_nothing(device, monkeypatch):
+@pytest.mark.parametrize("fp8", [False, True])  # permitted, but the call is too small for it
+def test_the_gemm_that_starts_before_the_count_is_known_writes_nothing(device, monkeypatch, fp8):
     (problem, _), slabs, new_slab = masked_problem(device), [], softmax.new_slab
 
     def marked_slab(*args, **kwargs):
@@ -94,7 +95,7 @@ def test_the_gemm_that_starts_before_the_count_is_known_writes_nothing(device, m
 
     monkeypatch.setattr(keep, "new_slab", marked_slab)
     monkeypatch.setattr(softmax, "new_slab", marked_slab)
-    mx.linear_cross_entropy(*problem.inputs, problem.labels)
+    mx.linear_cross_entropy(*problem.inputs, problem.labels, fp8_backward=fp8)
     untouched = [(len(slab), bool((slab == 7).all())) for slab in slabs]
     assert untouched == [(TOKENS, True), (TOKENS // 3, False)]
 
