@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron_xent.kernels.blocks import Product, Values
 from megatron_xent.kernels.gpu import tile_table
-from megatron_xent.kernels.gpu.constants import INF, LOG2E
+from megatron_xent.kernels.gpu.constants import FLOOR, INF, LOG2E
 from megatron_xent.kernels.gpu.exponents import factor_near
 from megatron_xent.kernels.gpu.forward.tile_statistics import (
     TILE,
@@ -107,9 +107,7 @@ def _summarize_tile(
         tl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
     powers = tl.exp2(tl.fma(z, factor[:, None], -base[:, None]))
     if FIELDS & TILE.GAP:
-        # Where z is -inf, this is inf or NaN, and E is 0. `ceiling_of` here spills on Ampere.
-        below = top[:, None] - z
-        below = tl.where(below < INF, below, 0.0)
+        below = tl.minimum(ceiling_of(top)[:, None] - z, -FLOOR)
         tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
     tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
     total = tl.sum(powers, 1)
