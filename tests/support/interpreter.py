@@ -46,6 +46,7 @@ def repair(patch):
     cast, patch_tensor = builder.cast_impl, interpreter._patch_lang_tensor
 
     binary_op, convert = builder.binary_op, builder.create_fp_to_fp
+    divide = tl.constexpr.__truediv__
 
     def widened(value):
         if value.dtype.scalar == tl.bfloat16:
@@ -104,6 +105,10 @@ def repair(patch):
         result = binary_op(self, a, b, operation)
         return handle(result.data, tl.int1) if result.data.dtype == bool else result
 
+    def divide_constant(self, other):  # 3.7 and 3.8 can't use a constant that holds a tensor
+        return self.value / other if isinstance(other, tl.tensor) else divide(self, other)
+
+    patch.setattr(tl.constexpr, "__truediv__", divide_constant)
     patch.setattr(builder, "binary_op", typed_binary_op)
     patch.setattr(builder, "create_dot", exact_dot)
     # Like the GPU, these two drop a NaN.
