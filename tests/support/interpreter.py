@@ -46,7 +46,6 @@ def repair(patch):
     cast, patch_tensor = builder.cast_impl, interpreter._patch_lang_tensor
 
     binary_op, convert = builder.binary_op, builder.create_fp_to_fp
-    divide = tl.constexpr.__truediv__
 
     def widened(value):
         if value.dtype.scalar == tl.bfloat16:
@@ -105,10 +104,6 @@ def repair(patch):
         result = binary_op(self, a, b, operation)
         return handle(result.data, tl.int1) if result.data.dtype == bool else result
 
-    def divide_constant(self, other):  # 3.7 and 3.8 can't use a constant that holds a tensor
-        return self.value / other if isinstance(other, tl.tensor) else divide(self, other)
-
-    patch.setattr(tl.constexpr, "__truediv__", divide_constant)
     patch.setattr(builder, "binary_op", typed_binary_op)
     patch.setattr(builder, "create_dot", exact_dot)
     # Like the GPU, these two drop a NaN.
@@ -127,7 +122,7 @@ def repair(patch):
 
 
 def _repair_older_releases(patch):
-    addmm = torch.addmm
+    addmm, divide = torch.addmm, tl.constexpr.__truediv__
 
     def validate_in_bytes(self):
         itemsize = self.base.dtype.element_ty.primitive_bitwidth // 8
@@ -147,6 +142,12 @@ def _repair_older_releases(patch):
         other = interpreter.TensorHandle(zeros, dtype)
         return self.create_masked_load(pointers, mask, other, *options, False)
 
+    def divide_constant(self, other):
+        return self.value / other if isinstance(other, tl.tensor) else divide(self, other)
+
+    # A constant divided by a tensor stays wrapped as a constant, which they then can't use.
+    if TRITON in ("3.7", "3.8"):
+        patch.setattr(tl.constexpr, "__truediv__", divide_constant)
     # Their interpreters take a descriptor's strides for bytes.
     if TRITON in ("3.4", "3.5"):
         patch.setattr(interpreter.TensorDescHandle, "validate", validate_in_bytes)
