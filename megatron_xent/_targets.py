@@ -1,4 +1,7 @@
-"""Records that say what logits are compared with, or restricted to."""
+"""Records that say what logits are compared with, or restricted to.
+
+Users' pickles name this module, so it must keep its path.
+"""
 
 from dataclasses import dataclass
 

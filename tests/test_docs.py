@@ -17,8 +17,8 @@ def test_a_sample_trains_its_weight(text):
 
 
 @pytest.mark.parametrize("offset", [0, -100])
-def test_the_method_that_opens_the_algorithm_matches_fp64(offset):
-    (_, text), *_ = fenced_blocks(REPOSITORY / "docs" / "algorithm.md")
+def test_the_method_that_opens_the_design_matches_fp64(offset):
+    (_, text), *_ = fenced_blocks(REPOSITORY / "docs" / "design.md")
     problem = make_problem((64,), 48, 900, torch.bfloat16, "cpu")
     problem.shift_logits(offset)
     exact = problem.exact()

@@ -1,4 +1,16 @@
-"""A slab's two products, its heavy entries exact and its tail in FP8: see docs/algorithm.md."""
+"""A slab's two products, its heavy entries exact and its tail in FP8: see docs/design.md.
+
+- The GEMM adds to an fp32 total every 128 terms, since the tensor cores' own accumulator truncates.
+- The tail is in e5m2, which reaches 2e-12 of a row's sum. e4m3 would flush the entries of rare
+  tokens to 0. The gradient's norm doesn't show that, but Adam amplifies it.
+- Rows are rescaled, since rounding to nearest shrinks a tail by about 0.3%. In a row of equal
+  entries, as under a zero head, all would round one way.
+- What rounding takes from the tail is credited to the centre, so that must be near the likely ids.
+- The split writes the tail in both layouts, since Hopper's FP8 MMAs can't transpose.
+
+A row of dW in which no token is heavy is off by about 6%. dW loses its tail under upstream
+gradients of 1e-30, and over 128 tied top logits at a temperature of 1e-20 give NaN.
+"""
 
 from typing import NamedTuple
 

@@ -1,7 +1,8 @@
 """dX from a sample of a finished slab of G, whose dW stays exact.
 
 That is for a dense teacher. Its gradient has no label's noise, so a rare id's row of dW is faint
-but clean, and Adam learns from it. A sample would drown it.
+but clean, and Adam learns from it. A sample would drown it: with dW sampled too, the training
+study's student ends 0.011 nats worse, and 0.11 on rare ids.
 """
 
 import torch

@@ -1,4 +1,8 @@
-"""The two products of a G that has few entries in a row: a sample, or listed ids."""
+"""The two products of a G that has few entries in a row: a sample, or listed ids.
+
+A sampled id takes 8 bytes until backward. inf and NaN reach the gradient through a sample too,
+except from an id of probability 0.
+"""
 
 from typing import NamedTuple
 

@@ -1,7 +1,7 @@
 """The plain call, from top to bottom: one softmax, with all that backward needs within the budget.
 
 Forward is one GEMM, which keeps the exponentials E. Backward turns E into the logits' gradient G by
-writing one entry a row, and takes two more GEMMs. docs/algorithm.md has the same six steps in plain
+writing one entry a row, and takes two more GEMMs. docs/design.md has the same six steps in plain
 torch. Calls that skip tokens, outgrow the budget or have other terms go through `run.py`.
 """
 

@@ -1,7 +1,8 @@
 """Masked tokens get their real results, but keep nothing, and skip backward if they can.
 
 A caller's mask is only a forecast: its loss may still send them a gradient. Those that get one
-recompute their logits, so the mask changes speed and never a result.
+recompute their logits, so the mask changes speed and never a result. The other tokens take any
+schedule, in a budget that is up to a sixteenth smaller.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The FP8 backward's formats, which both back ends share. docs/algorithm.md has the method."""
+"""The FP8 backward's formats, which both back ends share. docs/design.md has the method."""
 
 from typing import NamedTuple
 

@@ -36,7 +36,7 @@ class Draw(IntEnum):
 
 
 class Sample(NamedTuple):
-    """K entries drawn from each row of a slab, after a balancing one. See docs/algorithm.md."""
+    """K entries drawn from each row of a slab, after a balancing one. See docs/design.md."""
 
     ids: Tensor  # [N, 1 + K] int32: global ids, or NO_ID
     values: Tensor  # [N, 1 + K]

@@ -1,4 +1,4 @@
-"""The per-token numbers that pass between kernels. docs/algorithm.md defines the symbols.
+"""The per-token numbers that pass between kernels. docs/design.md defines the symbols.
 
 A table is a [fields, rows] tensor, whose fields an integer enum names.
 """

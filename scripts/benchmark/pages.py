@@ -20,7 +20,6 @@ from scripts.benchmark.records import OURS, Record, markdown, read_records
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = ("README.md", "docs/benchmarks.md", "docs/faster-backward.md")
 LETTERS = "ABCDE"
-LEVEL = 1.03  # a peer that takes at most this multiple of our time is level with us
 
 PEERS = {
     "Megatron": "Megatron",
@@ -38,8 +37,6 @@ LOSSES = {
     "compiled": "Under `torch.compile`",
     "fp16": "In fp16",
     "DenseLogits": "`DenseLogits`, with PyTorch's GEMMs",
-    "sampled": "With 128 samples",
-    "mean in Megatron": "In a patched Megatron model",
     "evaluation": "Forward only",
     "entropy": "Log-probs and entropy",
     "entropy + softcap": "The same with a softcap",
@@ -102,6 +99,10 @@ def _by_shape(cell: Callable[[str, str], str], title: str, names: dict[str, str]
     return _table([title, *LETTERS], rows)
 
 
+def _sizes(shape: str) -> str:
+    return "×".join(map(str, SHAPES[shape]))
+
+
 def _in_pytorch(results: Results, loss: str) -> str:
     """The contender that a loss is compared with. Other ways to the mean have no twin."""
     twin = f"PyTorch {loss}"
@@ -115,10 +116,10 @@ def machine(results: Results) -> str:
 
 
 def shapes(results: Results) -> str:
-    runs = {**{it: it for it in LETTERS}, "small": "losses:small", "large": "losses:large"}
+    runs = {**{it: it for it in LETTERS}, "large": "losses:large"}
     floor = partial(results.cell, "{milliseconds:.3g} ms", name="floor")
-    rows = ([it, " × ".join(map(str, SHAPES[it])), floor(run)] for it, run in runs.items())
-    return markdown(["Shape", "N × H × V", "Floor"], rows, words=2)
+    rows = ([it, _sizes(it), floor(run)] for it, run in runs.items())
+    return markdown(["Shape", "Tokens × hidden × vocabulary", "Floor"], rows, words=2)
 
 
 def cross_entropy(results: Results) -> str:
@@ -140,22 +141,22 @@ def variants(results: Results) -> str:
 def losses(results: Results) -> str:
     def row(loss: str) -> list[str]:
         pair = loss, _in_pytorch(results, loss)
-        small = (results.cell("{milliseconds:.2f}", "losses:small", it) for it in pair)
-        return [LOSSES[loss], *small, *(results.time_and_mib("losses:large", it) for it in pair)]
+        return [LOSSES[loss], *(results.time_and_mib("losses:large", it) for it in pair)]
 
-    return _table(
-        ["Loss", "Small, ms", "PyTorch", "Large, time / MiB", "PyTorch"], map(row, LOSSES)
-    )
+    return _table(["Time / MiB", "Ours", "PyTorch"], map(row, LOSSES))
 
 
-def host(results: Results) -> str:
-    heads = {"PyTorch unfused": PEERS["PyTorch"], OURS: "**Ours**", "TE": PEERS["TE"]}
-    forms = "{milliseconds:.2f}", "{ratio:.2f}", "{launches}"
-    rows = (
-        [label, *(results.cell(form, "host:tiny", name) for form in forms)]
-        for name, label in heads.items()
-    )
-    return _table(["Head", "ms", "Against PyTorch's", "Kernel launches"], rows)
+def small_calls(results: Results) -> str:
+    def row(label: str, run: str, *names: str) -> list[str]:
+        return [label, *(results.cell("{milliseconds:.2f}", run, it) for it in names)]
+
+    small, tiny = "losses:small", "host:tiny"
+    rows = [
+        row(f"Cross-entropy, {_sizes('tiny')}", tiny, OURS, "PyTorch unfused", "TE"),
+        row(f"Cross-entropy, {_sizes('small')}", small, "mean", "PyTorch mean", ""),
+        row("The same in a patched Megatron model", small, "mean in Megatron", "", ""),
+    ]
+    return _table(["ms", "Ours", "PyTorch", "TE's loss"], rows)
 
 
 def _beside(results: Results, peer: str, rows: dict[str, tuple[str, str, str]]) -> str:
@@ -191,46 +192,14 @@ def steps(results: Results) -> str:
         heads = results.steps(file)
         for head, it in heads.items():
             spread = f"{min(it['times']):.0f} to {max(it['times']):.0f}"
-            gain = heads["stock"]["ms"] / it["ms"]
-            figures = f"{it['ms']:.0f}", spread, f"{gain:.2f}", f"{it['gib']:.1f}"
+            figures = f"{it['ms']:.0f}", spread, f"{it['gib']:.1f}"
             rows.append([model if head == "stock" else "", HEADS[head], *figures])
-    return _table(["Model", "Head", "ms", "Range", "Speed-up", "Peak GiB"], rows, words=2)
-
-
-def level_or_ahead(results: Results) -> str:
-    pairs = [  # what is compared, the run, ours, the peer's contender and its name
-        *(
-            (f"Cross-entropy at {shape}", shape, OURS, *peer)
-            for shape in LETTERS
-            for peer in PEERS.items()
-        ),
-        ("The host's time", "host:tiny", OURS, "TE", PEERS["TE"]),
-        ("The host's time", "host:tiny", OURS, "PyTorch unfused", PEERS["PyTorch"]),
-    ]
-    form, rows = "{milliseconds:.3g} ms, {peak_mib} MiB", []
-    for label, run, ours, theirs, peer in pairs:
-        if _is_level(results, run, ours, theirs):
-            rows.append([label, peer, *(results.cell(form, run, it) for it in (theirs, ours))])
-    lines = [_table(["Case", "Peer", "Theirs", "Ours"], rows, words=2)]
-    for size in ("small", "large"):
-        run = f"losses:{size}"
-        timed = [it for it in LOSSES if results.find(run, it)]
-        level = [it for it in timed if _is_level(results, run, it, _in_pytorch(results, it))]
-        if level:
-            share = f"{len(level)} of the {len(timed)} [losses](#every-loss)"
-            lines.append(f"At the {size} shape, PyTorch is level or ahead in {share}.")
-    return "\n\n".join(lines)
-
-
-def _is_level(results: Results, run: str, ours: str, theirs: str) -> bool:
-    own, other = results.find(run, ours), results.find(run, theirs)
-    return bool(own and other and other["ratio"] <= LEVEL * own["ratio"])
+    return _table(["Model", "Head", "Median ms", "Range", "Peak GiB"], rows, words=2)
 
 
 def backwards(results: Results) -> str:
-    ours = {"sampled": "**128 samples**", "FP8": "**FP8 permitted**", OURS: "Exact"}
-    peers = {"TE": "Megatron with Transformer Engine's loss", "quack": "quack"}
-    return _by_shape(results.time, "Cross-entropy", ours | peers)
+    names = {"sampled": "128 samples", "FP8": "FP8 permitted"}
+    return _by_shape(results.time, "Cross-entropy", names)
 
 
 def sampled(results: Results) -> str:
@@ -247,27 +216,22 @@ def sampled(results: Results) -> str:
 
 
 def headline(results: Results) -> str:
-    def both(form: str, shape: str) -> list[str]:
-        return [results.cell(form, shape, name) for name in ("Megatron", OURS)]
+    form, qwen = "{milliseconds:.0f} ms, {gib:.1f} GiB", results.steps("step.json")
 
-    def step(form: str) -> list[str]:
-        return [form.format(**results.steps("step.json")[head]) for head in ("stock", "fused")]
+    def head(shape: str) -> list[str]:
+        return [results.cell(form, shape, name) for name in ("Megatron", "TE", OURS)]
 
-    faster = "; ".join(filter(None, (results.time("D", it) for it in ("sampled", "FP8"))))
-    floor, options = "time as a multiple of the floor", "128 samples; with an FP8 backward"
+    step = ["{ms:.0f} ms, {gib:.1f} GiB".format(**qwen[it]) for it in ("stock", "te", "fused")]
     rows = [
-        [f"Llama 3's head, 32768 tokens: {floor}", *both("{ratio:.2f}", "D")],
-        ["The same: memory beyond inputs and gradients", *both("{gib:.1f} GiB", "D")],
-        [f"The same: time with [{options}](docs/faster-backward.md)", "", faster],
-        [f"Qwen3-0.6B's head, 16384 tokens: {floor}", *both("{ratio:.2f}", "B")],
-        ["A whole Qwen3-0.6B training step: time", *step("{ms:.0f} ms")],
-        ["The same: peak memory", *step("{gib:.1f} GiB")],
+        ["Llama 3's head, 32768 tokens", *head("D")],
+        ["Qwen3-0.6B's head, 16384 tokens", *head("B")],
+        ["A whole Qwen3-0.6B training step", *step],
     ]
-    return _table(["", "Stock Megatron", "megatron_xent"], rows)
+    return _table(["Time, memory", "Stock Megatron", "With TE's loss", "megatron_xent"], rows)
 
 
-_OF_THE_HEAD = machine, shapes, cross_entropy, variants, losses, host, rl, distillation
-_OTHERS = steps, level_or_ahead, backwards, sampled, headline
+_OF_THE_HEAD = machine, shapes, cross_entropy, variants, losses, small_calls, rl, distillation
+_OTHERS = steps, backwards, sampled, headline
 TABLES = {table.__name__: table for table in (*_OF_THE_HEAD, *_OTHERS)}
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.S)
 

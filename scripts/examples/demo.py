@@ -1,4 +1,13 @@
-"""Train one Megatron GPT twice, with the stock head and with --fused-lm-head, and compare."""
+"""Train one Megatron GPT twice, with the stock head and with --fused-lm-head, and compare.
+
+Both runs go through pretrain(), from the same weights and on the same batches. Neither needs
+Transformer Engine or Apex. The output folder gets the plot loss.png, Megatron's logs stock.log and
+fused.log, and each step's loss, time and peak memory in stock.json and fused.json. The top of a log
+lists its arguments, from which scripts/pretrain_text.py can train a shape of your own.
+
+A text needs about a thousand words on a GPU, and 130 on CPU. A short one is soon memorised, and a
+relative gap between two losses near 0 says little, so bring a megabyte or more.
+"""
 
 import argparse
 import os
@@ -127,7 +136,11 @@ def gpu_name() -> str | None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="scripts/demo.sh", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="scripts/demo.sh",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument(
         "file",
         type=Path,

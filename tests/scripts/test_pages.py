@@ -32,12 +32,3 @@ def test_a_stale_table_is_replaced_by_the_latest_records(tmp_path):
 
 def test_a_table_without_a_figure_is_left_out(tmp_path):
     assert pages.losses(results_at_a(tmp_path, ("default budget", 1.0))) == ""
-
-
-def test_only_peers_within_the_noise_or_ahead_are_listed(tmp_path):
-    ratios = {"default budget": 1.0, "quack": 1.02, "verl": 0.9, "TE": 1.04}
-    rows = pages.level_or_ahead(results_at_a(tmp_path, *ratios.items())).splitlines()[2:]
-    assert rows == [
-        "| Cross-entropy at A | quack | 10.2 ms, 7 MiB | 10 ms, 7 MiB |",
-        "| Cross-entropy at A | verl | 9 ms, 7 MiB | 10 ms, 7 MiB |",
-    ]

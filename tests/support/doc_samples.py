@@ -7,7 +7,7 @@ import pytest
 import torch
 
 REPOSITORY = Path(__file__).parents[2]
-DOCUMENTS = [REPOSITORY / "README.md", REPOSITORY / "patches" / "README.md"]
+DOCUMENTS = [REPOSITORY / it for it in ("README.md", "CHANGELOG.md", "patches/README.md")]
 DOCUMENTS += sorted(REPOSITORY.glob("docs/*.md"))
 RECIPES = REPOSITORY / "docs" / "recipes.md"  # functions, which tests/recipes calls
 FRAMEWORKS = REPOSITORY / "docs" / "frameworks.md"  # each needs its framework's environment

@@ -2,6 +2,8 @@
 
 python -m scripts.accuracy --model smollm2   # needs transformers, and downloads the model
 python -m scripts.accuracy --states F.pt     # reads the states from F.pt, or saves them there
+
+Upstream gradients are uniform in ±0.5.
 """
 
 import argparse

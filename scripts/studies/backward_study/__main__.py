@@ -7,6 +7,23 @@
 
 Runs that the results file already has are not repeated. Tokenizing needs `tokenizers<1`, and
 downloads SmolLM2's tokenizer. The plot needs matplotlib.
+
+The GPT has four layers, a hidden size of 512 and SmolLM2's 49152 ids. A seed fixes the weights and
+the batches for every head, one sequence in 20 is held out, and FP8 is forced. The runs in
+docs/results/backward-study.jsonl have these steps x tokens, and these texts or tasks:
+
+    pretrain, tied  1000 x 16384  The Linux 6.12 kernel's documentation (by its authors; GPL-2.0)
+    long            6104 x 16384  That, GCIDE (GPL), WordNet (Princeton's licence), FOLDOC (GFDL)
+                                  and Python packages' sources: 330 MB without repeated long lines
+    finetune        250 x 8192    long's exact model, on Perl's documentation (Artistic or GPL)
+    distil, top-k   250 x 8192    That model teaches its own first two layers, by forward KL alone
+    grpo            100 x 2048    That model reverses four ids out of 1024, after supervision up to
+                                  a reward of 0.1
+
+The texts are Debian's linux-doc-6.12, dict-gcide, dict-wn, dict-foldoc and perl-doc. The first is:
+
+    find /usr/share/doc/linux-doc-6.12/Documentation -name '*.rst.gz' \\
+        -not -path '*/translations/*' | LC_ALL=C sort | xargs zcat > a.txt
 """
 
 import argparse

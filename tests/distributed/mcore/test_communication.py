@@ -1,4 +1,4 @@
-"""The table in docs/communication.md, counted on stock Megatron and on each schedule."""
+"""The table in docs/design.md, counted on stock Megatron and on each schedule."""
 
 import re
 
@@ -28,7 +28,8 @@ CALLS = {
     "keep, frozen head": "keep",
     "stream, frozen head": "stream_per_token",
 }
-LINES = (REPOSITORY / "docs" / "communication.md").read_text("utf-8").split("\n## ")[0].splitlines()
+DESIGN = (REPOSITORY / "docs" / "design.md").read_text("utf-8")
+LINES = DESIGN.split("\n## Communication\n")[1].split("\n#")[0].splitlines()
 _, _, *ROWS = (line.strip("| ").split("|") for line in LINES if line.startswith("|"))
 TABLE = {name.strip(): [cell.strip() for cell in cells] for name, *cells in ROWS}
 

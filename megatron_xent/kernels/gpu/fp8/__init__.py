@@ -1,1 +1,1 @@
-"""The FP8 backward's kernels. docs/algorithm.md has the method."""
+"""The FP8 backward's kernels. docs/design.md has the method."""
