@@ -86,7 +86,7 @@ class Stream(NamedTuple):
             expected = expected[self.rows]
         expected = expected.to(head.scale.dtype)
         upstream = Results(**{self.forecast.field: expected})
-        results = _joined(self._run_chunks(head, block, upstream, sums))
+        results = Results.joined(self._run_chunks(head, block, upstream, sums))
         # FP8 takes the offset out of W in any case.
         return results, StreamState(sums, expected, assumes and not self.plan.chunk.is_fp8)
 
@@ -162,7 +162,3 @@ def _any_large_offset(head: Head) -> bool:
     """On any rank, since all of them must stream again."""
     assert head.census is not None
     return any(numbers[Census.LARGE_OFFSET] for numbers in head.census.by_rank())
-
-
-def _joined(pieces: list[Results]) -> Results:
-    return Results(*(None if xs[0] is None else torch.cat(xs) for xs in zip(*pieces, strict=True)))

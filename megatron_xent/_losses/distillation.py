@@ -1,6 +1,6 @@
 """Distillation from a teacher, with or without the label loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -31,10 +31,12 @@ from megatron_xent._losses.reduction import reduced
 from megatron_xent._plan.head import Head, make_head
 from megatron_xent._targets import Probabilities, TopK
 from megatron_xent._terms.divergence import DivergenceTerm, plan_divergence
+from megatron_xent._terms.hard_labels import HardLabels
 from megatron_xent._terms.teacher import align
 from megatron_xent._terms.top_k_teacher import TopKTerm
 from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels.divergences import Kind, Objective
+from megatron_xent.kernels.tables import NO_LABEL, Results, Wanted
 
 _KINDS = {kind.name.lower(): kind for kind in Kind}
 
@@ -103,15 +105,48 @@ def distillation_loss(
     if isinstance(teacher, TopK):
         term = TopKTerm.of(head, read_top_k(head, tokens, teacher), objective)
     else:
-        theirs = _teacher_head(head, teacher, tokens)
-        plan = plan_divergence(head, theirs)
-        aligned = align(head.shard, theirs, plan.demand.budget - plan.demand.borrowed)
-        term = DivergenceTerm(plan, aligned, tokens.labels, objective)
+        term = _dense_term(head, teacher, tokens, objective)
     (out,) = run(head, tokens, [term], loss_forecast(term.plan, tokens, reduction))
     assert out.loss is not None and out.divergence is not None and out.label_loss is not None
     parts = [out.divergence] if labels is None else [out.divergence, out.label_loss]
     loss, divergence, *rest = reduced(head, tokens, reduction, out.loss, *parts)
     return DistillationLoss(loss, divergence, rest[0] if rest else None)
+
+
+def run_with_hard_labels(
+    student: Logits,
+    teacher: Logits,
+    temperature: float,
+    tokens: Tokens,
+    wanted: Wanted,
+    label_weight: float,
+) -> Results:
+    """The forward KL at `temperature`, plus `label_weight` times the cross-entropy without it.
+
+    A token whose label is ignored keeps its KL. The caller has compared the ranks' arguments.
+    """
+    student, teacher = (
+        replace(logits, temperature=logits.temperature * temperature)
+        for logits in (student, teacher)
+    )
+    every = tokens._replace(labels=torch.full_like(tokens.labels, NO_LABEL), may_wait=False)
+    head = make_head(student, every, exact_dw=True)
+    soft = _dense_term(head, teacher, every, Objective(Kind.FORWARD_KL, 0.5, 0.0), wanted)
+    term = HardLabels(soft, tokens.labels, wanted, label_weight, sharpness=temperature)
+    return run(head, every, [term])[0]
+
+
+def _dense_term(
+    head: Head,
+    teacher: Logits | Probabilities,
+    tokens: Tokens,
+    objective: Objective,
+    of_stored: Wanted | None = None,
+) -> DivergenceTerm:
+    theirs = _teacher_head(head, teacher, tokens)
+    plan = plan_divergence(head, theirs, of_stored)
+    aligned = align(head.shard, theirs, plan.demand.budget - plan.demand.borrowed)
+    return DivergenceTerm(plan, aligned, tokens.labels, objective)
 
 
 def _check_teacher(teacher: object, student: Shard) -> None:

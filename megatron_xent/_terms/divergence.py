@@ -4,7 +4,7 @@ The difference of two close distributions does not survive rounding either of th
 models' logits stay in fp32 for a chunk of tokens, and only the finished gradient is rounded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,10 +25,16 @@ _MOST_SCRATCH = 2048 * MIB  # about 2048 tokens of two large vocabularies, which
 _MATCH_FIELDS = len(Match)
 _STORED = Wanted(exact_cap=True)
 
+# Gets a chunk's rows, the student's logits there, and the G and residual that it may add to.
+AfterChunk = Callable[[slice, Values, Tensor | None, Tensor], None]
 
-def plan_divergence(student: Head, teacher: Head) -> Plan:
+
+def plan_divergence(student: Head, teacher: Head, of_stored: Wanted | None = None) -> Plan:
+    """`of_stored` is what the caller will ask of the student's logits while they are in memory."""
     heads, columns = (student, teacher), student.shard.most_columns
     parts = [head.kernels.summary_bytes(head.weight, Wanted()) for head in heads]
+    if of_stored is not None:
+        parts.append(student.kernels.summary_bytes(None, of_stored))
     column_bytes = sum(head.scale.itemsize for head in heads if head.weight is not None)
     parts.append((column_bytes * SLAB_STEP, SLAB_STEP))  # the logits themselves
     borrowed = borrowed_bytes(student.shard, teacher)
@@ -71,7 +77,9 @@ class DivergenceTerm(NamedTuple):
         teacher_rows = within(self.teacher_rows, rows)
         return self._replace(plan=plan, labels=self.labels[rows], teacher_rows=teacher_rows)
 
-    def forward(self, head: Head, block: Block) -> tuple[Results, DivergenceState]:
+    def forward(
+        self, head: Head, block: Block, after_chunk: AfterChunk | None = None
+    ) -> tuple[Results, DivergenceState]:
         rows, columns = block.shape
         kept_columns = min(self.plan.kept_columns, columns)
         kept = new_slab(head, rows, kept_columns) if kept_columns else None
@@ -83,17 +91,27 @@ class DivergenceTerm(NamedTuple):
         gradient = None if kept is None else unpadded(kept, rows, kept_columns)
         # Chunks hold collectives, so every rank must cut the same ones.
         chunks = self.plan.chunks(rows, head.shard.most_columns)
-        if len(chunks) == 1:  # views cost the host about as much as launches
+        if len(chunks) == 1 and not after_chunk:  # views cost the host about as much as launches
             self._forward_chunk(head, [block, *teachers], whole, gradient, results)
         else:
             for chunk in chunks:
                 blocks = [each.rows(chunk) for each in (block, *teachers)]
                 out = None if gradient is None else gradient[chunk]
-                self._forward_chunk(head, blocks, whole.pick(chunk), out, results.pick(chunk))
+                part = whole.pick(chunk)
+                student = self._forward_chunk(head, blocks, part, out, results.pick(chunk))
+                if after_chunk:
+                    after_chunk(chunk, student, out, part.residual)
+                del student  # the budget has room for one chunk
         return results, DivergenceState(match, kept, residual)
 
     def backward(
-        self, state: DivergenceState, upstream: Results, into: Collector, fresh: bool, last: Last
+        self,
+        state: DivergenceState,
+        upstream: Results,
+        into: Collector,
+        fresh: bool,
+        last: Last,
+        after_chunk: AfterChunk | None = None,
     ) -> None:
         head, given = into.head, upstream.loss
         assert given is not None
@@ -116,7 +134,9 @@ class DivergenceTerm(NamedTuple):
                     for block in (ours, *theirs)
                 )
                 part.compare(head.kernels, student, others, gradient=slab[chunk], sums=False)
-                del student, others  # the budget has room for one chunk
+                if after_chunk:
+                    after_chunk(chunk, student, slab[chunk], part.residual)
+                del student, others
             return whole.residual
 
         memory = None if state.kept is None else state.kept.data
@@ -129,8 +149,8 @@ class DivergenceTerm(NamedTuple):
 
     def _forward_chunk(
         self, head: Head, blocks: list[Block], chunk: "_Chunk", kept: Tensor | None, out: Results
-    ) -> None:
-        """Fill `out`, `kept` and the chunk's tables. The student's block is the first."""
+    ) -> Values:
+        """Fill `out`, `kept` and the chunk's tables. Return the first block, the student's."""
         kernels, shard, (labels, match, objective, _) = head.kernels, head.shard, chunk
         # 1. Both models' logits, and their logsumexps over all ranks.
         summaries = match.new_empty(len(blocks), SUMMARY_FIELDS, labels.shape[0])
@@ -151,8 +171,9 @@ class DivergenceTerm(NamedTuple):
         kernels.finish_divergence(shard.stack(sums), labels, match, objective, out)
         # 3. A centred gradient takes a second pass.
         if is_centred and kept is not None:
-            student = student.columns(slice(0, kept.shape[1]))
-            chunk.compare(kernels, student, teachers, gradient=kept, sums=False)
+            first = student.columns(slice(0, kept.shape[1]))
+            chunk.compare(kernels, first, teachers, gradient=kept, sums=False)
+        return student
 
 
 class _Chunk(NamedTuple):

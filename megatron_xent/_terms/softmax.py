@@ -114,6 +114,22 @@ def combine_ranks(
     return head.kernels.combine(summaries, labels, head.scale, wanted, shard.vocab_size)
 
 
+def merge_ranks(
+    head: Head,
+    summary: Tensor,
+    labels: Tensor,
+    wanted: Wanted,
+) -> tuple[Tensor, Results]:
+    """`combine_ranks`, with this rank's own largest logit if that is wanted."""
+    softmax, results = combine_ranks(head, summary, labels, wanted)
+    if not wanted.shard_max:
+        return softmax, results
+    own, best = head.kernels.combine(summary, labels.clamp(min=NO_LABEL), head.scale, wanted)
+    assert best.argmax is not None
+    top, column = own[Softmax.TOP].to(head.scale.dtype), best.argmax - head.shard.first_id
+    return softmax, results._replace(shard_max=top, shard_argmax=column)
+
+
 def state_of(head: Head, summary: Tensor, softmax: Tensor, kept: Kept) -> SoftmaxRows:
     """What backward needs, once all ranks' statistics are merged."""
     if isinstance(kept, Sample):
@@ -192,13 +208,7 @@ class SoftmaxTerm(NamedTuple):
 
     def forward(self, head: Head, block: Block) -> tuple[Results, SoftmaxRows]:
         summary, kept = self.summarize(head, block)
-        softmax, results = combine_ranks(head, summary, self.labels, self.wanted)
-        if self.wanted.shard_max:
-            counted = self.labels.clamp(min=NO_LABEL)
-            own, best = head.kernels.combine(summary, counted, head.scale, self.wanted)
-            assert best.argmax is not None
-            top, column = own[Softmax.TOP].to(head.scale.dtype), best.argmax - head.shard.first_id
-            results = results._replace(shard_max=top, shard_argmax=column)
+        softmax, results = merge_ranks(head, summary, self.labels, self.wanted)
         return results, state_of(head, summary, softmax, kept)
 
     def backward(

@@ -4,6 +4,7 @@ A table is a [fields, rows] tensor, whose fields an integer enum names.
 """
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -97,6 +98,11 @@ class Results(NamedTuple):
 
     def pick(self, rows: slice | Tensor) -> "Results":
         return Results(*(None if x is None else x[rows] for x in self))
+
+    @staticmethod
+    def joined(pieces: "Sequence[Results]") -> "Results":
+        fields = zip(*pieces, strict=True)
+        return Results(*(None if xs[0] is None else torch.cat(xs) for xs in fields))
 
 
 class Summary(IntEnum):

@@ -12,6 +12,7 @@
 import contextlib
 import copy
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ from megatron_xent._lazy.source import Source
 from megatron_xent._lazy.tensor import NO_VALUES, lazy_logits
 from megatron_xent._torch_private import TorchDynamoException, checkpoint_hook
 from megatron_xent.mcore import _obstacles, _product
-from megatron_xent.mcore._head import DESCRIBED, Head
+from megatron_xent.mcore._head import DESCRIBED, SCORED, Head
 from megatron_xent.mcore._labels import (
     EarlyCount,
     can_count_early,
@@ -37,6 +38,7 @@ from megatron_xent.mcore._labels import (
 )
 from megatron_xent.mcore._options import SecondCapGuard, first_of
 from megatron_xent.mcore._route import COUNTS_LATE, Route
+from megatron_xent.mcore._schedule import IN_SCHEDULE
 from megatron_xent.patching import assigned
 
 
@@ -69,6 +71,8 @@ class Call:
     skips_linear_fusion = has_run_the_layer = is_over = False
     regularised: Tensor | None = None  # the last head's loss, if z-loss or smoothing are in it
     maxima: tuple[Tensor, tuple[Tensor, Tensor]] | None = None  # the last loss's logits, and theirs
+    mtp_teacher: LazyLogits | None = None  # of the MTP head that is next, and then its KL
+    mtp_kl: Tensor | None = None
     plan: str | None = None  # of the first fused loss, if that is to be announced
 
     def __init__(
@@ -79,9 +83,10 @@ class Call:
         self.given_mask, labels = named.get("loss_mask"), named.get("labels")
         if labels is not None:
             self.labels, self.loss_mask = labels, loss_mask_of(labels, named)
-        self.is_described = DESCRIBED.get() is model
-        generates = (named.get("inference_context") or named.get("inference_params")) is not None
-        self.returns_lazy = self.is_described or (head.lazy_logits and not generates)
+        self.is_described, self._is_scored = DESCRIBED.get() is model, SCORED.get() is head
+        generates = self._generates = _is_inference(named)
+        asks = self.is_described or self._is_scored
+        self.returns_lazy = asks or (head.lazy_logits and not generates)
         self.wants_lazy = self._always_wants_lazy = labels is not None or self.returns_lazy
         self.backward_signals: list[Callable] = []
         self.checkpoint, self._had_grad = checkpoint_hook(), torch.is_grad_enabled()
@@ -129,7 +134,8 @@ class Call:
             raise
         finally:
             _product.MAKE_LAZY.set(None)
-            self.maxima, route.is_in_layer = None, False
+            self.maxima = self.mtp_teacher = self.mtp_kl = None
+            route.is_in_layer = False
             if self.guard is not None and is_outermost:
                 self.guard.stop()
         if is_outermost and route.is_first and route.is_watched:
@@ -193,11 +199,12 @@ class Call:
         gathers = args[2] if len(args) > 2 else kwargs.get("runtime_gather_output")
         if gathers is None:
             gathers = vars(self.head.layer).get("gather_output")
-        if gathers and self.head.ranks > 1:
+        # Custom code may count on the whole vocabulary. Megatron's RL trainer is given shards.
+        if gathers and self.head.ranks > 1 and (route.is_custom or not self._is_scored):
             cause = "the logits are gathered (parallel_output=False or runtime_gather_output)"
             return route.stay_stock(cause)
         _product.MAKE_LAZY.set(self._make_lazy)
-        if gathers and len(args) > 2:  # a group of one rank has nothing to gather
+        if gathers and len(args) > 2:
             return (*args[:2], False, *args[3:]), kwargs
         return (args, {**kwargs, "runtime_gather_output": False}) if gathers else None
 
@@ -212,7 +219,7 @@ class Call:
         if head.width < model.vocab_size and not head.is_lm_head(len(weight)):
             return None
         obstacle = _product.obstacle(hidden, weight, arguments)
-        if self.returns_lazy and hasattr(weight, "__fsdp_param__"):
+        if (self.returns_lazy or self.survey.is_student) and hasattr(weight, "__fsdp_param__"):
             obstacle = _obstacles.MEGATRON_FSDP
         if obstacle:
             route.stay_stock(obstacle)
@@ -241,15 +248,28 @@ class Call:
         route.is_in_layer = False
         if logits is None or isinstance(logits, LazyLogits):
             return
-        trains = self.model.training and torch.is_grad_enabled()
         if not self.head.is_lm_head(width := logits.shape[-1]):
             route.is_lazy = False
             self.head.reporter.stays_stock(
                 f"output_layer is a value or classification head: its output has a width of {width}"
             )
-        elif trains and not self.wants_lazy:
-            cause = "the model is trained without `labels` (see lazy_logits)"
-            self.head.reporter.stays_stock(cause, self.options.strict)
+        elif not self.wants_lazy:
+            self._report_real_logits()
+
+    def _report_real_logits(self) -> None:
+        """A call without labels has formed logits. Say so if they may be for a loss."""
+        head, modes = self.head, (self.model.training, torch.is_grad_enabled())
+        if not (all(modes) or (head.is_switched_on and not self._generates)):
+            return
+        # A direct call in evaluation may be inference, which strict lets through.
+        is_for_a_loss = any(modes) or IN_SCHEDULE.get()
+        cause = "the model is called without `labels` or an inference context (see lazy_logits)"
+        head.reporter.stays_stock(cause, self.options.strict and is_for_a_loss)
+
+    def signal_backward_of(self, loss: Tensor) -> None:
+        """Move Megatron-FSDP's hooks from the lazy logits to their loss."""
+        while self.backward_signals:
+            loss.register_hook(self.backward_signals.pop(0))
 
     def answer(self, logits: Tensor, operation: str, operands: tuple) -> Any:
         """Two uses of the logits that need no values, though only Megatron's head can tell."""
@@ -292,6 +312,13 @@ class Call:
             return processor(*args, **kwargs)
 
         return process
+
+
+def _is_inference(named: dict[str, Any]) -> bool:
+    if (named.get("inference_context") or named.get("inference_params")) is not None:
+        return True
+    mode = getattr(sys.modules.get("megatron.core.inference.utils"), "InferenceMode", None)
+    return mode is not None and mode.is_active()  # early releases have no such switch
 
 
 def _is_overwritten(logits: LazyLogits) -> bool:

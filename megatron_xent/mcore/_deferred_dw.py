@@ -8,7 +8,6 @@ its drain needs Apex and comes after an overlapped reduction has begun.
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel
@@ -21,14 +20,13 @@ from megatron_xent._backward.queue import QueuedProduct, drain
 from megatron_xent._inputs.main_grad import QUEUE
 from megatron_xent._inputs.read_back import is_capturing
 from megatron_xent.kernels.sizes import MIB, ceil_div
+from megatron_xent.mcore import _schedule
 from megatron_xent.mcore._main_grad import hook_takes_gradient
 from megatron_xent.mcore._obstacles import MEGATRON
 from megatron_xent.mcore._reporter import announce_flush
 from megatron_xent.patching import wrap_once
 
 _BEGIN, _END = "clear_embedding_activation_buffer", "finish_embedding_wgrad_compute"
-_FORWARD_STEPS = ("forward_step", "combined_1f1b_schedule_for_interleaved_pipelining")
-_IN_SCHEDULE = ContextVar("megatron_xent_in_schedule", default=False)
 
 
 class StepQueue:
@@ -50,7 +48,7 @@ class StepQueue:
 
     def is_sure_to_drain(self) -> bool:
         """Not in a loop of the user's own, which finds the queue open if a step has raised."""
-        return _IN_SCHEDULE.get()
+        return _schedule.IN_SCHEDULE.get()
 
     def has_room(self) -> bool:
         # A CUDA graph must hold both backward and the drain, or neither.
@@ -131,17 +129,7 @@ def _follow_schedules() -> None:
     wrap_once(schedules, _BEGIN, _begin_step)
     wrap_once(schedules, _END, _end_step)
     wrap_once(schedules, "drain_embedding_wgrad_compute", _drain_stock_buffers)
-    for name in _FORWARD_STEPS:
-        if hasattr(schedules, name):
-            wrap_once(schedules, name, _forward_step)
-
-
-def _forward_step(stock: Callable, *args: Any, **kwargs: Any) -> Any:
-    token = _IN_SCHEDULE.set(True)
-    try:
-        return stock(*args, **kwargs)
-    finally:
-        _IN_SCHEDULE.reset(token)
+    _schedule.install()
 
 
 def _drain_and_reduce(stock: Callable, bucket_group: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
 
 from megatron_xent._engine.saved import private_graph
-from megatron_xent.mcore import _product
+from megatron_xent.mcore import _mtp, _product, _schedule
 from megatron_xent.mcore._call import Arguments, Call
 from megatron_xent.mcore._head import CURRENT, HEAD
-from megatron_xent.mcore._loss import MTP_READS_ARGMAX, compute_loss, finish
+from megatron_xent.mcore._loss import compute_loss, finish
 from megatron_xent.mcore._obstacles import LOSS, is_ours
 from megatron_xent.mcore._options import first_of
 from megatron_xent.mcore._rerun import Recording
 from megatron_xent.mcore._route import NeedsLogits
+from megatron_xent.mcore._training import offline_distillation, rl
 from megatron_xent.patching import assigned, wrap_once
 
 
@@ -30,8 +30,10 @@ def install(model: Any) -> None:
         LanguageModule.__call__ = _call
     wrap_once(LanguageModule, LOSS, _loss)
     _product.install()
-    if MTP_READS_ARGMAX:
-        wrap_once(multi_token_prediction, "_compute_mtp_acceptance_counts", _acceptance_counts)
+    _schedule.install()
+    _mtp.install(model.config)
+    rl.install()
+    offline_distillation.install(model)
     # This method runs from the layer to the loss. The fine-grained 1F1B plan calls GPT's directly.
     head_method = "_postprocess" if isinstance(model, GPTModel) else "forward"
     for kind in type(model).__mro__:
@@ -68,12 +70,6 @@ def _loss(stock: Callable, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if HEAD not in model.__dict__ or getattr(model, "output_layer", None) is None:
         return stock(model, *args, **kwargs)
     return compute_loss(stock, model, *args, **kwargs)
-
-
-def _acceptance_counts(stock: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    if (call := CURRENT.get()) is not None:
-        call.route.meet(None)  # since it starts collectives
-    return stock(*args, **kwargs)
 
 
 @torch.compiler.disable(reason="lazy logits, and a write to main_grad, can't be traced")

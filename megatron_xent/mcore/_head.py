@@ -15,10 +15,12 @@ from megatron_xent.mcore._layer import FusedOutputLayer
 from megatron_xent.mcore._obstacles import Survey, fingerprint, take_survey, width_of
 from megatron_xent.mcore._options import HeadOptions, cap_and_mask, first_of, with_first
 from megatron_xent.mcore._reporter import reporter_of
+from megatron_xent.mcore._training.offline_distillation import is_student
 
 HEAD = "_megatron_xent_head"  # the model's attribute
 CURRENT: ContextVar[Any] = ContextVar("megatron_xent_call", default=None)  # the `Call` under way
 DESCRIBED: ContextVar[Any] = ContextVar("megatron_xent_described", default=None)  # by model_logits
+SCORED: ContextVar[Any] = ContextVar("megatron_xent_scored", default=None)  # a head, by train_rl.py
 _MOST_SURVEYS = 64
 
 
@@ -38,7 +40,7 @@ class Head:
         self.ranks = get_pg_size(self.group)
         self.lazy_logits = self.logs_stats = self.has_missed_a_guess = False
         self._has_announced = False
-        self.reporter.announces_flush = announce
+        self.is_switched_on = self.reporter.announces_flush = announce  # as by the flag
         # The last backward that came through a loss of ours on logits which the model had returned.
         self.backward_with_terms = -1
         self.layer: Any = None
@@ -81,7 +83,7 @@ class Head:
             if (key := fingerprint(*state)) not in surveys:
                 if len(surveys) == _MOST_SURVEYS:
                     del surveys[next(iter(surveys))]
-                surveys[key] = take_survey(model, self.layer, returns_lazy)
+                surveys[key] = take_survey(model, self.layer, returns_lazy, is_student(self.layer))
             survey = surveys[key]
         self.width, self._vocab_size = survey.width, model.vocab_size
         self.real_size = self.options.vocab_size or self.width

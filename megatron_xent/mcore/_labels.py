@@ -16,7 +16,7 @@ from megatron_xent._inputs.tensor_kinds import readable, why_unreadable
 from megatron_xent._inputs.tokens import Tokens, count_tokens, take_census
 from megatron_xent._losses.cross_entropy import run_cross_entropy
 from megatron_xent._plan.head import make_head
-from megatron_xent.kernels.tables import Wanted, accumulator_dtype
+from megatron_xent.kernels.tables import Results, Wanted, accumulator_dtype
 
 _ATTACHED_MASK = "_megatron_xent_loss_mask"  # an attribute of the labels
 _IGNORED = -1
@@ -163,6 +163,16 @@ class TokenLosses(NamedTuple):
     argmax: Tensor | None
     shard_max: tuple[Tensor, Tensor] | None  # this rank's largest logit, and its column
 
+    @classmethod
+    def of(cls, loss: Tensor, results: Results, tokens: Tokens) -> "TokenLosses":
+        assert results.logsumexp is not None
+        best = None if results.argmax is None else results.argmax.view(tokens.shape)
+        maxima = None
+        if results.shard_max is not None and results.shard_argmax is not None:
+            top, column = results.shard_max.detach(), results.shard_argmax.clamp(min=0)
+            maxima = top.view(tokens.shape), column.view(tokens.shape)
+        return cls(tokens.shaped(loss), results.logsumexp.view(tokens.shape), best, maxima)
+
 
 def token_losses(
     logits: Logits,
@@ -184,10 +194,4 @@ def token_losses(
     )
     with without_selective_checkpointing():
         loss, results = run_cross_entropy(make_head(logits, tokens), tokens, wanted, "none", guess)
-    assert results.logsumexp is not None
-    best = None if results.argmax is None else results.argmax.view(tokens.shape)
-    maxima = None
-    if results.shard_max is not None and results.shard_argmax is not None:
-        top, column = results.shard_max.detach(), results.shard_argmax.clamp(min=0)
-        maxima = top.view(tokens.shape), column.view(tokens.shape)
-    return TokenLosses(loss, results.logsumexp.view(tokens.shape), best, maxima)
+    return TokenLosses.of(loss, results, tokens)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
 
 from megatron_xent import DenseLogits, LazyLogits
@@ -15,6 +14,7 @@ from megatron_xent._inputs.tokens import Tokens
 from megatron_xent._lazy.tensor import describe
 from megatron_xent._losses.admission import admitted
 from megatron_xent._torch_private import current_backward
+from megatron_xent.mcore import _mtp
 from megatron_xent.mcore._call import Call
 from megatron_xent.mcore._head import CURRENT, HEAD
 from megatron_xent.mcore._labels import (
@@ -26,9 +26,7 @@ from megatron_xent.mcore._obstacles import LOSS
 from megatron_xent.mcore._options import first_of, mask_padding_of, with_first
 from megatron_xent.mcore._reporter import replica_group
 from megatron_xent.mcore._training import stats
-
-# From 0.19 on, MTP logs how often each head's argmax is right.
-MTP_READS_ARGMAX = hasattr(multi_token_prediction, "_compute_mtp_acceptance_counts")
+from megatron_xent.mcore._training.offline_distillation import only_logs_the_label_loss
 
 
 @torch.compiler.disable(reason="lazy logits, and a write to main_grad, can't be traced")
@@ -60,18 +58,20 @@ def compute_loss(
         tokens = _count(call, linear, labels, mask)
         if head.announces:
             tokens = tokens._replace(on_plan=call.note_plan)
-        finds_maxima = return_argmax or (MTP_READS_ARGMAX and model.training and not is_main)
-        losses = token_losses(
-            linear,
-            tokens,
-            _guess(call, tokens, mask) if is_main else None,
-            argmax=return_argmax or logs,
-            shard_max=finds_maxima,
-            **terms,
-        )
+        finds_maxima = return_argmax or (_mtp.READS_ARGMAX and model.training and not is_main)
+        if _mtp.shares_gemms(call):
+            losses = _mtp.losses_with_kl(call, linear, tokens, **terms)
+        else:
+            losses = token_losses(
+                linear,
+                tokens,
+                _guess(call, tokens, mask) if is_main else None,
+                argmax=return_argmax or logs,
+                shard_max=finds_maxima,
+                **terms,
+            )
         call.maxima = losses.shard_max and (logits, losses.shard_max)
-        while call.backward_signals:
-            losses.loss.register_hook(call.backward_signals.pop(0))
+        call.signal_backward_of(losses.loss if call.mtp_kl is None else call.mtp_kl)
     else:
         if isinstance(logits, LazyLogits):
             call.route.stay_stock(obstacle or "")
@@ -138,6 +138,8 @@ def _count(call: Call, logits: Logits, labels: Tensor, mask: Tensor | None) -> T
     else:
         if not (is_main and call.has_clean_labels):
             labels = drop_masked_outliers(labels, mask, call.head.real_size)
+        if is_main and call.survey.is_student and only_logs_the_label_loss():
+            mask = torch.zeros_like(labels)  # so that it costs one GEMM, and keeps nothing
         tokens = count_labels(logits, labels, config, call.options.forecast(mask))
     # Now, since Megatron checks the loss before backward, and blames a NaN on the hardware.
     tokens.checks.raise_if_flagged()

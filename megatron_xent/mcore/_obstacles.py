@@ -16,6 +16,9 @@ from megatron.core.models.common.language_module import language_module
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear, layers
+from megatron.core.transformer.custom_layers.batch_invariant_kernels import (
+    is_batch_invariant_mode_enabled,
+)
 from megatron.core.utils import get_pg_rank, get_pg_size
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
@@ -33,7 +36,7 @@ PRODUCTS = ("linear_with_grad_accumulation_and_async_allreduce", "linear_with_fr
 _METHODS = ("forward", "_postprocess", LOSS, "_scale_logits")
 _LAYER_METHODS = ("forward", "_forward_impl")
 # These need real logits, or bit-for-bit stock results.
-_CONFIG_OPTIONS = ("batch_invariant_mode", "mtp_kl_loss_weight", "config_logger_dir")
+_CONFIG_OPTIONS = ("batch_invariant_mode", "config_logger_dir")
 _SLOT = "vocab_parallel_cross_entropy"
 _LOSS_MODULES = ["ops.loss.cross_entropy", "ops.loss.fused_cross_entropy"]  # from 0.21 on
 _LOSS_MODULES += ["tensor_parallel.cross_entropy", "fusions.fused_cross_entropy"]
@@ -54,6 +57,7 @@ class Survey:
     in_layer: list[str]  # code other than Megatron's that sees the logits, by name
     after_layer: list[str]
     has_own_loss: bool
+    is_student: bool
     width: int  # of the layer's product over all ranks, padding included
     obstacle_in_evaluation: str | None = None
     # The kinds of call in which this code has left the logits unread.
@@ -91,7 +95,8 @@ def _switches(part: Any) -> tuple:
     return tuple(it for name, it in vars(part).items() if type(it) is bool and name != "training")
 
 
-def take_survey(model: Any, layer: Any, returns_lazy: bool) -> Survey:
+def take_survey(model: Any, layer: Any, returns_lazy: bool, is_student: bool) -> Survey:
+    """The logits of a student in offline distillation outlive the call, as returned ones do."""
     methods = {name: _custom_method(model, name) for name in _METHODS}
     parts = [it for it in layer.modules() if it is layer or not is_from("torch", type(it).forward)]
     in_layer = [_custom_method(part, name) for part in parts for name in _LAYER_METHODS]
@@ -104,12 +109,13 @@ def take_survey(model: Any, layer: Any, returns_lazy: bool) -> Survey:
     outer += model._forward_hooks.values() if returns_lazy else ()
     obstacle = _layer_obstacle(model, layer) or replaced_product(model.pg_collection.tp)
     return Survey(
-        obstacle=obstacle or (_fsdp_obstacle(model) if returns_lazy else None),
+        obstacle=obstacle or (_fsdp_obstacle(model) if returns_lazy or is_student else None),
         loss_obstacle=_loss_obstacle(model),
         replaced_in_loss=_replaced_in_loss(),
         in_layer=[*dict.fromkeys(filter(None, in_layer)), *_custom_hooks(inner)],
         after_layer=[*_custom_hooks(outer), *filter(None, methods.values())],
         has_own_loss=methods[LOSS] is not None,
+        is_student=is_student,
         width=width_of(model, layer),
     )
 
@@ -132,6 +138,8 @@ def option_obstacle(model: Any, layer: Any) -> str | None:
     for name in _CONFIG_OPTIONS:
         if getattr(config, name, None):
             return f"{name} is set"
+    if is_batch_invariant_mode_enabled():
+        return "batch_invariant_mode is on"
     if own.get("gtp_remat_size", 1) > 1:
         return "gtp_remat_size is above 1"
     if own.get("explicit_expert_comm"):

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_xent._inputs.read_back import is_capturing
 from megatron_xent._torch_private import tree_map_only
 from megatron_xent.mcore._obstacles import is_ours
+from megatron_xent.mcore._training.offline_distillation import saver_checkpoint
 from megatron_xent.patching import assigned
 
 # These log routers' losses, and talk to ranks outside the head's group.
@@ -20,13 +21,14 @@ _BODY = ("embedding", "decoder", "mtp")
 
 
 class Recording:
-    """Keeps what a run changes: its arguments, the random state and MTP's metrics. With
-    `replays_body` it also keeps the outputs of the model's body, which then runs only once."""
+    """Keeps what a run changes: its arguments, the random state, MTP's metrics and the logits
+    saver. With `replays_body` it also keeps the outputs of the model's body, which runs once."""
 
     def __init__(self, model: Any, args: tuple, kwargs: dict[str, Any], replays_body: bool) -> None:
         self._has_random_state = not is_capturing(next(model.parameters()))
         self._random_state = self._get_random_state()
         self._metrics = tree_map_only(Tensor, Tensor.clone, MTPLossLoggingHelper.tracker)
+        self._restore_saver = saver_checkpoint()
         self._written: list[tuple[Tensor, Tensor]] = []
         self.args = tuple(map(self._spare, args))
         self.kwargs = {name: self._spare(value) for name, value in kwargs.items()}
@@ -43,6 +45,7 @@ class Recording:
         """The outermost method may collect from hooks in the body, which must then run too."""
         MTPLossLoggingHelper.tracker.clear()
         MTPLossLoggingHelper.tracker.update(self._metrics)
+        self._restore_saver()
         for given, before in self._written:
             if not torch.equal(given, before):
                 given.data.copy_(before)  # the second run will write the same again

@@ -17,6 +17,7 @@ from megatron_xent._lazy.tensor import require_intact
 from megatron_xent._torch_private import can_swap
 from megatron_xent.mcore._head import Head
 from megatron_xent.mcore._obstacles import Survey, loss_is_cross_entropy, option_obstacle
+from megatron_xent.mcore._training.offline_distillation import awaits_its_loss
 
 # The bits of the note that each rank sends before the decoder.
 _STOCK, _FIRST, _CUSTOM, _TRIES_LOSS, COUNTS_LATE = 1, 2, 4, 8, 16
@@ -140,6 +141,7 @@ class Route:
         if any(made() is not None for made in self.made):
             gc.collect()
         kept = [logits for made in self.made if (logits := made()) is not None]
+        kept = [logits for logits in kept if not awaits_its_loss(logits)]
         self.made.clear()
         count = len(kept) if all(map(can_swap, kept)) else -1
         if may_keep or not any(counts := self._of_each_rank(count)):

@@ -25,6 +25,7 @@ from scripts.benchmark.held_sms import with_held_sms
 from scripts.benchmark.inputs import Inputs, Shape
 from scripts.benchmark.losses import losses
 from scripts.benchmark.megatron_head import patched_head
+from scripts.benchmark.trainers import mtp_kl, offline, train_rl
 
 
 def cross_entropy(shape: Shape) -> list[Contender]:
@@ -273,4 +274,5 @@ def distillation(shape: Shape) -> list[Contender]:
 _CROSS_ENTROPY = cross_entropy, graph, host, held_sms, options, long, masked, frozen
 _OTHERS = losses, rl, rl_forward, log_probs_at, top_k, dense, distillation
 _BACKWARDS = fp8, sampled, sampled_losses, sampled_memory
-CASES = {case.__name__: case for case in (*_CROSS_ENTROPY, *_OTHERS, *_BACKWARDS)}
+TRAINERS = train_rl, mtp_kl, offline
+CASES = {case.__name__: case for case in (*_CROSS_ENTROPY, *_OTHERS, *_BACKWARDS, *TRAINERS)}

@@ -1,5 +1,7 @@
 """The head of a patched Megatron model, on one GPU."""
 
+from typing import Any
+
 import torch
 
 from megatron_xent._self_check.timing import Step
@@ -15,11 +17,8 @@ def patched_head(
     """
     from megatron_xent.mcore import patch_model
 
-    model = patch_model(_last_stage(inputs), memory_budget=budget)
+    model = patch_model(last_stage(inputs), memory_budget=budget)
     weight = model.output_layer.weight
-    weight.data = inputs.weight.detach()
-    # As Megatron's DDP leaves a parameter.
-    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
     labels = inputs.labels[None]
     loss_mask = (inputs.masked(masked_share).labels[None] >= 0).float()
     weights = loss_mask.clamp(min=masked_weight)
@@ -43,8 +42,8 @@ def patched_head(
     return step
 
 
-def _last_stage(inputs: Inputs) -> torch.nn.Module:
-    """A GPTModel without an embedding. Its one small layer never runs."""
+def last_stage(inputs: Inputs, **fields: Any) -> Any:
+    """A GPTModel with these inputs' weight, and no embedding. Its one small layer never runs."""
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -63,8 +62,9 @@ def _last_stage(inputs: Inputs) -> torch.nn.Module:
         bf16=True,
         params_dtype=torch.bfloat16,
         perform_initialization=False,
+        **fields,
     )
-    return GPTModel(
+    model = GPTModel(
         config,
         get_gpt_layer_local_spec(),
         vocab,
@@ -72,3 +72,9 @@ def _last_stage(inputs: Inputs) -> torch.nn.Module:
         pre_process=False,
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     )
+    weight = model.output_layer.weight
+    weight.data = inputs.weight.detach()
+    # As Megatron's DDP leaves a parameter.
+    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    weight.grad_added_to_main_grad = False
+    return model

@@ -20,5 +20,7 @@ RUNS = {
     "sampled:A": "K=128 into main_grad,K=128 Zipf,K=256,CCE Zipf",
     "masked:A": "50% masked,unmasked in Megatron,50% loss_mask in Megatron",
     "sampled_losses:A": "log-probs + entropy,*teacher",
+    "mtp_kl:F": "*",
+    "offline:A": "*",
     "host:tiny": "*",  # last, since its profiler slows the launches that follow
 }

@@ -67,7 +67,7 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize("case", [k for k, it in cases.CASES.items() if it not in cases.TRAINERS])
 def test_every_case_times_ours(run, case):
     records = run(f"{case}:40x16x300", "--only", "ours", "--skip", "*in Megatron")
     assert len(records) > 1 or case == "sampled_memory"
@@ -279,6 +279,14 @@ for head in (peers.megatron_unfused, peers.megatron_native):
 hidden_grad = megatron_head.patched_head(batch, 1 << 20)()
 expected, _ = batch.gradients(peers.pytorch(batch, "mean"))
 assert (hidden_grad - expected).norm() < 0.02 * expected.norm()
+
+from scripts.benchmark import trainers
+for case in (trainers.mtp_kl, trainers.offline):
+    builders = {it.name: it.build for it in case(inputs.Shape(40, 16, 300))}
+    for name in (it.removeprefix("stock ") for it in builders if it.startswith("stock ")):
+        stock, fused = builders[f"stock {name}"]()(), builders[f"{name} in Megatron"]()()
+        stock, fused = (it[0].float() if name == "teacher" else it for it in (stock, fused))
+        assert (fused - stock).norm() < 0.05 * stock.norm(), name
 """
 
 

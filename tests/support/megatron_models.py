@@ -193,7 +193,9 @@ def layer_spec(setup, config):
         return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**experts)
     spec = gpt_layer_specs.get_gpt_layer_local_spec(**experts)
     if setup.cp > 1 or setup.packed:  # which only Transformer Engine's attention can do
-        spec.submodules.input_layernorm = spec.submodules.self_attention = IdentityOp
+        spec.submodules.input_layernorm = IdentityOp
+        causal = spec.submodules.self_attention.params  # which MTP's layer checks
+        spec.submodules.self_attention = ModuleSpec(IdentityOp, params=causal)
         spec.submodules.self_attn_bda = IdentityFuncOp
     return spec
 

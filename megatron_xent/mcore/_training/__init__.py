@@ -1,1 +1,1 @@
-"""The fused head in Megatron's training scripts: flags, resuming and logged statistics."""
+"""The fused head in Megatron's trainers: flags, resuming, statistics, RL and distillation."""

@@ -1,13 +1,16 @@
 """add_arguments in a script's own parser: from the command line to a model that is being built."""
 
 import argparse
+import dataclasses
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.support.custom_heads import hook_layer, wrap_layer
+from tests.support.megatron_calls import logits_of
 from tests.support.megatron_models import (
+    BATCH,
     LENGTH,
     PIPELINED,
     RANKS,
@@ -21,10 +24,17 @@ from tests.support.megatron_models import (
     needs_ranks,
     without,
 )
-from tests.support.megatron_training import Trainer, announcements, is_fused, watch
+from tests.support.megatron_training import (
+    Trainer,
+    announcements,
+    assert_stock_because,
+    is_fused,
+    watch,
+)
 
 # isort: split
 from megatron.core import parallel_state
+from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.transformer_layer import (
@@ -100,11 +110,36 @@ def test_the_strict_flag(parse):
 def test_training_without_labels_is_told_why_nothing_is_fused(parse):
     parse("--fused-lm-head")
     model, inputs = build_model(), without(make_batch(), "labels")
-    with watch(model) as generation, torch.no_grad():
-        model(**inputs)
     with pytest.warns(UserWarning, match="without `labels`"):
         model(**inputs)
-    assert generation.warnings == []
+
+
+def score_real_logits(model, batch):
+    return model(**without(batch, "labels")), lambda logits: logits.logsumexp(-1)
+
+
+def test_a_scoring_pass_without_gradients_is_told_too(parse):
+    parse("--fused-lm-head")
+    run = Trainer(SHARDED, None, call=score_real_logits).step(evaluate=True)
+    assert_stock_because(run, "without `labels`")
+    parse("--fused-lm-head --fused-lm-head-strict")
+    trainer = Trainer(SHARDED, None, call=score_real_logits)
+    with pytest.raises(RuntimeError, match="would stay stock.*without `labels`"):
+        trainer.step(evaluate=True)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="would stay stock.*without `labels`"):
+        logits_of(build_model())
+
+
+def test_inference_gets_its_logits_under_strict(parse):
+    parse("--fused-lm-head --fused-lm-head-strict")
+    model, inputs = build_model().eval(), without(make_batch(), "labels")
+    context = StaticInferenceContext(max_batch_size=BATCH, max_sequence_length=LENGTH)
+    with watch(model) as generation, torch.no_grad():
+        model(**inputs, inference_context=context, runtime_gather_output=True)
+    with watch(model) as unknown, torch.no_grad():
+        model(**inputs)
+    assert (generation.logits_made, generation.warnings) == (1, [])
+    assert_stock_because(dataclasses.replace(unknown, has_head=True), "without `labels`")
 
 
 def test_accumulation_fusion_needs_no_apex_for_the_head(parse):

@@ -115,12 +115,6 @@ def test_a_backward_hook_gets_the_logits_gradient():
             set_on_config("batch_invariant_mode", True), "batch_invariant_mode", id="invariant"
         ),
         pytest.param(
-            SHARDED.but(config={"mtp_num_layers": 1, "mtp_kl_loss_weight": 0.5}),
-            "mtp_kl_loss_weight",
-            id="mtp-kl",
-            marks=needs_release(0, 21),
-        ),
-        pytest.param(
             SHARDED.but(model={"parallel_output": False}),
             "parallel_output",
             id="gathered",

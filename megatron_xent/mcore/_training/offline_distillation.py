@@ -1,0 +1,134 @@
+"""Megatron's offline distillation: `--logits-save-dir` and `--logits-load-dir`.
+
+Both hook the output layer, and so get lazy logits. Only the functions that read values are
+replaced here. The files, the top-p cut and the loss's formula stay Megatron's.
+"""
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from torch import Tensor
+
+from megatron_xent import LazyLogits, token_stats
+from megatron_xent._inputs.logits import shard_of
+from megatron_xent.mcore._obstacles import LOSS, MEGATRON
+from megatron_xent.patching import wrap_once
+
+_SAVER = "megatron.training.distillation.logits_saver"
+_LOADER = "megatron.training.distillation.cached_logits_loss"
+_ALPHA = "_megatron_xent_alpha"  # an attribute of the student's capture
+_NO_PROBABILITY = -1e4  # a log-prob that is finite, since the loss multiplies it by 0
+
+
+def install(model: Any) -> None:
+    """Megatron imports these modules as it adds their hooks, and a new hook brings us here."""
+    if (saver := sys.modules.get(_SAVER)) is not None:
+        uses = ["_apply_topp_truncation", "_save_dtype", "_MAX_VOCAB_SIZE"]
+        MEGATRON.require(f"{_SAVER}:LogitsSaverHooks._process_single_microbatch", uses=uses)
+        wrap_once(saver.LogitsSaverHooks, "_process_single_microbatch", _top_k)
+        if getattr(vars(model).get(LOSS), "__name__", "") == "_compute_zero_language_model_loss":
+            wrap_once(model, LOSS, _zero_loss)
+    if (loader := sys.modules.get(_LOADER)) is not None:
+        MEGATRON.require(f"{_LOADER}:topk_kl_div", takes=["tp_size", "tp_rank", "tp_group"])
+        wrap_once(loader, "topk_kl_div", _top_k_kl)
+        MEGATRON.require(f"{_LOADER}:LossFuncCallable.__call__", uses=["alpha"])
+        wrap_once(loader.LossFuncCallable, "__call__", _note_alpha)
+
+
+def is_student(layer: Any) -> bool:
+    """Whether the layer's logits are kept for a loss that comes after the model's call."""
+    capture = _capture()
+    return capture is not None and capture._capture_logits in layer._forward_hooks.values()
+
+
+def awaits_its_loss(logits: Tensor) -> bool:
+    return getattr(_capture(), "_logits", None) is logits
+
+
+def only_logs_the_label_loss() -> bool:
+    """As with the default `kd_loss_alpha` of 1. A forecast, from the last micro-batch."""
+    return getattr(_capture(), _ALPHA, None) == 1
+
+
+def saver_checkpoint() -> Callable[[], None]:
+    """A function that takes the saver back to now, so that a second run saves no tokens twice."""
+    saver = _active(_SAVER, "get_logits_saver")
+    state = {} if saver is None else vars(saver)
+    before = {name: copy.copy(it) for name, it in state.items() if isinstance(it, int | list)}
+    return lambda: state.update(before)
+
+
+def _capture() -> Any:
+    return _active(_LOADER, "get_student_logits_capture")
+
+
+def _active(module: str, getter: str) -> Any:
+    return getattr(sys.modules[module], getter)() if module in sys.modules else None
+
+
+def _top_k(stock: Callable, saver: Any, /, logits: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The teacher's log-probs and ids on the first tensor-parallel rank, and None on the others."""
+    module, width = sys.modules[_SAVER], logits.shape[-1] * saver.tp_size
+    if not isinstance(logits, LazyLogits) or width > module._MAX_VOCAB_SIZE:  # which stock refuses
+        return stock(saver, logits)
+    top = token_stats(logits, top_k=min(saver.k, width)).top_k
+    if saver.tp_rank:
+        return None
+    assert top is not None
+    is_filler = top.log_probs == -torch.inf
+    values = top.log_probs.masked_fill(is_filler, module.CACHED_LOGITS_LOGPROB_SENTINEL)
+    ids = top.ids.masked_fill(is_filler, module.CACHED_LOGITS_INDEX_SENTINEL)
+    if saver.p is not None:
+        values, ids = saver._apply_topp_truncation(values, ids)
+    return values.to(saver._save_dtype), ids
+
+
+def _zero_loss(stock: Callable, /, labels: Tensor, logits: Tensor) -> Tensor:
+    """The saver's stand-in for the teacher's loss sums 0 times the logits. One column will do."""
+    if not isinstance(logits, LazyLogits):
+        return stock(labels, logits)
+    model = stock.__self__  # type: ignore[attr-defined]
+    if not (logits.requires_grad or model.config.mtp_num_layers):
+        return stock(labels, labels.new_zeros(*logits.shape[:-1], 1, dtype=logits.dtype))
+    # The real loss has the edges for backward, and finds the argmax for MTP's metric.
+    return stock(labels, getattr(LanguageModule, LOSS)(model, labels, logits).t()[..., None])
+
+
+def _note_alpha(stock: Callable, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (capture := _capture()) is not None:
+        setattr(capture, _ALPHA, loss.alpha)
+    return stock(loss, *args, **kwargs)
+
+
+def _top_k_kl(
+    stock: Callable,
+    /,
+    student_logits: Tensor,
+    teacher_topk_logprobs: Tensor,
+    teacher_topk_indices: Tensor,
+    tp_size: int,
+    tp_rank: int,
+    tp_group: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Megatron's own loss, over a vocabulary of K + 1: the teacher's ids, and all the others."""
+    logits, teacher, ids = student_logits, teacher_topk_logprobs, teacher_topk_indices
+    if not isinstance(logits, LazyLogits):
+        return stock(logits, teacher, ids, tp_size, tp_rank, tp_group, *args, **kwargs)
+    is_filler = teacher.float() == sys.modules[_LOADER].CACHED_LOGITS_LOGPROB_SENTINEL
+    # Stock leaves out an id that no rank has, as from a teacher with more padding.
+    is_left_out = is_filler | (ids >= shard_of(logits._source.linear).vocab_size)
+    listed = token_stats(logits, log_probs_at=ids.masked_fill(is_left_out, -1)).log_probs_at
+    assert listed is not None
+    listed = listed.masked_fill(is_left_out, _NO_PROBABILITY)
+    rest = (1 - listed.exp().sum(-1, keepdim=True)).clamp(min=torch.finfo(listed.dtype).tiny)
+    places = torch.arange(ids.shape[-1], device=ids.device).where(~is_left_out, -1)
+    buckets = torch.cat([listed, rest.log()], -1)
+    losses = stock(buckets, teacher, places, 1, 0, None, *args, **kwargs)
+    # The caller sums the ranks' values out of autograd's sight, so each rank keeps its gradient.
+    return losses - losses.detach() if tp_rank else losses
