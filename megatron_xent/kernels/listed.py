@@ -18,7 +18,7 @@ MOST_ON_PADDING = 1e-3  # a teacher's padding rows get next to nothing; another 
 # constrained decoding, the teacher's rest is empty and not raised. Masks are -1e4 or less.
 EMPTY_REST, MASKED_REST = math.log(2 * LEAST_REST), -5000.0
 
-# Stands for a logit of -inf in a top-k teacher's loss. Anything lower gets no gradient.
+# Stands for a logit of -inf in the gradient from a top-k teacher. Anything lower gets none.
 NO_MASS = -1e30
 
 # A token is confident if its top id leaves less than this to the others. From here on, an fp32 sum

@@ -141,6 +141,49 @@ def test_zeros_and_underflow_give_no_nan(device, kind, form):
     assert not values.grad[:, [1, 2]].any()
 
 
+@pytest.mark.parametrize("masked", [-math.inf, -1e35])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("form", ["dense", "probabilities", "top_k"])
+def test_a_student_that_rules_out_what_its_teacher_allows(device, form, kind, masked):
+    """The teacher finds id 5 likely, unlikely or impossible. In the last row the student has ruled
+    out all but the top k, so there it is the rest that the two disagree on."""
+    values, theirs = (uneven(torch.empty(4, 40, device=device), seed) for seed in (1, 2))
+    values[:3, 5], theirs[1, 5], theirs[2, 5] = masked, -72, -math.inf
+    values[3, 8:] = masked
+    log_t, ids = theirs.log_softmax(1), torch.arange(8, device=device).expand(4, 8)
+    teacher = {
+        "dense": mx.DenseLogits(theirs),
+        "probabilities": mx.Probabilities(log_t.exp()),
+        "top_k": mx.TopK(ids, log_t[:, :8]),
+    }[form]
+    labels, student = torch.tensor([5, 0, 5, 30], device=device), values.requires_grad_()
+    result = mx.distillation_loss(
+        mx.DenseLogits(student), teacher, kind=kind, labels=labels, reduction="none"
+    )
+
+    # In fp64 these stand for -inf, and make no NaN. What they scale overflows in fp32.
+    z, log_t = values.detach().double().clamp(min=-1e200), log_t.double().clamp(min=-1e4)
+    if form == "top_k":
+        expected = reference.top_k_divergence(kind, z, ids, log_t[:, :8])
+    else:
+        expected = reference.divergence(kind, z, log_t)
+    is_infinite = masked == -math.inf and kind in ("cross_entropy", "forward_kl")
+    assert result.loss.isinf().tolist() == [is_infinite, is_infinite, False, is_infinite]
+    assert_values(result.loss, expected.float().double(), torch.float32)
+    assert_values(
+        result.label_loss, reference.cross_entropy(z, labels).float().double(), torch.float32
+    )
+    result.loss.backward(torch.ones_like(result.loss))
+    assert values.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("form", ["dense", "top_k"])
+def test_a_student_that_rules_out_every_id_has_no_distribution(device, form, kind):
+    student = mx.DenseLogits(torch.full((*TOKENS, VOCAB), -math.inf, device=device))
+    assert mx.distillation_loss(student, make_teacher(form, device)[0], kind=kind).loss.isnan()
+
+
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_a_model_has_no_divergence_from_itself(device, kind):
     problem = make_problem((16,), 32, 300, torch.bfloat16, device)

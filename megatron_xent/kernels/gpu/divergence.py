@@ -32,10 +32,19 @@ def _floor(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log_probs(
-    raw: tl.tensor, softcap: tl.tensor, inside: tl.tensor, scale: tl.tensor, logsumexp: tl.tensor
+    raw: tl.tensor,
+    softcap: tl.tensor,
+    inside: tl.tensor,
+    scale: tl.tensor,
+    logsumexp: tl.tensor,
+    FINITE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Capped logits, and log-probabilities that are finite unless the whole row is not."""
-    z = tl.where(inside, tl.maximum(capped(raw, softcap), _floor(scale)), _floor(scale))
+    """Capped logits and log-probabilities. `FINITE` raises the logits to `_floor`."""
+    z = capped(raw, softcap)
+    if FINITE:
+        z = tl.where(inside, tl.maximum(z, _floor(scale)), _floor(scale))
+    else:
+        z = tl.where(inside, z, -INF)
     # In two parts, because logits may have a common offset far larger than their differences.
     shift = logsumexp.to(tl.float64) * LOG2E
     high = shift.to(tl.float32)
@@ -78,6 +87,7 @@ def _divergence(
         columns < V,
         tl.load(student_scales + row),
         tl.load(match + MATCH.STUDENT_LOGSUMEXP * stride),
+        FINITE=CENTRED,
     )
     teacher_scale = tl.load(teacher_scales + row)
     teacher_z, log_t = _log_probs(
@@ -86,6 +96,7 @@ def _divergence(
         columns < V,
         teacher_scale,
         tl.load(match + MATCH.TEACHER_LOGSUMEXP * stride),
+        FINITE=True,
     )
     t_is_zero = teacher_z == _floor(teacher_scale)
     p, t, terms, ratio = divergence_terms(log_p, log_t, t_is_zero, beta, KIND)

@@ -5,21 +5,25 @@ import triton.language as tl
 
 from megatron_xent.kernels.gpu.constants import KINDS, LN2, LOG2_OF_ZERO
 from megatron_xent.kernels.gpu.instructions import fast_log2
+from megatron_xent.kernels.gpu.rows import times
 
 
 @triton.jit
 def divergence_terms(
     log_p: tl.tensor, log_t: tl.tensor, t_is_zero: tl.tensor, beta: tl.tensor, KIND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """p, t, the terms in nats, and a centred kind's log-ratio, from finite logs to base 2.
+    """p, t, the terms in nats, and a centred kind's log-ratio, from logs to base 2.
+
+    `log_t` must be finite. So must `log_p` for a centred kind; the others are infinite where only
+    p is 0.
 
     A KL's terms include q - p, which sums to 0 and cancels either logsumexp's error.
     """
     p, t, ratio = tl.exp2(log_p), tl.exp2(log_t), tl.zeros_like(log_p)
     if KIND == KINDS.CROSS_ENTROPY:
-        terms = t * log_p * -LN2
+        terms = times(t, log_p) * -LN2
     elif KIND == KINDS.FORWARD_KL:
-        terms = t * (log_t - log_p) * LN2 + (p - t)
+        terms = times(t, log_t - log_p) * LN2 + (p - t)
     elif KIND == KINDS.REVERSE_KL:
         ratio = (log_p - tl.where(t_is_zero, LOG2_OF_ZERO, log_t)) * LN2
         terms = p * ratio + (t - p)

@@ -22,21 +22,27 @@ _EMPTY_REST, _MASKED_REST = tl.constexpr(listed.EMPTY_REST), tl.constexpr(listed
 
 
 @triton.jit
-def _floored(logits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The logits from NO_MASS up, and which have been raised to it. A NaN stays."""
+def _floored(logits: tl.tensor, FINITE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The logits, from NO_MASS up if `FINITE`, and which were under it. A NaN stays."""
     is_raised = logits - _NO_MASS < 0
-    return tl.where(is_raised, _NO_MASS, logits), is_raised
+    if FINITE:
+        logits = tl.where(is_raised, _NO_MASS, logits)
+    return logits, is_raised
 
 
 @triton.jit
 def _logits(
-    student: tl.tuple, places: tl.tensor, K: tl.tensor, QUICK_CAP: tl.constexpr
+    student: tl.tuple,
+    places: tl.tensor,
+    K: tl.tensor,
+    QUICK_CAP: tl.constexpr,
+    FINITE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The ids at these places, their capped logits, and what `_floored` makes of the finished."""
     listed_ids, raw, softcap, to_log2 = student
     ids = tl.load(listed_ids + places, places <= K, other=-1)
     z = capped(tl.load(raw + places, ids >= 0, other=0.0), softcap, QUICK_CAP)
-    logits, is_raised = _floored(tl.where(ids >= 0, in_nats(z, to_log2), -INF))
+    logits, is_raised = _floored(tl.where(ids >= 0, in_nats(z, to_log2), -INF), FINITE)
     return ids, z, logits, is_raised
 
 
@@ -53,7 +59,7 @@ def _compare(
     """Each bucket's p, its term of the divergence, and the term's slope in `log_p`."""
     log_t = tl.load(buckets + places, places <= K, other=-INF)
     is_zero = (log_t == -INF) | ((places == K) & (log_t < _EMPTY_REST) & (log_p < _MASKED_REST))
-    log2_p = tl.where(places <= K, log_p * LOG2E, FLOOR)
+    log2_p = tl.where(places <= K, _floored(log_p, CENTRED)[0] * LOG2E, FLOOR)
     log2_t = tl.where(is_zero, FLOOR, log_t * LOG2E)
     p, t, terms, ratio = divergence_terms(log2_p, log2_t, is_zero, beta, KIND)
     slope = p * ratio if CENTRED else p - t
@@ -101,27 +107,29 @@ def _top_k_teacher(
     label, scale = tl.load(labels + rows), tl.load(scales + rows)
     student = listed_ids + first, raw + first, softcap, scale * LOG2E
     buckets += first
+    FINITE: tl.constexpr = upstream is not None  # a loss may be infinite, but not its gradient
 
     # 1. The student's softmax over the listed ids and the rest.
-    rest, rest_is_raised = _floored(tl.load(softmax + SOFTMAX.LOGSUMEXP * N.to(tl.int64) + rows))
+    rest = tl.load(softmax + SOFTMAX.LOGSUMEXP * N.to(tl.int64) + rows)
+    rest, rest_is_raised = _floored(rest, FINITE)
     top = rest
     for start in range(0, K + 1, BK):
-        logits = _logits(student, start + lanes, K, QUICK_CAP)[2]
+        logits = _logits(student, start + lanes, K, QUICK_CAP, FINITE)[2]
         top = larger(top, tl.max(logits, 1, keep_dims=True))
     total = tl.exp(rest - top)
     for start in range(0, K + 1, BK):
-        logits = _logits(student, start + lanes, K, QUICK_CAP)[2]
+        logits = _logits(student, start + lanes, K, QUICK_CAP, FINITE)[2]
         total += tl.sum(tl.where(start + lanes <= K, tl.exp(logits - top), 0.0), 1, keep_dims=True)
     log_total = tl.log(total)
     # A label outside the top K has its own logit. For the divergence, that joins the rest.
     log_rest = rest - top - log_total
-    log_last = log_add_exp(_logits(student, K, K, QUICK_CAP)[2] - top - log_total, log_rest)
+    log_last = log_add_exp(_logits(student, K, K, QUICK_CAP, FINITE)[2] - top - log_total, log_rest)
 
     # 2. The sums over the buckets.
     divergence, centre, label_loss = zero, zero, log_total - log_total  # which passes a NaN on
     for start in range(0, K + 1, BK):
         places = start + lanes
-        ids, z, logits, is_raised = _logits(student, places, K, QUICK_CAP)
+        ids, z, logits, is_raised = _logits(student, places, K, QUICK_CAP, FINITE)
         log_p = logits - top - log_total
         log_bucket = tl.where(places == K, log_last, log_p)
         p, terms, slope = _compare(log_bucket, buckets, places, K, beta, KIND, CENTRED)
@@ -142,7 +150,7 @@ def _top_k_teacher(
         is_dead, largest, of_last = (given == 0) | (label == IGNORED), zero, zero
         for start in range(0, K + 1, BK):
             places = start + lanes
-            ids, z, logits, is_raised = _logits(student, places, K, QUICK_CAP)
+            ids, z, logits, is_raised = _logits(student, places, K, QUICK_CAP, FINITE)
             log_p = logits - top - log_total
             log_bucket = tl.where(places == K, log_last, log_p)
             p, terms, slope = _compare(log_bucket, buckets, places, K, beta, KIND, CENTRED)

@@ -26,27 +26,29 @@ class _LogProbs(NamedTuple):
     teacher: Tensor
 
 
-def _log_probs(logits: Tensor, softmax: Tensor, teacher: TopKRows) -> _LogProbs:
+def _log_probs(logits: Tensor, softmax: Tensor, teacher: TopKRows, floor: float) -> _LogProbs:
+    """The student's logits are raised to `floor`."""
     ids = torch.nn.functional.pad(teacher.ids, (0, 1), value=-1)
     listed = logits.double().masked_fill(teacher.ids < 0, -torch.inf)
     joined = torch.cat([listed, softmax[Softmax.LOGSUMEXP, :, None]], 1)
-    entries = joined.clamp(min=NO_MASS).log_softmax(1)
+    entries = joined.clamp(min=floor).log_softmax(1)
     student = torch.cat([entries[:, :-2], entries[:, -2:].logsumexp(1, keepdim=True)], 1)
     theirs = teacher.buckets.clone()
     is_empty = (theirs[:, -1] < EMPTY_REST) & (student[:, -1] < MASKED_REST)
     theirs[:, -1].masked_fill_(is_empty, -torch.inf)
     is_label = (ids == teacher.labels[:, None]) & (ids >= 0)
-    return _LogProbs(entries, is_label, ~(joined < NO_MASS), student, theirs)
+    return _LogProbs(entries, is_label, ~(joined < floor), student, theirs)
 
 
 def top_k_losses(student: TopKLogits, teacher: TopKRows, objective: Objective) -> Results:
     logits, _ = finish(student.raw, student.scale, student.softcap)
-    logs = _log_probs(logits, student.softmax, teacher)
+    logs = _log_probs(logits, student.softmax, teacher, -torch.inf)
     terms = divergence_terms(objective.kind, logs.student, logs.teacher, objective.beta)
-    # Rounding can leave the sum just under 0. A product, unlike `where`, passes a NaN on.
+    at_label = logs.entries.where(logs.is_label | logs.entries.isnan(), 0)
+    # Rounding can leave the sum just under 0.
     divergence, label_loss = (
         part.masked_fill(teacher.labels == IGNORED, 0).to(student.scale.dtype)
-        for part in (terms.sum(1).clamp(min=0), 0 - (logs.entries * logs.is_label).sum(1))
+        for part in (terms.sum(1).clamp(min=0), 0 - at_label.sum(1))
     )
     loss = objective.mix(divergence, label_loss)
     return Results(loss, divergence=divergence, label_loss=label_loss)
@@ -56,8 +58,8 @@ def top_k_gradient(
     student: TopKLogits, teacher: TopKRows, objective: Objective, upstream: Tensor
 ) -> TopKGradient:
     logits, slope = finish(student.raw, student.scale, student.softcap)
-    logs, kind, beta = _log_probs(logits, student.softmax, teacher), objective.kind, objective.beta
-    p = logs.student.exp()
+    logs = _log_probs(logits, student.softmax, teacher, NO_MASS)
+    p, kind, beta = logs.student.exp(), objective.kind, objective.beta
     if kind.is_centred:
         ratio = log_ratio(kind, logs.student, logs.teacher, beta)
         of_buckets = times(p, ratio) * (1 - beta * (kind == Kind.JSD))
