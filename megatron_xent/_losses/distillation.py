@@ -73,7 +73,8 @@ def distillation_loss(
     There is no hidden temperature ** 2 factor, and the teacher gets no gradient.
 
     Args:
-        kind: "cross_entropy", "forward_kl" (teacher || student), "reverse_kl" or "jsd".
+        kind: "cross_entropy", "forward_kl" (teacher || student), "reverse_kl", "jsd" or
+            "total_variation" (half the sum of |student - teacher|).
         beta: The teacher's share of the mixture m in "jsd", which is
             beta * KL(teacher || m) + (1 - beta) * KL(student || m).
         labels: A token whose label is `ignore_index` is left out of both parts.

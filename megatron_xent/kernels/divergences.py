@@ -1,4 +1,4 @@
-"""The four divergences, column by column, from log-probabilities."""
+"""The divergences, column by column, from log-probabilities."""
 
 import math
 from dataclasses import dataclass
@@ -16,11 +16,12 @@ class Kind(IntEnum):
     FORWARD_KL = 1
     REVERSE_KL = 2
     JSD = 3
+    TOTAL_VARIATION = 4
 
     @property
     def is_centred(self) -> bool:
         """Whether the gradient needs a sum over the whole row first."""
-        return self in (Kind.REVERSE_KL, Kind.JSD)
+        return self in (Kind.REVERSE_KL, Kind.JSD, Kind.TOTAL_VARIATION)
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,14 @@ class Objective:
         return (1 - self.label_weight) * divergence + self.label_weight * label_loss
 
 
-def log_ratio(kind: Kind, student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """log(p / q), where q is what the student's own KL is taken against."""
+def derivative(kind: Kind, student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """Of a centred kind's terms by p, without the JSD's factor of 1 - beta.
+
+    A KL's is log(p / q), where q is what the student's own KL is taken against.
+    """
+    if kind == Kind.TOTAL_VARIATION:
+        gap = student - teacher
+        return gap.where(gap.isnan(), gap.sign() / 2)
     if kind == Kind.JSD:
         return student - _log_mixture(student, teacher, beta)
     return student - teacher.masked_fill(teacher == -torch.inf, LOG_OF_ZERO)
@@ -54,7 +61,9 @@ def divergence_terms(kind: Kind, student: Tensor, teacher: Tensor, beta: float) 
         return -times(t, student)
     if kind == Kind.FORWARD_KL:
         return times(t, teacher - student) + (p - t)
-    students = times(p, log_ratio(kind, student, teacher, beta))
+    if kind == Kind.TOTAL_VARIATION:
+        return (p - t).abs() / 2
+    students = times(p, derivative(kind, student, teacher, beta))
     if kind == Kind.REVERSE_KL:
         return students + (t - p)
     return beta * times(t, teacher - _log_mixture(student, teacher, beta)) + (1 - beta) * students

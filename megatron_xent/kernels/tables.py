@@ -156,7 +156,7 @@ class Match(IntEnum):
 
     STUDENT_LOGSUMEXP = 0
     TEACHER_LOGSUMEXP = 1
-    CENTRE = 2  # the student's mean of the log-ratio that the gradient is centred on
+    CENTRE = 2  # the student's mean of `divergences.derivative`, which centres the gradient
     DIVERGENCE_WEIGHT = 3
     LABEL_WEIGHT = 4
     LABEL_MISS = 5  # 1 - p at the label, formed without cancellation

@@ -9,11 +9,12 @@ import torch.distributed as dist
 import megatron_xent as mx
 from megatron_xent._backward import products
 from megatron_xent.compat import miles, verl
-from tests.support import full_size, reference
+from tests.support import reference
 from tests.support.compat_cases import FAST_LLM_CALLS, check_fast_llm
 from tests.support.full_size import own_part
 from tests.support.invariance import assert_invariant
 from tests.support.reference import (
+    KINDS,
     ROOMY,
     assert_values,
     make_lists,
@@ -152,7 +153,7 @@ def test_a_tie_across_shards_goes_to_the_lowest_id(device, group):
 
 @pytest.mark.parametrize("real", [None, 30])
 @pytest.mark.parametrize("form", ["linear", "dense", "probabilities", "top_k"])
-@pytest.mark.parametrize("kind", full_size.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_distillation(device, group, kind, form, real):
     case = Sharded(device, group, sequence_parallel=True, vocab_size=real)
     model = Sharded(device, group, seed=1, sequence_parallel=True, vocab_size=real, temperature=2.0)

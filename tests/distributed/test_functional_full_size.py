@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import full_size
+from tests.support.reference import KINDS
 
 pytestmark = [
     pytest.mark.gpu,
@@ -35,6 +36,6 @@ def test_listed_ids(group):
 
 
 @pytest.mark.parametrize("teacher", full_size.TEACHERS)
-@pytest.mark.parametrize("kind", full_size.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_distillation(group, kind, teacher):
     full_size.check_distillation(kind, teacher, group)

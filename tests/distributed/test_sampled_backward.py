@@ -30,6 +30,7 @@ def assert_unbiased(device, group, name, change=lambda problem: None, **more):
         *("cross-entropy", "smoothing", "all options", "three statistics", "no labels"),
         *("listed ids", "top k", "mask, entropy", "lists"),
         *("linear teacher, forward_kl", "probabilities teacher, jsd", "top k teacher, reverse_kl"),
+        "dense teacher, total_variation",
     ],
 )
 def test_it_is_unbiased(device, group, name):

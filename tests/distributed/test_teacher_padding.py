@@ -13,8 +13,8 @@ import megatron_xent as mx
 from megatron_xent._terms.divergence import DivergenceTerm
 from megatron_xent.kernels import kernels_for
 from tests.support import reference
-from tests.support.full_size import KINDS, own_part
-from tests.support.reference import ROOMY, assert_values, make_problem, uneven
+from tests.support.full_size import own_part
+from tests.support.reference import KINDS, ROOMY, assert_values, make_problem, uneven
 from tests.support.schedules import streaming
 from tests.support.sharded import Sharded
 

@@ -115,26 +115,28 @@ def test_a_frozen_weight_streams_for_any_gradient(streams, device, monkeypatch, 
 
 
 @pytest.mark.parametrize("form", ["dense", "top_k"])
+@pytest.mark.parametrize("kind", ["jsd", "total_variation"])
 @pytest.mark.slow_if("triton")
-def test_distillation_with_skipped_tokens(streams, device, monkeypatch, form):
+def test_distillation_with_skipped_tokens(streams, device, monkeypatch, kind, form):
     problem, budget = problem_and_budget(device, tokens_that_fit=275 if form == "dense" else 170)
     problem.labels[::25] = -100
     exact, theirs = problem.exact(), 3 * uneven(problem.logits())
-    log_probs, ids = theirs.log_softmax(1).topk(5)
     z = exact.logits()
+    theirs = reference.without_near_ties(z, theirs)
+    log_probs, ids = theirs.log_softmax(1).topk(5)
     if form == "dense":
         teacher, divergence = (
             mx.DenseLogits(theirs),
-            reference.divergence("jsd", z, theirs.double()),
+            reference.divergence(kind, z, theirs.double()),
         )
     else:
         teacher, divergence = (
             mx.TopK(ids, log_probs),
-            reference.top_k_divergence("jsd", z, ids, log_probs),
+            reference.top_k_divergence(kind, z, ids, log_probs),
         )
     logits = mx.LinearLogits(*problem.inputs, memory_budget=budget)
     loss = mx.distillation_loss(
-        logits, teacher, kind="jsd", labels=problem.labels, label_weight=0.1
+        logits, teacher, kind=kind, labels=problem.labels, label_weight=0.1
     ).loss
     computed = count_logits_computed(monkeypatch, problem.weight)
     expected = (0.9 * divergence + 0.1 * reference.cross_entropy(z, problem.labels))[

@@ -74,8 +74,14 @@ def from_top_k(hidden, weight, bias, labels, extra):
     return [result.loss, result.divergence, result.label_loss]
 
 
+def total_variation(hidden, weight, bias, labels, extra):
+    teacher = mx.Probabilities(extra["mask"].float())
+    student = mx.LinearLogits(hidden, weight)
+    return [mx.distillation_loss(student, teacher, kind="total_variation").loss]
+
+
 CALLS = [mean_loss, dense_losses, all_stats, listed_stats, from_a_linear_teacher, from_top_k]
-CALLS += [likeliest_and_listed, from_its_own_top_k]
+CALLS += [likeliest_and_listed, from_its_own_top_k, total_variation]
 
 
 def inputs_for(tokens, device, dtype=torch.bfloat16):

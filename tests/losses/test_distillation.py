@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import megatron_xent as mx
+from megatron_xent._plan.fp8_offer import ForcedFp8
 from tests.support import reference
 from tests.support.reference import (
     DTYPES,
+    KINDS,
     ROOMY,
     assert_gradients,
     assert_values,
@@ -18,7 +20,6 @@ from tests.support.reference import (
     uneven,
 )
 
-KINDS = ["cross_entropy", "forward_kl", "reverse_kl", "jsd"]
 TEACHERS = ["linear", "dense", "probabilities", "top_k"]
 TOKENS, VOCAB = (3, 2), 700
 
@@ -90,7 +91,12 @@ def compare(
 @pytest.mark.parametrize("student", ["linear", "tight", "dense"])
 @pytest.mark.parametrize("teacher", TEACHERS)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow_if("triton-cross_entropy", "triton-reverse_kl")
+@pytest.mark.slow_if(
+    "triton-cross_entropy",
+    "triton-reverse_kl",
+    "triton-total_variation-linear",
+    "triton-total_variation-prob",
+)
 def test_matches_fp64(device, kind, teacher, student):
     compare(device, kind, teacher, student)
 
@@ -106,7 +112,7 @@ def test_a_student_close_to_its_teacher(device, kind):
     problem = make_problem((16,), 64, 900, torch.bfloat16, device)
     exact = problem.exact()
     z = exact.logits()
-    teacher = (z.detach() + 0.01 * (uneven(z) - 0.5)).float()
+    teacher = reference.without_near_ties(z, z.detach() + 0.01 * (uneven(z) - 0.5)).float()
     loss = mx.distillation_loss(
         mx.LinearLogits(*problem.inputs), mx.DenseLogits(teacher), kind=kind
     ).loss
@@ -194,6 +200,61 @@ def test_a_model_has_no_divergence_from_itself(device, kind):
         assert losses.min() >= 0 and losses.max() < 2e-6
 
 
+@pytest.mark.parametrize("budget", [ROOMY, 13000])
+def test_total_variation_has_no_gradient_at_a_tie(device, budget):
+    problem = make_problem(TOKENS, 48, VOCAB, torch.bfloat16, device, bias=True)
+    options = {"temperature": 0.7, "softcap": 20.0}
+    linear = mx.LinearLogits(
+        *problem.inputs[:2], bias=problem.bias, memory_budget=budget, **options
+    )
+    for logits in (linear, mx.DenseLogits(problem.logits(), **options)):
+        loss = mx.distillation_loss(logits, logits, kind="total_variation").loss
+        assert loss == 0 and not any(it.any() for it in torch.autograd.grad(loss, problem.inputs))
+
+
+@pytest.mark.parametrize("hidden_size", [48, pytest.param(1100, marks=pytest.mark.slow)])
+def test_every_pass_finds_the_same_signs_of_total_variation(device, hidden_size):
+    """The teacher differs by rounding alone, so any sign would do. But a gradient whose signs are
+    not those of forward's row sum no longer sums to 0, and depends on the budget."""
+    # The last slab has three columns, and they are likely.
+    problem = make_problem(TOKENS, hidden_size, 515, torch.float32, device, bias=True)
+    with torch.no_grad():
+        problem.bias[-3:] += 5
+    teacher = mx.DenseLogits(problem.exact().logits().detach().float())
+    gradients = []
+    for budget in (ROOMY, 14000):
+        student = mx.LinearLogits(*problem.inputs[:2], bias=problem.bias, memory_budget=budget)
+        loss = mx.distillation_loss(student, teacher, kind="total_variation").loss
+        gradients += torch.autograd.grad(loss, problem.bias)
+    kept, recomputed = gradients
+    assert kept.abs().sum() > 0.01 and kept.sum().abs() < 1e-6
+    assert relative_error(recomputed, kept.double()) < reference.GRADIENT_ERROR[torch.float32]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_teachers_nan_reaches_the_gradient(device, kind):
+    values, theirs = (uneven(torch.empty(2, 9, device=device), seed) for seed in (1, 2))
+    theirs[0, 4] = math.nan
+    pair = mx.DenseLogits(values.requires_grad_()), mx.DenseLogits(theirs)
+    losses = mx.distillation_loss(*pair, kind=kind, reduction="none").loss
+    losses.sum().backward()
+    assert losses.isnan().tolist() == values.grad.isnan().any(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("form", ["linear", "top_k"])
+@pytest.mark.parametrize("kind", ["forward_kl", "total_variation"])
+@pytest.mark.slow_if("triton")
+def test_permitting_fp8_leaves_the_backward_exact(device, kind, form):
+    problem = make_problem(TOKENS, 48, VOCAB, torch.bfloat16, device)
+    exact, (teacher, exact_divergence) = problem.exact(), make_teacher(form, device)
+    with ForcedFp8() as forced:
+        student = mx.LinearLogits(*problem.inputs, fp8_backward=True)
+        loss = mx.distillation_loss(student, teacher, kind=kind).loss
+        torch.autograd.backward([loss, exact_divergence(kind, exact.logits()).mean()])
+    assert not forced.slabs
+    assert_gradients(problem.inputs, exact.inputs, 5e-3)
+
+
 def test_the_rest_of_a_confident_student_is_not_lost(device):
     """As 1 - sum it would be 0, and the divergence infinite."""
     student = mx.DenseLogits(torch.tensor([[200.0, 0, 0]], device=device))
@@ -204,7 +265,7 @@ def test_the_rest_of_a_confident_student_is_not_lost(device):
     assert mx.distillation_loss(student, teacher).loss.item() == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["cross_entropy", "forward_kl"])
+@pytest.mark.parametrize("kind", ["cross_entropy", "forward_kl", "total_variation"])
 def test_probabilities_that_do_not_sum_to_1(device, kind):
     values = uneven(torch.empty(3, 9, device=device)).requires_grad_()
     exact, mass = exact_leaf(values), torch.tensor([[0.5], [1.0], [0.0]], device=device)

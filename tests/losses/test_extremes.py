@@ -104,7 +104,7 @@ def test_support_lists_when_greedy(device, form):
 
 
 @pytest.mark.parametrize("temperature", [1e-5, 1e-8])
-@pytest.mark.parametrize("kind", ["reverse_kl", "jsd"])
+@pytest.mark.parametrize("kind", ["reverse_kl", "jsd", "total_variation"])
 def test_a_greedy_student_has_no_gradient_from_a_centred_divergence(device, kind, temperature):
     ours, theirs = (3 * uneven(torch.empty(16, 50, device=device), seed) for seed in (0, 1))
     pair = (mx.DenseLogits(x, temperature=temperature) for x in (ours.requires_grad_(), theirs))

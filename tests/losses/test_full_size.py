@@ -6,7 +6,7 @@ import torch
 import megatron_xent as mx
 from megatron_xent.compat import miles
 from tests.support import full_size, reference
-from tests.support.reference import make_problem
+from tests.support.reference import KINDS, make_problem
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
@@ -42,9 +42,27 @@ def test_listed_ids(shape, count):
 
 
 @pytest.mark.parametrize("teacher", full_size.TEACHERS)
-@pytest.mark.parametrize("kind", full_size.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_distillation(kind, teacher):
     full_size.check_distillation(kind, teacher)
+
+
+@pytest.mark.parametrize("teacher", full_size.TEACHERS)
+def test_recomputed_total_variation(teacher):
+    full_size.check_distillation("total_variation", teacher, memory_budget=64 * MIB)
+
+
+def test_total_variation_recomputes_the_signs_that_it_kept():
+    """Against a teacher that differs by rounding alone, any other bit would change many signs."""
+    problem = full_size.random_problem((1024, 2048, 64000), None)
+    teacher = mx.DenseLogits(problem.hidden.float() @ problem.weight.float().T)
+    gradients = []
+    for budget in (4096 * MIB, 64 * MIB):
+        student = full_size.sharded_logits(problem, None, memory_budget=budget)
+        losses = mx.distillation_loss(student, teacher, kind="total_variation", reduction="none")
+        gradients += torch.autograd.grad(losses.loss.sum(), student.weight)
+    kept, recomputed = gradients
+    assert kept.any() and reference.relative_error(recomputed, kept.double()) < 4e-3
 
 
 def peak_of(function):

@@ -380,7 +380,12 @@ def test_a_support(device, form, z, ids, label, log_prob, dz):
 
 @pytest.mark.parametrize(
     ("kind", "loss"),
-    [("cross_entropy", 1.940190), ("forward_kl", 0.553895), ("reverse_kl", 0.438757)],
+    [
+        ("cross_entropy", 1.940190),
+        ("forward_kl", 0.553895),
+        ("reverse_kl", 0.438757),
+        ("total_variation", 0.393914),
+    ],
 )
 def test_a_uniform_teacher(device, kind, loss):
     teacher = mx.Probabilities(torch.full((1, 4), 0.25, device=device))

@@ -10,9 +10,8 @@ from megatron_xent.kernels import kernels_for
 from megatron_xent.kernels import reference as plain_torch
 from megatron_xent.kernels.tables import BAD, IGNORED
 from tests.support import reference
-from tests.support.reference import assert_gradients, assert_values, make_problem, uneven
+from tests.support.reference import KINDS, assert_gradients, assert_values, make_problem, uneven
 
-KINDS = ["cross_entropy", "forward_kl", "reverse_kl", "jsd"]
 FIRST, SECOND, INF = math.log(0.6), math.log(0.3), math.inf
 LOWEST = torch.finfo(torch.float32).min
 VOCAB, K = 200, 6
@@ -64,7 +63,7 @@ def test_a_log_prob_just_over_the_limit_is_real(device):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow_if("triton-cross_entropy", "triton-forward_kl", "triton-jsd")
+@pytest.mark.slow_if("triton-cross_entropy", "triton-forward_kl", "triton-jsd", "triton-total")
 def test_a_batch_with_every_form(device, kind):
     """Labels fall on a copy, on a filler's id and on a row without a teacher."""
     problem = make_problem((8,), 32, VOCAB, torch.bfloat16, device)

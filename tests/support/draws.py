@@ -219,7 +219,6 @@ def _teacher(draws, form):
 
 
 _LENGTHS = [900, 0, 5, 800, 1000, 40]  # long lists and empty ones sample; short ones are exact
-_KINDS = "cross_entropy", "forward_kl", "reverse_kl", "jsd"
 _FORMS = "linear", "dense", "probabilities", "top k"
 _CAPPED = {"softcap": 8.0, "bias": True}
 
@@ -253,7 +252,7 @@ LOSSES = {
     "linear teacher, softcap": (distillation("forward_kl", "linear", 0.3), _CAPPED),
     "top k teacher, softcap": (distillation("forward_kl", "top k", 0.3), _CAPPED),
 }
-for row, kind in enumerate(_KINDS):
+for row, kind in enumerate(reference.KINDS):
     for column, form in enumerate(_FORMS):
         label_weight = 0.3 * ((row + column) % 2)
         LOSSES[f"{form} teacher, {kind}"] = distillation(kind, form, label_weight), {}

@@ -16,8 +16,7 @@ RL_SHAPES = [
     (1388, 4096, 102400),
     (8192, 4096, 102400),
 ]
-KINDS = ["cross_entropy", "forward_kl", "reverse_kl", "jsd"]
-TEACHERS = ["linear", "close", "top_k"]
+TEACHERS = ["linear", "close", "probabilities", "top_k"]
 _REFERENCE_ROWS = 256
 
 
@@ -151,21 +150,23 @@ def check_listed_ids(shape, count, group=None):
     assert worst <= 1e-3 and gradient <= 5e-3
 
 
-def check_distillation(kind, form, group=None):
+def check_distillation(kind, form, group=None, **options):
     shape = (1024, 2048, 64000)
     problem = random_problem(shape, group)
     model = random_problem((1024, 1024, 64000), group, seed=1)
     theirs = model.hidden.double() @ model.weight.double().T
     if form == "close":
-        theirs = problem.hidden.double() @ problem.weight.double().T
+        ours = problem.hidden.double() @ problem.weight.double().T
         noise = torch.randn(
             theirs.shape, generator=torch.Generator("cuda").manual_seed(2), device="cuda"
         )
-        theirs = (theirs + 0.01 * noise).float()
+        theirs = reference.without_near_ties(ours, ours + 0.01 * noise).float()
         teacher = mx.DenseLogits(own_part(theirs, group, 1), group=group)
     elif form == "top_k":
         log_probs, ids = theirs.log_softmax(1).float().topk(64)
         teacher = mx.TopK(ids, log_probs)
+    elif form == "probabilities":
+        teacher = mx.Probabilities(own_part(theirs.softmax(1).float(), group, 1))
     else:
         teacher = sharded_logits(model, group)
 
@@ -174,7 +175,7 @@ def check_distillation(kind, form, group=None):
             return reference.top_k_divergence(kind, z, ids[rows], log_probs[rows])
         return reference.divergence(kind, z, theirs[rows].double())
 
-    logits = sharded_logits(problem, group)
+    logits = sharded_logits(problem, group, **options)
     losses = mx.distillation_loss(logits, teacher, kind=kind, reduction="none").loss
     upstream = uneven(losses)
     losses.backward(upstream)

@@ -59,5 +59,5 @@ def top_k_teacher(lazy, _, real, teacher, labels):
 LOSSES = {
     **{name: partial(cross_entropy, name) for name in ("none", "sum", "mean")},
     **{loss.__name__: loss for loss in (statistics, listed_ids, support, top_k_teacher)},
-    **{k: partial(distillation, k) for k in ("cross_entropy", "forward_kl", "reverse_kl", "jsd")},
+    **{kind: partial(distillation, kind) for kind in reference.KINDS},
 }

@@ -8,6 +8,7 @@ import torch
 import megatron_xent as mx
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+KINDS = ["cross_entropy", "forward_kl", "reverse_kl", "jsd", "total_variation"]
 ROOMY = 1 << 30
 
 # Relative error in norm of a gradient, and absolute error of a per-token value.
@@ -137,10 +138,29 @@ def divergence(kind, student, teacher, beta=0.5):
 
     if kind == "cross_entropy":
         return -(log_t.exp() * log_p).sum(-1)
+    if kind == "total_variation":
+        return (log_p.exp() - log_t.exp()).abs().sum(-1) / 2
     if kind == "jsd":
         log_m = torch.logaddexp(log_t + math.log(beta), log_p + math.log1p(-beta))
         return beta * kl(log_t, log_m) + (1 - beta) * kl(log_p, log_m)
     return kl(log_t, log_p) if kind == "forward_kl" else kl(log_p, log_t)
+
+
+def near_ties(student, teacher, margin):
+    """Where an error of `margin` in the logits could change the sign of p - t."""
+    log_p, log_t = student.detach().log_softmax(-1), teacher.detach().log_softmax(-1)
+    return (log_p - log_t).abs() < margin * (1 - log_p.exp())
+
+
+def without_near_ties(student, teacher, margin=1e-3):
+    """The teacher's logits, moved a little. At a tie the total variation's gradient jumps, so no
+    two precisions can be compared there."""
+    for _ in range(100):
+        if not (is_near := near_ties(student, teacher, margin)).any():
+            return teacher
+        is_above = teacher.log_softmax(-1) > student.detach().log_softmax(-1)
+        teacher = teacher + is_near * torch.where(is_above, 2 * margin, -2 * margin)
+    raise AssertionError("some ties remain")
 
 
 def top_k_divergence(kind, student, ids, log_probs, beta=0.5):

@@ -59,6 +59,8 @@ def rare_cases():
     yield replace(listing, vocab_size=139999, student=widest, options=options | {"top_k": 1024})
     mixed = {"reduction": "sum", "kind": "jsd", "beta": 0.5, "label_weight": 0.3}
     yield replace(stats, loss="distillation", options=mixed, teacher=Model("top_k", FP32, 531))
+    variation = mixed | {"kind": "total_variation"}
+    yield replace(stats, loss="distillation", options=variation, teacher=student, loss_mask=FP32)
     for seed, hidden_size in enumerate([72, 328] * 2):
         wide = replace(student, width=9001, hidden_size=hidden_size)
         yield replace(stats, seed=seed, shape=(517,), vocab_size=8999, student=wide)

@@ -103,6 +103,8 @@ def every_kernel():
     with ForcedFp8():
         _run(LOSSES["entropy"], linear(fp8_backward=True))
     yield "FP8 backward"
+    _run(partial(LOSSES["top-k teacher"], kind="total_variation"), linear())
+    yield "top-k teacher, total variation"
     for name in ("log-probs", "linear teacher"):
         _run(LOSSES[name], linear(bias=name == "linear teacher", **SAMPLED))
         yield f"{name}, sampled"
@@ -116,7 +118,7 @@ def every_kernel():
     values = torch.zeros(8, 8, VOCAB, dtype=torch.bfloat16, requires_grad=True).transpose(0, 1)
     dense, mask = mx.DenseLogits(values), _ALL.view(8, 8, VOCAB).transpose(0, 1)
     _run(partial(_stats, labels=LABELS.view(8, 8), entropy=True, support=mask), dense)
-    for kind in ("cross_entropy", "reverse_kl", "jsd"):
+    for kind in ("cross_entropy", "reverse_kl", "jsd", "total_variation"):
         _run(partial(_distilled, mx.Probabilities(values), kind=kind), dense)
     yield "dense logits"
 

@@ -99,12 +99,12 @@ def _divergence(
         FINITE=True,
     )
     t_is_zero = teacher_z == _floor(teacher_scale)
-    p, t, terms, ratio = divergence_terms(log_p, log_t, t_is_zero, beta, KIND)
+    p, t, terms, by_p = divergence_terms(log_p, log_t, t_is_zero, beta, KIND)
 
     tile_sums += 3 * tl.program_id(0).to(tl.int64)
     if SUMS:
         tl.store(tile_sums, tl.sum(terms))
-        tl.store(tile_sums + 1, tl.sum(p * ratio) if CENTRED else 0.0)
+        tl.store(tile_sums + 1, tl.sum(p * by_p) if CENTRED else 0.0)
     if out is not None:
         weight = tl.load(match + MATCH.DIVERGENCE_WEIGHT * stride).to(tl.float32)
         label_weight = tl.load(match + MATCH.LABEL_WEIGHT * stride).to(tl.float32)
@@ -114,7 +114,7 @@ def _divergence(
             if CENTRED:
                 centre = tl.load(match + MATCH.CENTRE * stride).to(tl.float32)
                 gradient = (
-                    p * (ratio - centre) * (weight * (1.0 - beta) if KIND == KINDS.JSD else weight)
+                    p * (by_p - centre) * (weight * (1.0 - beta) if KIND == KINDS.JSD else weight)
                 )
             else:
                 gradient = (p - t) * weight

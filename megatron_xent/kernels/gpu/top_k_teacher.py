@@ -61,8 +61,8 @@ def _compare(
     is_zero = (log_t == -INF) | ((places == K) & (log_t < _EMPTY_REST) & (log_p < _MASKED_REST))
     log2_p = tl.where(places <= K, _floored(log_p, CENTRED)[0] * LOG2E, FLOOR)
     log2_t = tl.where(is_zero, FLOOR, log_t * LOG2E)
-    p, t, terms, ratio = divergence_terms(log2_p, log2_t, is_zero, beta, KIND)
-    slope = p * ratio if CENTRED else p - t
+    p, t, terms, by_p = divergence_terms(log2_p, log2_t, is_zero, beta, KIND)
+    slope = p * by_p if CENTRED else p - t
     if KIND == KINDS.JSD:
         slope *= 1.0 - beta
     return p, terms, slope

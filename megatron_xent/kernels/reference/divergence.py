@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_xent.kernels.blocks import Values
-from megatron_xent.kernels.divergences import Kind, Objective, divergence_terms, log_ratio, times
+from megatron_xent.kernels.divergences import Kind, Objective, derivative, divergence_terms, times
 from megatron_xent.kernels.reference.rows import combine
 from megatron_xent.kernels.reference.tiles import capped_logits, is_label, raw_logits, tiles
 from megatron_xent.kernels.tables import BAD, IGNORED, NO_LABEL, Match, Results, Softmax, Wanted
@@ -72,17 +72,17 @@ def divergence(
         theirs = (theirs - table[Match.TEACHER_LOGSUMEXP]).to(ours.dtype)
         table = table.to(ours.dtype)
         p = ours.exp()
-        ratio = log_ratio(kind, ours, theirs, beta) if kind.is_centred else None
+        by_p = derivative(kind, ours, theirs, beta) if kind.is_centred else None
         if sums:
             totals[0, rows] += divergence_terms(kind, ours, theirs, beta).sum(1)
-            if ratio is not None:
-                totals[1, rows] += times(p, ratio).sum(1)
+            if by_p is not None:
+                totals[1, rows] += times(p, by_p).sum(1)
         if gradient is None or columns.start >= gradient.shape[1]:
             continue
-        if ratio is None:
+        if by_p is None:
             direction = p - theirs.exp()
         else:
-            direction = times(p, ratio - table[Match.CENTRE]) * (1 - beta * (kind == Kind.JSD))
+            direction = times(p, by_p - table[Match.CENTRE]) * (1 - beta * (kind == Kind.JSD))
         at_label = is_label(labels[rows], student.first_id, columns)
         tile = times(table[Match.DIVERGENCE_WEIGHT], direction)
         tile += times(table[Match.LABEL_WEIGHT], p.where(~at_label, -table[Match.LABEL_MISS]))

@@ -9,6 +9,7 @@ from megatron_xent.kernels.blocks import Block, Values, within
 from megatron_xent.kernels.sizes import spans
 
 TILE_ROWS, TILE_COLUMNS = 128, 2048
+_LEAST_COLUMNS = 32  # BLAS sums a sliver in another order, so recomputing it would give other bits
 
 
 def tiles(rows: int, columns: int) -> Iterator[tuple[slice, slice]]:
@@ -27,7 +28,10 @@ def raw_logits(block: Block, rows: slice, columns: slice) -> Tensor:
     hidden = block.scale.new_zeros(TILE_ROWS, block.hidden.shape[1])
     count = rows.stop - rows.start
     hidden[:count] = block.hidden[rows]
-    raw = (hidden @ block.weight[columns].to(dtype).contiguous().T)[:count]
+    weight = block.weight[columns].to(dtype).contiguous()
+    if (width := len(weight)) < _LEAST_COLUMNS:
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, _LEAST_COLUMNS - width))
+    raw = (hidden @ weight.T)[:count, :width].contiguous()
     return raw if block.bias is None else raw + block.bias[columns]
 
 

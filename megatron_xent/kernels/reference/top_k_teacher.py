@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_xent.kernels.divergences import Kind, Objective, divergence_terms, log_ratio, times
+from megatron_xent.kernels.divergences import Kind, Objective, derivative, divergence_terms, times
 from megatron_xent.kernels.listed import (
     EMPTY_REST,
     MASKED_REST,
@@ -61,8 +61,8 @@ def top_k_gradient(
     logs = _log_probs(logits, student.softmax, teacher, NO_MASS)
     p, kind, beta = logs.student.exp(), objective.kind, objective.beta
     if kind.is_centred:
-        ratio = log_ratio(kind, logs.student, logs.teacher, beta)
-        of_buckets = times(p, ratio) * (1 - beta * (kind == Kind.JSD))
+        by_p = derivative(kind, logs.student, logs.teacher, beta)
+        of_buckets = times(p, by_p) * (1 - beta * (kind == Kind.JSD))
     else:
         of_buckets = p - logs.teacher.exp()
     of_buckets = of_buckets - p * of_buckets.sum(1, keepdim=True)

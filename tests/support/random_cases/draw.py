@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from tests.support.reference import KINDS
+
 BF16, FP16, FP32, FP64 = FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
 SIGNED = torch.int64, torch.int32, torch.int16, torch.int8
 INTEGERS = *SIGNED, torch.uint8, torch.uint16, torch.uint32
@@ -108,10 +110,14 @@ def draw_case(seed, ranks=1):
         options["z_loss"] = rng.choice([0.0, 0.0, 1e-4, 0.01])
     if loss == "distillation":
         has_labels = rng.random() < 0.7
-        options["kind"] = rng.choice(["cross_entropy", "forward_kl", "reverse_kl", "jsd"])
+        options["kind"] = rng.choice(KINDS)
         options["beta"] = rng.choice([0.5, 0.1, 0.99])
         options["label_weight"] = rng.choice([0.0, 0.3, 0.3, 1.0]) * has_labels
         teacher = _draw_teacher(rng, student, vocab_size, ranks, autocast)
+    # `check_case` masks the tokens with a near-tie. Between two flat rows that is every token.
+    has_ties = options.get("kind") == "total_variation"
+    if has_ties and student.logit_range == teacher.logit_range == "tiny":
+        teacher = replace(teacher, logit_range="usual")
     is_infinite = teacher or options.get("label_smoothing")  # where a logit is -inf
     if is_infinite and student.logit_range == "minus infinity":
         student = replace(student, logit_range="usual")
@@ -137,7 +143,7 @@ def draw_case(seed, ranks=1):
         labels=rng.choice([torch.int64] * 3 + [*INTEGERS]) if has_labels else None,
         ignore_index=rng.choice([-100, -100, -100, -1, 0, 127]),
         ignored_share=rng.choice([0.0, 0.0, 0.02, 0.02, 0.1, 0.3, 0.3, rng.choice([0.9, 1.0])]),
-        loss_mask=_maybe(rng, 0.5, (torch.bool, *FLOATS, *SIGNED)),
+        loss_mask=_maybe(rng, 1 if has_ties else 0.5, (torch.bool, *FLOATS, *SIGNED)),
         trained=rng.choice(trained) if is_linear else ("source",),
         main_grad=_maybe(rng, 0.3 * is_linear, [FP32, FP32, student.dtype]),
         reduce_hidden_grad=student.sequence_parallel or not is_linear or rng.random() < 0.7,

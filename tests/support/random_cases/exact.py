@@ -31,12 +31,15 @@ _FP8_ROUNDING = (1 + 2**-3) ** 2 * (1 + 2**-4) - 1  # the entry, its row's unit,
 _FP8_NOISE = 0.06  # the root mean square of rounding to e5m2 and to e4m3
 _TAIL_UNDERFLOW, _OPERAND_UNDERFLOW, _MASS_SLACK = 2.0**-32, 2.0**-18, 4
 _DEVIATIONS, _RAREST_DRAW = 3, 20  # the second in nats
+_FLUSHED = 1e-20  # a probability that may be taken for 0
 _LOG_OF_ZERO = -104.0  # in a reverse KL, as documented
 
 
 def check_case(case, device, group=None):
     try:
         inputs = Inputs(case)
+        if case.options.get("kind") == "total_variation":
+            inputs.mask_out(_Exact(inputs, device, group, None).has_near_tie())
         with ForcedFp8() as forced:
             outcome = run_fused(inputs, device, group)
         if group is not None:
@@ -173,7 +176,18 @@ class _Exact:
             log_probs < NO_MASS / 10, -math.inf
         )
 
+    def has_near_tie(self):
+        """The tokens in which rounding could change a sign of p - t that matters."""
+        z, theirs, _ = self._compared()
+        gap = (z.log_softmax(1) - theirs).abs()
+        return ((gap < 2 * self.logit_error[:, None]) & (z.softmax(1) > _FLUSHED)).any(1)
+
     def _divergence(self):
+        (z, theirs, factor), options = self._compared(), self.case.options
+        return factor * reference.divergence(options["kind"], z, theirs, options["beta"])
+
+    def _compared(self):
+        """The student's logits, the teacher's log-probabilities, and each token's factor."""
         case, teacher, z = self.case, self.inputs.teacher, self.z
         kind, factor = case.options["kind"], 1
         if case.teacher.form == "top_k":
@@ -187,7 +201,7 @@ class _Exact:
             theirs = theirs.masked_fill(theirs < NO_MASS / 10, -math.inf)
         theirs = theirs.log_softmax(1)
         theirs = theirs.nan_to_num(neginf=_LOG_OF_ZERO if kind == "reverse_kl" else NO_MASS)
-        return factor * reference.divergence(kind, z, theirs, case.options["beta"])
+        return z, theirs, factor
 
     def _buckets(self):
         teacher, z = self.inputs.teacher, self.z
@@ -349,7 +363,7 @@ class _Exact:
             drift = 4 * _roundoff(FP64) * self.z.detach().logsumexp(1).abs()
             moved += self.p * total * (drift * self.parts["divergence"][0][0])[:, None].abs()
         # A row's exponentials share one range, and those far below its top are flushed.
-        error = (moved + 1e-20 * total) / self.inputs.student.temperature[:, None]
+        error = (moved + _FLUSHED * total) / self.inputs.student.temperature[:, None]
         # Where one entry dwarfs a row's others, they are lifted to a fixed share of it.
         error += 2 * (size * self.slope).amax(1, True) / SLOT_RANGE ** (1 + (self.wide == FP64))
         error += _ROUNDINGS * _least(self.case.student.dtype) * (total > 0)

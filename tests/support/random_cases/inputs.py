@@ -52,6 +52,12 @@ class Inputs:
         )
         self.upstreams = [self._upstream() for _ in range(case.backward_passes)]
 
+    def mask_out(self, tokens):
+        self.loss_mask, self.weights = (
+            x.masked_fill(tokens, 0) for x in (self.loss_mask, self.weights)
+        )
+        self.counted = self.counted & ~tokens
+
     def _normal(self, *shape):
         return torch.randn(shape, generator=self._generator, dtype=torch.float64)
 
