@@ -86,8 +86,8 @@ def _mask_tile(
 def _summarize_tile(
     z: tl.tensor,
     top: tl.tensor,
-    rows: tl.tensor,
-    n: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
     to_log2: tl.tensor,
     anchor: tl.tensor,
     table: tl.tensor,
@@ -95,8 +95,8 @@ def _summarize_tile(
     V: tl.tensor,
     FIELDS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Store a masked tile's other statistics. Returns E and its row sums."""
-    at, inside, tiles = n.to(tl.int64) * N + rows, rows < N, tl.cdiv(V, z.shape[1])
+    """Store a masked tile's other statistics `at` their places. Returns E and its row sums."""
+    tiles = tl.cdiv(V, z.shape[1])
     # What needs z comes first: registers can't hold both z and E across a reduction.
     if FIELDS & TILE.ARGMAX:
         first = _first_at_top(z, top)
@@ -107,7 +107,7 @@ def _summarize_tile(
         tl.store(plane(table, FIELDS, TILE.BELOW_TOP, tiles, N) + at, under, inside)
     powers = tl.exp2(tl.fma(z, factor[:, None], -base[:, None]))
     if FIELDS & TILE.GAP:
-        below = tl.minimum(ceiling_of(top)[:, None] - z, -FLOOR)
+        below = tl.minimum(top[:, None] - z, -FLOOR)  # also drops the NaN of a tile of -inf
         tl.store(plane(table, FIELDS, TILE.GAP, tiles, N) + at, tl.sum(powers * below, 1), inside)
     tl.store(plane(table, FIELDS, TILE.TOP, tiles, N) + at, top, inside)
     total = tl.sum(powers, 1)
@@ -162,18 +162,20 @@ def _summarize_product(
         if values is not None:
             store_tile(values, values_bounds, row, start, N, raw)
         z = capped(raw, linear.softcap, QUICK_CAP)
+        # Before the mask's branch: after it, Triton 3.8 spills more on Blackwell.
+        at, inside = n.to(tl.int64) * N + rows, rows < N
         z, top = _mask_tile(z, rows, n, label, bits, words, table, N, V, FIELDS)
         if FIELDS & TILE.LOGITS:
             entries = packed_logits(z, ceiling_of(top)[:, None], to_log2[:, None], DTYPE)
             store_tile(out, bounds, row, start, N, entries)
-        powers, total = _summarize_tile(z, top, rows, n, to_log2, anchor, table, N, V, FIELDS)
+        powers, total = _summarize_tile(z, top, at, inside, to_log2, anchor, table, N, V, FIELDS)
         if FIELDS & TILE.RESIDUAL:
             if linear.softcap is not None:
                 powers = times_slope(powers, z, linear.softcap)
                 total = tl.sum(powers, 1)
             rounded, widened = round_to(powers, DTYPE)
-            at = plane(table, FIELDS, TILE.RESIDUAL, tiles_n, N) + n.to(tl.int64) * N + rows
-            tl.store(at, tl.sum(widened, 1) - total, rows < N)
+            residuals = plane(table, FIELDS, TILE.RESIDUAL, tiles_n, N) + n.to(tl.int64) * N + rows
+            tl.store(residuals, tl.sum(widened, 1) - total, inside)
             store_tile(out, bounds, row, start, N, rounded)
         elif out is not None and not FIELDS & TILE.LOGITS:
             store_tile(out, bounds, row, start, N, round_to(powers, DTYPE)[0])
@@ -221,7 +223,8 @@ def _summarize_values(
     to_log2, anchor = tl.load(scales + rows) * LOG2E, tl.full((1,), -INF, tl.float32)
     label, z = label_columns(labels, rows, N, first_id, V), capped(raw, stored.softcap)
     z, top = _mask_tile(z, rows, start // BN, label, bits, words, table, N, V, FIELDS)
-    _summarize_tile(z, top, rows, start // BN, to_log2, anchor, table, N, V, FIELDS)
+    at = (start // BN).to(tl.int64) * N + rows
+    _summarize_tile(z, top, at, rows < N, to_log2, anchor, table, N, V, FIELDS)
 
 
 def summarize_values(
