@@ -3,6 +3,16 @@
 Each returns the loss and the gradient of this rank's logits. The mean is over all rows, masked ones
 included, and negative labels are masked. The scale multiplies both models' logits, the temperature
 divides the teacher's, and `grad_output` scales only the gradient: None asks for none.
+
+`target_format` is "labels", "logits" or "probabilities", and `entropy_loss_type` "cross_entropy",
+"forward_kl" or "reverse_kl": strings, or Fast-LLM's enums. A masked row may have any label. Neither
+the scale nor the temperature touches probabilities. The KLs renormalise them, where Fast-LLM
+assumes that each row sums to 1. `group` is a `ProcessGroup`, or the bare NCCL or gloo back end that
+Fast-LLM makes.
+
+Fast-LLM's loss layers call `triton_entropy_loss_forward_backward`. Assign it to that name in both
+`fast_llm.layers.language_model.loss.entropy_loss` and `fast_llm.functional.triton.entropy_loss`. It
+then runs for label and distillation losses with Triton on, and for a monolithic loss that distils.
 """
 
 import math
@@ -52,11 +62,15 @@ def triton_entropy_loss_forward_backward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """(loss, z-loss, gradient). `block_size` and `num_warps` change nothing.
 
+    The reverse KL takes no labels. `z` and `grad_logits` each take further passes, and briefly hold
+    another tensor of the logits' size.
+
     Args:
         loss_mask: Drops the rows where it is 0, and weights none. With labels, it drops only
             those of them whose label is beyond the vocabulary.
         grad_logits: The gradient is added into it, and it is returned.
-        z: Holds the z-loss's own `grad_output`. None asks for no z-loss.
+        z: Holds the `grad_output` of the z-loss, which is the mean of logsumexp ** 2 over the same
+            rows. None asks for no z-loss.
         divisor: Divides the sums, in place of the number of rows.
     """
     kind = _choice("entropy_loss_type", entropy_loss_type, _KINDS)
@@ -94,7 +108,10 @@ def torch_entropy_loss_forward_backward(
     group: Group = None,
     temperature: float = 1.0,
 ) -> tuple[Tensor, Tensor | None]:
-    """(loss, gradient). `loss_mask` weights the rows."""
+    """(loss, gradient). `loss_mask` weights the rows.
+
+    The reverse KL with labels adds 1e-10 to the one-hot target, as Fast-LLM does.
+    """
     kind = _choice("entropy_loss_type", entropy_loss_type, _KINDS)
     form = _choice("target_format", target_format, _FORMATS)
     check_number("temperature", temperature, 0, strict=True)

@@ -25,13 +25,18 @@ def calculate_log_probs_and_entropy(
     temperature: float = 1.0,
     debug_unified_grad_fused_logprob: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Log-probabilities of `tokens` [R] under `logits` [R, V], and entropy [R] or None.
+    """Log-probabilities of `tokens` [R] under this rank's `logits` [R, V], and entropy [R] or None.
 
     As in miles, `true_on_policy` cuts the padding from `vocab_size` on and gives [R]. Without it
-    the padding counts and the result is [R, 1]. It does not round to bf16 as miles does, so the
-    result is not the sampler's bit for bit.
+    the padding counts and the result is [R, 1]. In that mode miles rounds to bf16, to equal the
+    sampler bit for bit. This function does not, so keep miles' own if you rely on that.
 
-    miles masks tokens only afterwards, so one beyond the vocabulary has a log-probability of 0.
+    `sampling_mask` is a bool mask shaped like `logits`. It renormalises the log-probabilities, and
+    not the entropy. A `temperature` of 0 or less is a greedy rollout, which is scored at 1.
+
+    miles masks tokens only afterwards, so one beyond the vocabulary has a log-probability of 0 and
+    keeps its entropy. A token of -100 gives 0 for both. Logits without rows give empty results,
+    whatever `tokens` holds.
 
     `chunk_size` changes nothing, since no copy of the logits is made. Nor does the debug flag:
     results are the same bits with and without gradients.

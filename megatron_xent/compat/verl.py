@@ -1,4 +1,9 @@
-"""A drop-in for `verl.utils.kernel.linear_cross_entropy`."""
+"""A drop-in for `verl.utils.kernel.linear_cross_entropy`.
+
+It is for verl's Hugging Face models, with `use_fused_kernels` and its Triton back end: assign it to
+`linear_cross_entropy` in that module. Unlike verl's kernel, it takes any hidden size and follows
+`torch.autocast`.
+"""
 
 from functools import partial
 
@@ -25,9 +30,15 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Flat log-probabilities and entropy. `reduction` applies to the log-probabilities alone.
 
-    verl masks tokens only afterwards, so a label beyond the vocabulary has a log-probability of 0.
-    The gradient of `hidden` is this rank's part: the caller sums it over the group.
-    `memory_budget` is that of `LinearLogits`; its default holds more than verl's kernel does.
+    None for `temperature` or `reduction` means its default. The gradient of `hidden` is this rank's
+    part: the caller sums it over the group.
+
+    verl masks tokens only afterwards, so a label beyond the vocabulary, such as an image's id, has
+    a log-probability of 0 and keeps its entropy. A label of -100 gives 0 for both.
+
+    verl's kernel recomputes the logits in backward. This one saves that GEMM by keeping up to
+    `memory_budget` bytes of them. For a job that was sized for verl's kernel, pass about 256 MiB,
+    the same on every rank. Log-probabilities and entropy don't depend on it.
     """
     reduction = str(reduction).lower()  # None becomes "none"
     check_choice("reduction", reduction, ("none", "sum", "mean"))

@@ -51,7 +51,8 @@ def assert_same(actual, expected, problem, exact):
 
 
 def test_every_block_is_called_here():
-    called = set(re.findall(r'recipe\("(\w+)"\)', Path(__file__).read_text("utf-8")))
+    tests = "".join(path.read_text("utf-8") for path in Path(__file__).parent.glob("test_*.py"))
+    called = set(re.findall(r'recipe\("(\w+)"\)', tests))
     for _, text in fenced_blocks(RECIPES):
         needs_transformers = "from transformers" in text  # test_transformers.py runs it
         assert needs_transformers or called & set(re.findall(r"^def (\w+)", text, re.M)), text
@@ -125,26 +126,6 @@ def test_kls_to_a_renormalised_teacher(problem, teacher, reverse):
     exact = problem.exact()
     losses = recipe("kls_to_renormalised_teacher")(fused(problem), teacher)[reverse]
     assert_same(losses, row_by_row(exact, teacher, definition), problem, exact)
-
-
-@SLOW_RANKING
-@pytest.mark.parametrize(("top_k", "top_p"), [(K, 0.9), (K, 1.0), (295, 0.99)])
-def test_top_k_then_top_p(problem, mask, top_k, top_p):
-    exact = problem.exact()
-    logits = exact.logits(**OPTIONS)
-    rising, order = logits.detach().sort()
-    rising[..., :-top_k] = -math.inf
-    kept = rising.softmax(-1).cumsum(-1) > 1 - top_p
-    allowed = torch.empty_like(kept).scatter(-1, order, kept)
-    actions = problem.labels.clone()
-    actions[0] = order[0, :, -2]
-    is_inside = allowed.gather(-1, actions[..., None])[mask == 1]
-    assert is_inside.any() and not is_inside.all()
-    allowed.scatter_(-1, actions[..., None], True)
-    actions[mask == 0] = -100
-
-    log_prob = recipe("filtered_log_prob")(fused(problem), actions, top_k, top_p)
-    assert_same(log_prob, reference.log_prob(logits, actions, allowed), problem, exact)
 
 
 @SLOW_RANKING
