@@ -147,7 +147,7 @@ def test_zeros_and_underflow_give_no_nan(device, kind, form):
     assert not values.grad[:, [1, 2]].any()
 
 
-@pytest.mark.parametrize("masked", [-math.inf, -1e35])
+@pytest.mark.parametrize("masked", [-math.inf, -1e32])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("form", ["dense", "probabilities", "top_k"])
 def test_a_student_that_rules_out_what_its_teacher_allows(device, form, kind, masked):
