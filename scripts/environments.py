@@ -52,7 +52,10 @@ def megatron(*arguments: str) -> None:
 
     def passes(release: str) -> bool:
         try:
-            _python(*suite, path=[_megatron_folder(release)], label=Path(release).name)
+            folder, label = _megatron_folder(release), Path(release).name
+            _python(*suite, path=[folder], label=label)
+            if not is_patch and (folder / "train_rl.py").exists():
+                _python(*PYTEST, "tests/mcore/test_checkout.py", path=[folder], label=label)
         except Failure as failure:
             print(f"error: {failure}", file=sys.stderr)
             return False

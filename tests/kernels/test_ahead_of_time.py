@@ -22,11 +22,6 @@ KNOWN_SPILLS = {("3.9", 100): {"linear teacher"}}
 MOST_SPILL, MOST_SPILL_OF_LONG_SOFTCAP = 312, 1352
 # Top-k's epilogue also stores the logits, and has bounds of its own: plain, and otherwise.
 MOST_SPILL_OF_TOP_K = 152, 496
-# The variants that spill more than their kind, by Triton and GPU.
-MOST_SPILL_OF_VARIANT = {
-    ("3.8", 100, "linear teacher, keep, bias, softcap 30.0"): 328,
-    ("3.9", 80, "top k, entropy, sampled"): 168,
-}
 MOST_SPILL_OF_FP8 = 8  # on Triton 3.8, and none on the others
 
 
@@ -74,7 +69,6 @@ def test_every_variant_builds(capability):
         for it in gemms:
             limit = MOST_SPILL_OF_TOP_K[it not in plain] if it in ranking else MOST_SPILL
             limit = MOST_SPILL_OF_LONG_SOFTCAP if "softcap 1000" in it["call"] else limit
-            limit = MOST_SPILL_OF_VARIANT.get((TRITON, capability, it["call"]), limit)
             assert it["stack"] <= limit, it
     if capability == 90 and not LACKS_GLUON_FEATURES:
         general = {it["call"].split(",")[0] for it in gemms if it["name"] == "_summarize_product"}

@@ -19,6 +19,14 @@ _UNUSED = ["datasets", "fastapi", "httpx", "openai", "tqdm", "uvicorn", "wandb"]
 
 
 @functools.cache
+def mock_unused_packages():
+    missing = [name for name in _UNUSED if not importlib.util.find_spec(name)]
+    if not importlib.util.find_spec("tensorboard"):
+        missing.append("torch.utils.tensorboard")
+    mock_packages(missing)
+
+
+@functools.cache
 def rl_utils():
     if not IS_REAL:
         for name in ("megatron.rl", NAME):
@@ -26,10 +34,7 @@ def rl_utils():
         exec(_STAND_IN, vars(sys.modules[NAME]))
         sys.modules["megatron.rl"].rl_utils = sys.modules[NAME]
         return sys.modules[NAME]
-    missing = [name for name in _UNUSED if not importlib.util.find_spec(name)]
-    if not importlib.util.find_spec("tensorboard"):
-        missing.append("torch.utils.tensorboard")
-    mock_packages(missing)
+    mock_unused_packages()
     module = importlib.import_module(NAME)
     if not getattr(module, "HAVE_TEX", True):
         module.HAVE_TEX, module.tex = (

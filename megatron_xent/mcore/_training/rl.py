@@ -24,7 +24,10 @@ def install() -> None:
     """Only a Megatron-LM checkout has the module, and `train_rl.py` imports it before any model."""
     if (rl_utils := sys.modules.get(_MODULE)) is None:
         return
-    stock = unwrapped(MEGATRON.require(f"{_MODULE}:{_PASS}", takes=["model"], uses=[_SCORER]))
+    try:
+        stock = unwrapped(MEGATRON.require(f"{_MODULE}:{_PASS}", takes=["model"], uses=[_SCORER]))
+    except RuntimeError:  # pretraining imports it too. A pass that it leaves stock will say so
+        return
     wrap_once(rl_utils, _SCORER, _selective_log_softmax)
     for module in list(sys.modules.values()):  # `train_rl.py` has imported the function by name
         if getattr(module, "__dict__", {}).get(_PASS) is stock:
