@@ -18,8 +18,10 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.metadata import version as installed_version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 REQUIREMENTS = ROOT / "scripts" / "requirements"
@@ -124,34 +126,43 @@ def framework(environment: str, *arguments: str, ranks: int | None = None) -> No
 
 def release(*checkouts: str) -> None:
     """[path ...]: all that CI has no time for, also on these Megatron-LM checkouts. Takes hours"""
-    start, test = time.monotonic(), str(ROOT / "scripts" / "test.sh")
+    start, test, failures = time.monotonic(), str(ROOT / "scripts" / "test.sh"), []
 
-    def stage(title: str) -> None:
+    def say(news: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - start), 60)
-        print(f"\n=== {minutes}:{seconds:02}  {title}")
+        print(f"\n=== {minutes}:{seconds:02}  {news}")
 
-    stage("Every test, with 1 to 4 ranks")
-    _run([test, "--all"])
-    stage("Parity suite and the patch, on each megatron-core and checkout")
-    megatron(*MEGATRONS, *checkouts)
-    megatron("--patch", *MEGATRONS, *checkouts)
-    stage("The Hugging Face recipe, on real models")
-    transformers()
+    def stage(title: str, work: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """The others run after a failure too, so that one run shows them all."""
+        say(title)
+        try:
+            work(*arguments, **options)
+        except Failure as failure:
+            failures.append(f"{title}: {failure}")
+
+    stage("Every test, with 1 to 4 ranks", _run, [test, "--all"])
+    others = [it for it in MEGATRONS if it != installed_version("megatron-core")]
+    stage("The parity suite, on the other megatron-cores", megatron, *others, *checkouts)
+    stage("The patch, on each megatron-core", megatron, "--patch", *MEGATRONS, *checkouts)
+    stage("ModelOpt", modelopt)
+    stage("The Hugging Face recipe, on real models", transformers)
     skipped = [name for name in FROM_CHECKOUTS if not os.getenv(_variable(name))]
-    for environment in (it for it in FRAMEWORKS if it not in skipped):
-        stage(f"The switch, in {environment}")
-        framework(environment)
-        framework(environment, "-k", "context or pipeline and not pipelined", ranks=4)
-    stage("Every variant of the kernels, on each Triton")
-    triton()
+    for name in (it for it in FRAMEWORKS if it not in skipped):
+        stage(f"The switch in {name}", framework, name)
+        layouts = "-k", "context or pipeline and not pipelined"
+        stage(f"The switch in {name}, with 4 ranks", framework, name, *layouts, ranks=4)
+    others = [it for it in TRITONS if it != installed_version("triton")]
+    stage("Every variant of the kernels, on the other Tritons", triton, *others)
+    core = ["engine/test_skipping", "losses/test_compile", "losses/test_cross_entropy"]
+    of_core = [test, "-q", "--disable-warnings", *TWO_WORKERS, *(f"tests/{it}.py" for it in core)]
+    of_megatron = [test, "--in", "megatron", "0.21.0"]  # no other imports with the newest torch
     for torch in ("oldest", "newest"):
-        stage(f"Autograd, torch.compile and Megatron, on the {torch} torch and Triton")
-        core = ["engine/test_skipping", "losses/test_compile", "losses/test_cross_entropy"]
-        options = ["-q", "--disable-warnings", *TWO_WORKERS]
-        _run([test, *options, *(f"tests/{it}.py" for it in core)], MEGATRON_XENT_TORCH=torch)
-        # The only megatron-core that imports with the newest torch.
-        _run([test, "--in", "megatron", "0.21.0"], MEGATRON_XENT_TORCH=torch)
-    stage(f"Passed, but with no checkout of {' '.join(skipped)}" if skipped else "Passed")
+        stage(f"The core, on the {torch} torch", _run, of_core, MEGATRON_XENT_TORCH=torch)
+        stage(f"Megatron, on the {torch} torch", _run, of_megatron, MEGATRON_XENT_TORCH=torch)
+    outcome = "Failed" if failures else "Passed"
+    say(f"{outcome}, with no checkout of {' '.join(skipped)}" if skipped else outcome)
+    if failures:
+        raise Failure("\n".join(["these stages failed:", *failures]))
 
 
 def _megatron_folder(release: str) -> Path:

@@ -117,10 +117,11 @@ def _mtp_step(inputs: Inputs, options: Options, **config: Any) -> Step:
 
 
 def _teacher(inputs: Inputs, options: Options) -> Step:
-    from megatron.training.distillation import LogitsSaverHooks
+    from megatron.training.distillation import logits_saver
 
     model, labels = _model(inputs, inputs.hidden, options), inputs.labels[None]
-    saver, rows = object.__new__(LogitsSaverHooks), []  # without its files
+    saver, rows = object.__new__(logits_saver.LogitsSaverHooks), []  # without its files
+    logits_saver._ACTIVE_LOGITS_SAVER = saver
     vars(saver).update(k=TOP_K, p=None, tp_rank=0, tp_size=1, _save_dtype=torch.float16)
     vars(saver).update(_loss_overrides=[])
     saver._override_language_model_loss(model)

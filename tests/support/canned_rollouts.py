@@ -1,4 +1,4 @@
-"""Runs a module, such as the launcher on `train_rl.py`, with fixed rollouts in place of a sampler's.
+"""Runs a module, such as the launcher on `train_rl.py`, with fixed rollouts and no sampler.
 
 python -m tests.support.canned_rollouts MODULE [its arguments]
 """

@@ -25,14 +25,15 @@ _NO_PROBABILITY = -1e4  # a log-prob that is finite, since the loss multiplies i
 
 
 def install(model: Any) -> None:
-    """Megatron imports these modules as it adds their hooks, and a new hook brings us here."""
-    if (saver := sys.modules.get(_SAVER)) is not None:
+    """Megatron adds its hooks after the model is patched. A new hook brings us here again."""
+    if (saver := _saver()) is not None:
         uses = ["_apply_topp_truncation", "_save_dtype", "_MAX_VOCAB_SIZE"]
         MEGATRON.require(f"{_SAVER}:LogitsSaverHooks._process_single_microbatch", uses=uses)
-        wrap_once(saver.LogitsSaverHooks, "_process_single_microbatch", _top_k)
+        wrap_once(type(saver), "_process_single_microbatch", _top_k)
         if getattr(vars(model).get(LOSS), "__name__", "") == "_compute_zero_language_model_loss":
             wrap_once(model, LOSS, _zero_loss)
-    if (loader := sys.modules.get(_LOADER)) is not None:
+    if _capture() is not None:
+        loader = sys.modules[_LOADER]
         MEGATRON.require(f"{_LOADER}:topk_kl_div", takes=["tp_size", "tp_rank", "tp_group"])
         wrap_once(loader, "topk_kl_div", _top_k_kl)
         MEGATRON.require(f"{_LOADER}:LossFuncCallable.__call__", uses=["alpha"])
@@ -56,10 +57,13 @@ def only_logs_the_label_loss() -> bool:
 
 def saver_checkpoint() -> Callable[[], None]:
     """A function that takes the saver back to now, so that a second run saves no tokens twice."""
-    saver = _active(_SAVER, "get_logits_saver")
-    state = {} if saver is None else vars(saver)
+    state = getattr(_saver(), "__dict__", {})
     before = {name: copy.copy(it) for name, it in state.items() if isinstance(it, int | list)}
     return lambda: state.update(before)
+
+
+def _saver() -> Any:
+    return _active(_SAVER, "get_logits_saver")
 
 
 def _capture() -> Any:

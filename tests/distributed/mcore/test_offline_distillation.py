@@ -205,3 +205,11 @@ def test_a_student_that_must_stay_stock_says_so(configure, shared_path):
     stock, run = (Student(configure, shared_path, setup, it, 0.6).step() for it in (None, {}))
     assert_stock_because(run, "clamp")
     assert_same_training(run, stock, torch.bfloat16)
+
+
+def test_a_student_under_megatron_fsdp_stays_stock(configure, shared_path):
+    """FSDP needs a GPU, so the weight only bears its mark."""
+    teach(configure, shared_path, SHARDED, {})
+    student = Student(configure, shared_path, SHARDED.but(dtype=torch.bfloat16), {}, 1.0)
+    student.chunks[0].output_layer.weight.__fsdp_param__ = True
+    assert_stock_because(student.step(), "Megatron-FSDP")

@@ -84,8 +84,16 @@ class FsdpTrainer(Trainer):
 @needs_ranks
 @pytest.mark.parametrize(
     "setup",
-    [megatron_fsdp(), megatron_fsdp(tied=True), megatron_fsdp("optim_grads")],
-    ids=["parameters", "parameters-tied", "gradients"],
+    [
+        megatron_fsdp(),
+        megatron_fsdp(tied=True),
+        megatron_fsdp("optim_grads"),
+        pytest.param(
+            megatron_fsdp(config={"mtp_num_layers": 1, "mtp_kl_loss_weight": 0.5}),
+            marks=needs_release(0, 21),
+        ),
+    ],
+    ids=["parameters", "parameters-tied", "gradients", "mtp-kl"],
 )
 def test_megatron_fsdp(setup):
     stock, fused = (FsdpTrainer(setup, options).train() for options in (None, {}))
