@@ -7,6 +7,7 @@ it can import ModelOpt or transformers, sees neither in other tests.
 A framework runs over gloo on MEGATRON_XENT_RANKS ranks, 2 by default. slime, miles and nemo_rl run
 from the checkout that MEGATRON_XENT_SLIME, ..._MILES or ..._NEMO_RL names. slime and miles also
 need their own patched Megatron-LM, in MEGATRON_XENT_SLIME_MEGATRON or ..._MILES_MEGATRON.
+With --gpu, bridge and verl run on Transformer Engine's layers instead, which you must install.
 """
 
 import os
@@ -103,8 +104,11 @@ def transformers(*arguments: str) -> None:
 
 
 def framework(environment: str, *arguments: str, ranks: int | None = None) -> None:
-    """[pytest arguments]: that framework's switch, against the framework itself"""
-    name = environment.partition("-")[0]
+    """[--gpu] [pytest arguments]: that framework's switch, against the framework itself"""
+    name, on_gpu = environment.partition("-")[0], arguments[:1] == ("--gpu",)
+    tests = f"tests/distributed/frameworks/test_{name}{'_on_gpu' * on_gpu}.py"
+    if not (ROOT / tests).exists():
+        raise Failure(f"{name} has no tests for a GPU")
     path = []
     if name in FROM_CHECKOUTS:
         path.append(_checkout(_variable(name), name))
@@ -120,8 +124,8 @@ def framework(environment: str, *arguments: str, ranks: int | None = None) -> No
         shutil.copy(requirements, installed)
 
     launcher = _torchrun(ranks or os.getenv("MEGATRON_XENT_RANKS") or 2)
-    tests = f"tests/distributed/frameworks/test_{name}.py"
-    _python(*launcher, *PYTEST, tests, *arguments, path=[*path, folder], CUDA_VISIBLE_DEVICES="")
+    devices = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    _python(*launcher, *PYTEST, tests, *arguments[on_gpu:], path=[*path, folder], **devices)
 
 
 def release(*checkouts: str) -> None:

@@ -1,4 +1,5 @@
-"""Lets Megatron-Bridge's trainer run on the CPU, without what its other model families need."""
+"""Lets Megatron-Bridge's trainer run without what its other model families need, and where there
+is no GPU with Transformer Engine, on the CPU."""
 
 import builtins
 import contextlib
@@ -10,11 +11,13 @@ from unittest import mock
 import torch
 
 from scripts.shims import cpu_megatron
+from tests.support.megatron_models import WITH_TE
 
 # Bridge imports these for every model that it knows. Megatron must go on finding them absent.
 ABSENT = (
-    *("transformer_engine.", "diffusers.", "torchvision.", "fla.", "datasets.", "hydra."),
+    *("diffusers.", "torchvision.", "fla.", "datasets.", "hydra."),
     *("megatron.energon.", "webdataset.", "nvidia_resiliency_ext.", "torch.utils.tensorboard."),
+    *(() if WITH_TE else ("transformer_engine.",)),
 )
 
 
@@ -43,7 +46,7 @@ def importing_absent_packages():
         if not level and (globals or {}).get("__name__", "").startswith("megatron.bridge"):
             if f"{name}.".startswith(ABSENT):
                 return Absent(name)
-            if name == layers.__name__ and fromlist:
+            if name == layers.__name__ and fromlist and not WITH_TE:
                 return layers
         return real(name, globals, locals, fromlist, level)
 
@@ -57,29 +60,40 @@ def with_one_device(function):
 
 @functools.cache
 def install():
-    cpu_megatron.install()
+    if WITH_TE:
+        torch.compiler.set_stance("force_eager")  # or Megatron compiles anew for each shape
+    else:
+        cpu_megatron.install()
     with importing_absent_packages():
         for name in ("training.distill", "training.finetune", "data.megatron_mimo", "peft.lora"):
             importlib.import_module(f"megatron.bridge.{name}")
-    _adapt_set_up()
-    _do_without_transformer_engine()
+    _adapt_data()
+    if not WITH_TE:
+        _adapt_set_up()
+        _do_without_transformer_engine()
+
+
+def _adapt_data():
+    from megatron.bridge.training import initialize
+    from megatron.core.tokenizers.text.text_tokenizer import MegatronTokenizerText
+
+    initialize.compile_helpers = lambda: None  # the wheel has them built, and has no Makefile
+    # The SFT dataset asks for these, which NullTokenizer lacks.
+    MegatronTokenizerText.space_sensitive, MegatronTokenizerText.eos_id = False, 0
 
 
 def _adapt_set_up():
     from megatron.bridge.training import initialize, setup
     from megatron.core.models.common.embeddings import rotary_pos_embedding
-    from megatron.core.tokenizers.text.text_tokenizer import MegatronTokenizerText
 
     setup.initialize_megatron = functools.partial(setup.initialize_megatron, allow_no_cuda=True)
     initialize._set_random_seed = with_one_device(initialize._set_random_seed)
-    setup.set_jit_fusion_options = initialize.compile_helpers = lambda *args: None
+    setup.set_jit_fusion_options = lambda *args: None
     initialize._bind_cuda_context_on_autograd_worker = lambda: None
     # From 0.21 on it names a device by `current_device()`, which is no index here.
     rotary_pos_embedding.torch = types.SimpleNamespace(
         **{**vars(torch), "device": lambda *args: torch.device("cpu")}
     )
-    # The SFT dataset asks for these, which NullTokenizer lacks.
-    MegatronTokenizerText.space_sensitive, MegatronTokenizerText.eos_id = False, 0
 
 
 def _do_without_transformer_engine():

@@ -5,6 +5,8 @@
 import contextlib
 import dataclasses
 import io
+import json
+import random
 import re
 from unittest import mock
 
@@ -12,13 +14,14 @@ import torch
 import torch.distributed as dist
 
 from tests.distributed.frameworks import bridge_on_cpu
-from tests.support.megatron_models import RANKS, _shared_gloo_group
+from tests.support.megatron_models import ON_GPU, RANKS, _shared_gloo_group
 from tests.support.megatron_training import TOLERANCES, Run, assert_close_in_norm, watching
 
 bridge_on_cpu.install()
 
 from megatron.bridge import __version__
 from megatron.bridge.data.base import DatasetProvider
+from megatron.bridge.data.builders.gpt_sft import GPTSFTDatasetConfig
 from megatron.bridge.models.distillation_provider import (
     convert_to_distillation_provider,
 )
@@ -100,6 +103,21 @@ class RandomText(DatasetProvider):
 LOADER = {"num_workers": 0, "pin_memory": False}
 
 
+def instructions(folder, count=16, words=12, vocabulary=VOCABULARY, **options):
+    """For Bridge's own SFT dataset, which masks the prompts."""
+    if dist.get_rank() == 0 and not (folder / "training.jsonl").exists():
+        draw = random.Random(0)
+
+        def text():
+            return " ".join(map(str, draw.sample(range(vocabulary - 2), draw.randint(5, words))))
+
+        rows = (json.dumps({"input": text(), "output": text()}) for _ in range(count))
+        (folder / "training.jsonl").write_text("\n".join(rows) + "\n")
+    dist.barrier()
+    options = {"seq_length": LENGTH, "do_validation": False, "do_test": False, **LOADER, **options}
+    return GPTSFTDatasetConfig(dataset_root=str(folder), **options)
+
+
 def configure(model, *, steps=2, skip_train=False, **changes):
     fields = {
         "model": model,
@@ -125,9 +143,11 @@ def configure(model, *, steps=2, skip_train=False, **changes):
         "ddp": configs.DistributedDataParallelConfig(grad_reduce_in_fp32=True),
         "dataset": RandomText(dataloader_type="single", **LOADER),
         "logger": configs.LoggerConfig(log_interval=1),
-        "tokenizer": TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=VOCABULARY - 1),
+        "tokenizer": TokenizerConfig(
+            tokenizer_type="NullTokenizer", vocab_size=model.vocab_size - 1
+        ),
         "checkpoint": configs.CheckpointConfig(),
-        "dist": configs.DistributedInitConfig(distributed_backend="gloo"),
+        "dist": configs.DistributedInitConfig(distributed_backend=dist.get_backend()),
     }
     return configs.ConfigContainer(**{**fields, **changes})
 
@@ -180,9 +200,9 @@ def train(config, *callbacks, entry=pretrain, step=gpt_step.forward_step):
         step = gpt_step.forward_step_modelopt if step is gpt_step.forward_step else step
     record, printed = Record(), io.StringIO()
     with (
-        watching(record, VOCABULARY // config.model.tensor_model_parallel_size),
+        watching(record, config.model.vocab_size // config.model.tensor_model_parallel_size),
         contextlib.redirect_stdout(printed),
-        mock.patch.object(dist, "new_group", _shared_gloo_group),
+        mock.patch.object(dist, "new_group", dist.new_group if ON_GPU else _shared_gloo_group),
         mock.patch.object(dist, "destroy_process_group"),
         mock.patch.object(gpt_step, "get_batch", gpt_step.get_batch),
         contextlib.ExitStack() as stack,

@@ -7,9 +7,7 @@ extension and TensorBoard are stubbed. DPO is Bridge's step and loss under `pret
 import dataclasses
 import functools
 import itertools
-import json
 import pickle
-import random
 import shutil
 from unittest import mock
 
@@ -28,6 +26,7 @@ from tests.distributed.frameworks.bridge_runs import (
     assert_same,
     configure,
     distilling,
+    instructions,
     provider,
     sample,
     train,
@@ -38,7 +37,6 @@ from tests.support.megatron_training import assert_sampled, assert_stock_because
 from tests.support.modelopt_plugin import modelopt  # noqa: F401
 
 # isort: split
-from megatron.bridge.data.builders.gpt_sft import GPTSFTDatasetConfig
 from megatron.bridge.models.gemma.gemma4_provider import Gemma4DenseProvider
 from megatron.bridge.models.hybrid.hybrid_provider import HybridModelProvider
 from megatron.bridge.peft.lora import LoRA
@@ -210,21 +208,6 @@ def test_a_variable_permits_fp8_unless_a_keyword_asks_for_samples(monkeypatch):
 
 def saving(folder, **changes):
     return configs.CheckpointConfig(save=str(folder), save_interval=2, **changes)
-
-
-def instructions(folder):
-    """For Bridge's own SFT dataset, which masks the prompts."""
-    if dist.get_rank() == 0 and not (folder / "training.jsonl").exists():
-        draw = random.Random(0)
-
-        def text():
-            return " ".join(map(str, draw.sample(range(VOCABULARY - 2), draw.randint(5, 12))))
-
-        rows = (json.dumps({"input": text(), "output": text()}) for _ in range(16))
-        (folder / "training.jsonl").write_text("\n".join(rows) + "\n")
-    dist.barrier()
-    splits = {"do_validation": False, "do_test": False}
-    return GPTSFTDatasetConfig(seq_length=LENGTH, dataset_root=str(folder), **splits, **LOADER)
 
 
 def finetuning(folder, make_peft):

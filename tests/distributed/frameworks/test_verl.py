@@ -12,22 +12,28 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 from tests.distributed.frameworks.verl_on_cpu import (
     PROMPTS,
     RESPONSES,
+    SFT,
     SWITCH,
     VOCABULARY,
     WITH_BRIDGE,
     Engine,
     Job,
-    actor_config,
-    build_worker,
+    assert_fused,
+    batch_for,
     distillation,
     fresh_process,
+    fused_lines,
+    log_probs,
+    per_token,
+    ppo,
     rollouts,
+    run_worker,
     save_model,
+    update,
     use_groups,
 )
 from tests.support import jobs
@@ -44,10 +50,9 @@ from tests.support.megatron_training import (
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import layers
 from verl.utils import tensordict_utils as tu
-from verl.utils.metric import reduce_metrics
 from verl.workers.config import CriticConfig, McoreEngineConfig
 from verl.workers.engine import EngineRegistry
-from verl.workers.utils.losses import ppo_loss, sft_loss, value_loss
+from verl.workers.utils.losses import value_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 import megatron_xent
@@ -57,7 +62,6 @@ slow = pytest.mark.slow
 PER_SAMPLE = torch.tensor([0.6, 1.0, 1.7, 0.9])
 NO_SP = {"sequence_parallel": False, "override_transformer_config": {"sequence_parallel": False}}
 PADDED = {"use_remove_padding": False}
-SFT = functools.partial(sft_loss, config=None)
 TOKENS = sum(PROMPTS + RESPONSES)
 IMAGES = [(0, -1), (2, -4), (1, 3), (1, 5)]  # in prompts, and at both ends of the tool's tokens
 
@@ -69,60 +73,7 @@ def paths(tmp_path_factory):
 
 @pytest.fixture
 def run(paths):
-    """Builds a worker, and returns what `work` and the plugin did with it."""
-
-    def run(job, work, fused):
-        record, printed = Run(), io.StringIO()
-        with (
-            fresh_process(),
-            watching(record, VOCABULARY // job.tp),
-            contextlib.redirect_stdout(printed),
-        ):
-            record.results = work(build_worker(job, paths[job.tied], fused))
-        record.lines = fused_lines(printed.getvalue())
-        return record
-
-    return run
-
-
-def fused_lines(printed):
-    """Those of all ranks."""
-    texts = [None] * RANKS
-    dist.all_gather_object(texts, printed)
-    return re.findall(r"megatron_xent: the LM head is fused.*", "".join(texts))
-
-
-def update(loss, **settings):
-    def work(worker):
-        gradients, engine, step = {}, worker.engine, worker.engine.optimizer_step
-
-        def record_and_step():
-            for name, parameter in engine.module[0].named_parameters():
-                if parameter.requires_grad:
-                    gradients[name] = parameter.main_grad.clone()
-            return step()
-
-        engine.optimizer_step = record_and_step
-        worker.set_loss_fn(loss)
-        output = worker.train_mini_batch(batch_for(loss, num_mini_batch=1, **settings))
-        metrics = {} if output is None else reduce_metrics(tu.get(output, "metrics"))
-        metrics = {name: x for name, x in metrics.items() if not name.startswith(("perf", "mfu"))}
-        return metrics, gradients
-
-    return work
-
-
-def per_token(output):
-    results = {} if output is None else output
-    return {name: x.values().detach() for name, x in results.items() if name != "metrics"}
-
-
-def log_probs(**settings):
-    return lambda worker: per_token(worker.infer_batch(rollouts(compute_loss=False, **settings)))
-
-
-def ppo(**options):
-    return functools.partial(ppo_loss, config=actor_config(**options))
+    return lambda job, work, fused: run_worker(job, paths[job.tied], work, fused)
 
 
 def assert_same_update(ours, stock):
@@ -133,13 +84,6 @@ def assert_same_update(ours, stock):
     for name, gradient in stock_gradients.items():
         assert gradient.any(), name
         assert_close_in_norm(gradients[name], gradient, tolerance, name)
-
-
-def assert_fused(ours, stock, lines=1):
-    assert (ours.logits_made, ours.warnings, len(ours.lines)) == (0, [], lines)
-    made = torch.tensor(stock.logits_made).cuda()
-    dist.all_reduce(made)
-    assert made > 0 and not stock.lines
 
 
 def case(name, job, *marks, **settings):
@@ -194,15 +138,6 @@ def test_a_log_prob_pass_gives_every_token(run, job, settings):
     assert_fused(ours, stock, lines=0 if job.engine.get("forward_only") else 1)
     torch.testing.assert_close(ours.results, stock.results, atol=2e-5, rtol=2e-5)
     assert not ours.results or ours.results["log_probs"].count_nonzero() == TOKENS
-
-
-def batch_for(loss, **settings):
-    batch = rollouts(**settings)
-    if loss is SFT:  # its mask covers whole sequences
-        rows = zip(PROMPTS, RESPONSES, batch["response_mask"], strict=True)
-        masks = [F.pad(mask[:response], (prompt, 0)) for prompt, response, mask in rows]
-        batch["loss_mask"] = torch.nested.as_nested_tensor(masks, layout=torch.jagged)
-    return batch
 
 
 @contextlib.contextmanager

@@ -1,35 +1,41 @@
 """verl's training worker on a tiny Qwen3, and batches as its trainers make them.
 
-Transformer Engine's layers are replaced by torch's, whose attention ignores other ranks' tokens.
-There is no Ray cluster and no rollout server.
+Without a GPU and Transformer Engine, its layers are replaced by torch's, whose attention ignores
+other ranks' tokens. There is no Ray cluster and no rollout server.
 """
 
 import contextlib
 import dataclasses
 import functools
 import importlib.util
+import io
+import re
 import sys
 import types
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from verl.models.mcore import registry
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.trainer.config import CheckpointConfig
 from verl.utils import tensordict_utils as tu
+from verl.utils.metric import reduce_metrics
 from verl.workers import config as configs
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.megatron import MegatronEngineWithLMHead as Engine
 from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
 from verl.workers.engine_workers_tinker import TinkerTrainingWorker
+from verl.workers.utils.losses import ppo_loss, sft_loss
 from verl.workers.utils.padding import left_right_2_no_padding
 
 from scripts.shims import cpu_megatron, verl_without_te
 from tests.distributed.frameworks import verl_with_bridge
-from tests.support.megatron_models import ON_GPU, RANKS, Setup, use_layout
+from tests.support.megatron_models import ON_GPU, RANKS, WITH_TE, Setup, use_layout
+from tests.support.megatron_training import Run, watching
 
 if ON_GPU:
     torch.compiler.set_stance("force_eager")  # or Megatron compiles anew for each shape
@@ -38,24 +44,32 @@ else:
     PlatformCUDA.device_name = "cpu"
     torch.cuda.mem_get_info = lambda *args: (0, 0)
 WITH_BRIDGE = bool(importlib.util.find_spec("megatron.bridge"))
-verl_with_bridge.install() if WITH_BRIDGE else verl_without_te.install()
+if WITH_BRIDGE:
+    verl_with_bridge.install()
+elif not WITH_TE:
+    verl_without_te.install()
+# Stock's head would need Apex to fuse its accumulation, and verl's default attention flash-attn.
+_WITH_TE = {"gradient_accumulation_fusion": False, "attention_backend": "auto"}
+OVERRIDES = _WITH_TE if WITH_TE else verl_without_te.TRANSFORMER_CONFIG
 
 _MBRIDGES_NAMES = "mbridge.models.qwen2:Qwen2Bridge._DIRECT_MAPPING"  # a tied model changes them
 SWITCH = "megatron_xent.frameworks.verl"
 VOCABULARY, TOP_K = 256, 6
 PROMPTS, RESPONSES = [5, 1, 9, 3], [7, 12, 1, 10]
+SFT = functools.partial(sft_loss, config=None)
 CHAT = "{% for m in messages %}{{ m.role }} {{ m.content }} end {% endfor %}" + (
     "{% if add_generation_prompt %}assistant {% endif %}"
 )
 
 
-def save_model(folder, tied):
+def save_model(folder, tied, **sizes):
     """A Hugging Face folder, with peaked logits."""
-    config = transformers.Qwen3Config(
+    fields = {
         **{"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8},
         **{"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2},
         **{"initializer_range": 0.3, "tie_word_embeddings": tied, "max_position_embeddings": 64},
-    )
+    }
+    config = transformers.Qwen3Config(**fields | sizes)
     torch.manual_seed(0)
     model = transformers.Qwen3ForCausalLM(config).bfloat16()
     words = ["end", "system", "user", "assistant", *map(str, range(VOCABULARY - 4))]
@@ -106,9 +120,7 @@ def use_groups(job):
 def build_worker(job, path, fused):
     use_groups(job)
     engine = {"override_transformer_config": {}, **job.engine}
-    engine["override_transformer_config"] = (
-        verl_without_te.TRANSFORMER_CONFIG | engine["override_transformer_config"]
-    )
+    engine["override_transformer_config"] = OVERRIDES | engine["override_transformer_config"]
     engine = configs.McoreEngineConfig(
         **{"use_dynamic_bsz": False, "use_distributed_optimizer": False, **engine},
         vanilla_mbridge=not WITH_BRIDGE,
@@ -148,18 +160,17 @@ def distillation(floor):
     )
 
 
-def rollouts(nested=False, foreign_id=None, images=(), **settings):
+def rollouts(nested=False, foreign_id=None, images=(), vocabulary=VOCABULARY, longer=1, **settings):
     """Uneven prompts and responses, with a tool's tokens masked inside a response. `images` are
     the places, by sample and from the response's start, of ids beyond the head."""
     generator = torch.Generator().manual_seed(1)
-    count, left, right = len(PROMPTS), max(PROMPTS), max(RESPONSES)
-    ids = torch.randint(VOCABULARY, (count, left + right), generator=generator)
+    prompts, responses = longer * torch.tensor([PROMPTS, RESPONSES])[..., None]
+    count, left, right = len(prompts), int(prompts.max()), int(responses.max())
+    ids = torch.randint(vocabulary, (count, left + right), generator=generator)
     for sample, place in images:
-        ids[sample, left + place] = VOCABULARY + 7
+        ids[sample, left + place] = vocabulary + 7
     places = torch.arange(-left, right)
-    attention = (places >= -torch.tensor(PROMPTS)[:, None]) & (
-        places < torch.tensor(RESPONSES)[:, None]
-    )
+    attention = (places >= -prompts) & (places < responses)
     response_mask = attention[:, left:].long()
     response_mask[1, 3:6] = 0
     noise = torch.randn(3, count, right, generator=generator)
@@ -197,3 +208,72 @@ def _without_padding(batch, attention, left):
     ):
         jagged(name, attention[:, left:])
     return batch.exclude("attention_mask", "max_response_len")
+
+
+def run_worker(job, path, work, fused):
+    """Builds a worker, and returns what `work` and the plugin did with it."""
+    record, printed = Run(), io.StringIO()
+    with (
+        fresh_process(),
+        watching(record, transformers.AutoConfig.from_pretrained(path).vocab_size // job.tp),
+        contextlib.redirect_stdout(printed),
+    ):
+        record.results = work(build_worker(job, path, fused))
+    record.lines = fused_lines(printed.getvalue())
+    return record
+
+
+def fused_lines(printed):
+    """Those of all ranks."""
+    texts = [None] * RANKS
+    dist.all_gather_object(texts, printed)
+    return re.findall(r"megatron_xent: the LM head is fused.*", "".join(texts))
+
+
+def update(loss, **settings):
+    def work(worker):
+        gradients, engine, step = {}, worker.engine, worker.engine.optimizer_step
+
+        def record_and_step():
+            for name, parameter in engine.module[0].named_parameters():
+                if parameter.requires_grad:
+                    gradients[name] = parameter.main_grad.clone()
+            return step()
+
+        engine.optimizer_step = record_and_step
+        worker.set_loss_fn(loss)
+        output = worker.train_mini_batch(batch_for(loss, num_mini_batch=1, **settings))
+        metrics = {} if output is None else reduce_metrics(tu.get(output, "metrics"))
+        metrics = {name: x for name, x in metrics.items() if not name.startswith(("perf", "mfu"))}
+        return metrics, gradients
+
+    return work
+
+
+def per_token(output):
+    results = {} if output is None else output
+    return {name: x.values().detach() for name, x in results.items() if name != "metrics"}
+
+
+def log_probs(**settings):
+    return lambda worker: per_token(worker.infer_batch(rollouts(compute_loss=False, **settings)))
+
+
+def ppo(**options):
+    return functools.partial(ppo_loss, config=actor_config(**options))
+
+
+def assert_fused(ours, stock, lines=1):
+    assert (ours.logits_made, ours.warnings, len(ours.lines)) == (0, [], lines)
+    made = torch.tensor(stock.logits_made).cuda()
+    dist.all_reduce(made)
+    assert made > 0 and not stock.lines
+
+
+def batch_for(loss, **settings):
+    batch = rollouts(**settings)
+    if loss is SFT:  # its mask covers whole sequences
+        rows = zip(PROMPTS, RESPONSES, batch["response_mask"], strict=True)
+        masks = [F.pad(mask[:response], (prompt, 0)) for prompt, response, mask in rows]
+        batch["loss_mask"] = torch.nested.as_nested_tensor(masks, layout=torch.jagged)
+    return batch

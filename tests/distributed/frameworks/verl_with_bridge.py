@@ -1,9 +1,10 @@
-"""Lets verl build its model through Megatron-Bridge, as it does by default, on the CPU."""
+"""Lets verl build its model through Megatron-Bridge, as it does by default."""
 
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
 from scripts.shims.verl_without_te import Attention
 from tests.distributed.frameworks.bridge_on_cpu import importing_absent_packages
+from tests.support.megatron_models import WITH_TE
 
 
 def torch_layer(num_experts, qk_layernorm, **options):
@@ -18,5 +19,6 @@ def install():
         from megatron.bridge.models import gpt_provider
         from megatron.bridge.peft import utils
 
-    gpt_provider.get_gpt_layer_with_transformer_engine_spec = torch_layer
-    utils.HAVE_TE = False
+    if not WITH_TE:
+        gpt_provider.get_gpt_layer_with_transformer_engine_spec = torch_layer
+        utils.HAVE_TE = False
