@@ -8,6 +8,7 @@ A framework runs over gloo on MEGATRON_XENT_RANKS ranks, 2 by default. slime, mi
 from the checkout that MEGATRON_XENT_SLIME, ..._MILES or ..._NEMO_RL names. slime and miles also
 need their own patched Megatron-LM, in MEGATRON_XENT_SLIME_MEGATRON or ..._MILES_MEGATRON.
 With --gpu, bridge and verl run on Transformer Engine's layers instead, which you must install.
+With --ray, and last of all when there are no arguments, verl runs in a local Ray cluster.
 """
 
 import os
@@ -34,6 +35,7 @@ TRANSFORMERS, PEFT, ACCELERATE = "5.27.1", "0.22.0", "1.16.0"
 FRAMEWORKS = sorted(path.stem for path in REQUIREMENTS.glob("*.txt"))
 FROM_CHECKOUTS = ("slime", "miles", "nemo_rl")
 WITH_OWN_MEGATRON = ("slime", "miles")
+FRAMEWORK_FLAGS = {"--gpu": "_on_gpu", "--ray": "_under_ray"}
 
 PYTEST = ("-m", "pytest", "-q", "--disable-warnings")
 TWO_WORKERS = ("-n", "2", "--dist", "worksteal")
@@ -104,11 +106,12 @@ def transformers(*arguments: str) -> None:
 
 
 def framework(environment: str, *arguments: str, ranks: int | None = None) -> None:
-    """[--gpu] [pytest arguments]: that framework's switch, against the framework itself"""
-    name, on_gpu = environment.partition("-")[0], arguments[:1] == ("--gpu",)
-    tests = f"tests/distributed/frameworks/test_{name}{'_on_gpu' * on_gpu}.py"
+    """[--gpu | --ray] [pytest arguments]: that framework's switch, against the framework itself"""
+    name = environment.partition("-")[0]
+    flag = next((it for it in arguments if it in FRAMEWORK_FLAGS), "")
+    tests = _framework_tests(name, flag)
     if not (ROOT / tests).exists():
-        raise Failure(f"{name} has no tests for a GPU")
+        raise Failure(f"{name} has no tests for {flag}")
     path = []
     if name in FROM_CHECKOUTS:
         path.append(_checkout(_variable(name), name))
@@ -123,9 +126,12 @@ def framework(environment: str, *arguments: str, ranks: int | None = None) -> No
         _install(folder, "--no-deps", "-r", str(requirements))
         shutil.copy(requirements, installed)
 
-    launcher = _torchrun(ranks or os.getenv("MEGATRON_XENT_RANKS") or 2)
-    devices = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
-    _python(*launcher, *PYTEST, tests, *arguments[on_gpu:], path=[*path, folder], **devices)
+    launcher = _torchrun(1 if flag == "--ray" else ranks or os.getenv("MEGATRON_XENT_RANKS") or 2)
+    devices = {} if flag == "--gpu" else {"CUDA_VISIBLE_DEVICES": ""}
+    others = (it for it in arguments if it not in FRAMEWORK_FLAGS)
+    _python(*launcher, *PYTEST, tests, *others, path=[*path, folder], **devices)
+    if not arguments and (ROOT / _framework_tests(name, "--ray")).exists():
+        framework(environment, "--ray")
 
 
 def release(*checkouts: str) -> None:
@@ -177,6 +183,10 @@ def _megatron_folder(release: str) -> Path:
     if not Path(release, "megatron", "core").is_dir():
         raise Failure(f"{release} is neither a version nor a Megatron-LM checkout")
     return Path(release).resolve()
+
+
+def _framework_tests(name: str, flag: str) -> str:
+    return f"tests/distributed/frameworks/test_{name}{FRAMEWORK_FLAGS.get(flag, '')}.py"
 
 
 def _variable(framework: str) -> str:

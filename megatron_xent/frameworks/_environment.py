@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -27,6 +28,10 @@ def head_options() -> dict[str, Any]:
     return options
 
 
+def variables_set() -> dict[str, str]:
+    return {name: text for name in (BUDGET, STRICT, SAMPLES, FP8) if (text := _text_of(name))}
+
+
 def without_backward(options: dict[str, Any]) -> dict[str, Any]:
     """Leave out the choice of a backward, which would make a frozen model print its own line."""
     return {k: v for k, v in options.items() if k not in ("backward_samples", "fp8_backward")}
@@ -35,6 +40,14 @@ def without_backward(options: dict[str, Any]) -> dict[str, Any]:
 def may_read_logits(reader: str) -> str:
     """Why a head stays stock where only a run could show whether lazy logits would do."""
     return f"{reader} may read the logits. If it doesn't, set {STRICT}=1 to fuse it"
+
+
+def report_other_backend(cause: str) -> None:
+    """`leave_stock` for a trainer that has no Megatron model, and may have no Megatron."""
+    message = f"megatron_xent: the LM head stays stock: {cause}"
+    if _is_on(STRICT):
+        raise RuntimeError(f"{message}, which strict mode forbids")
+    warnings.warn(message, stacklevel=2)
 
 
 def _text_of(name: str) -> str:

@@ -25,6 +25,7 @@ _WORKER = "verl.workers.engine_workers:TrainingWorker"
 _REGISTRY = "verl.models.mcore.registry"
 _PROCESSOR, _FORWARD = "_lm_head_logits_processor", "gptmodel_forward_model_engine"
 _GREEDY = 1e-8  # what verl takes for a temperature of 0
+_HAS_CHOSEN = "_megatron_xent_has_chosen_a_head"
 DROPS_RESULTS = "_megatron_xent_drops_results"
 # The engine's methods that a training step's per-token results pass through.
 _SEE_RESULTS = (
@@ -60,6 +61,7 @@ def _initialize(stock: Callable, engine: Any) -> None:
     # verl's own fused kernels would replace the model's forward, and pass the head by.
     engine.engine_config.use_fused_kernels = False
     stock(engine)
+    setattr(engine, _HAS_CHOSEN, True)
     if engine.model_config.model_type == "value_model":
         return leave_stock(engine.module, "the critic has a value head")
     for name in ("forward_step", _PROCESSOR):
@@ -119,6 +121,9 @@ def _process_logits(
     **asked: Any,
 ) -> dict[str, Tensor | None]:
     loss = asked["logits_processor_func"]
+    if not (isinstance(logits, LazyLogits) or hasattr(engine, _HAS_CHOSEN)):
+        cause = "the engine was initialised before the switch was imported, or by code of its own"
+        leave_stock(engine.module, cause, head_options()["strict"])
     if isinstance(logits, LazyLogits) and asked["distillation_use_topk"] and teacher_ids is None:
         cause = "the top-k distillation loss is not verl's own"
         leave_stock(engine.module, cause, head_options()["strict"])

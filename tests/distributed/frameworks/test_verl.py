@@ -25,6 +25,7 @@ from tests.distributed.frameworks.verl_on_cpu import (
     assert_fused,
     batch_for,
     distillation,
+    engines_in,
     fresh_process,
     fused_lines,
     log_probs,
@@ -33,11 +34,12 @@ from tests.distributed.frameworks.verl_on_cpu import (
     rollouts,
     run_worker,
     save_model,
+    sft_arguments,
     update,
     use_groups,
 )
 from tests.support import jobs
-from tests.support.megatron_models import ON_GPU, RANKS, needs
+from tests.support.megatron_models import RANKS, needs
 from tests.support.megatron_training import (
     TOLERANCES,
     Run,
@@ -50,13 +52,12 @@ from tests.support.megatron_training import (
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import layers
 from verl.utils import tensordict_utils as tu
-from verl.workers.config import CriticConfig, McoreEngineConfig
+from verl.workers.config import CriticConfig
 from verl.workers.engine import EngineRegistry
 from verl.workers.utils.losses import value_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 import megatron_xent
-from scripts.shims import verl_without_te
 
 slow = pytest.mark.slow
 PER_SAMPLE = torch.tensor([0.6, 1.0, 1.7, 0.9])
@@ -361,6 +362,19 @@ def test_a_custom_method_that_gets_the_logits_is_fused_only_under_strict(run, na
 
 
 @slow
+def test_an_engine_that_the_switch_did_not_initialise_is_never_silent(run, monkeypatch):
+    def work(worker):
+        importlib.import_module(SWITCH)
+        return log_probs()(worker)
+
+    (warning,) = run(Job(), work, False).warnings
+    assert "before the switch was imported" in warning
+    monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+    with pytest.raises(RuntimeError, match="strict.*before the switch was imported"):
+        run(Job(), work, False)
+
+
+@slow
 def test_a_critic_runs_as_stock_even_in_strict_mode(run):
     config = CriticConfig(strategy="megatron", ppo_micro_batch_size_per_gpu=2)
     work, job = update(functools.partial(value_loss, config=config)), Job(kind="value_model")
@@ -491,26 +505,12 @@ def train_sft(paths, shared_path):
     """Runs verl's SFT trainer for six steps and a validation. With `follows`, each pass takes the
     weights that another run had there."""
     import hydra
-    import pandas
     import verl.trainer
     from safetensors.torch import load_file
     from verl.trainer.sft_trainer import SFTTrainer
 
-    def conversation(n):
-        question, answer = (" ".join(str(n * k * 37 % 250) for k in range(n)) for n in (n, 13 - n))
-        return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-
-    data, runs = shared_path / f"chat-{dist.get_rank()}.parquet", itertools.count()
-    pandas.DataFrame({"messages": [conversation(n) for n in range(1, 13)]}).to_parquet(data)
-    overrides = verl_without_te.TRANSFORMER_CONFIG.items()
-    line = [
-        *("engine=megatron", "optim=megatron", "optim.lr=1e-2", f"model.path={paths[False]}"),
-        *("engine.tensor_model_parallel_size=2", f"engine.vanilla_mbridge={not WITH_BRIDGE}"),
-        *(f"++engine.override_transformer_config.{name}={value}" for name, value in overrides),
-        *(f"data.train_files={data}", f"data.val_files={data}", "data.train_batch_size=4"),
-        *("data.num_workers=0", "trainer.total_epochs=2", "trainer.logger=[console]"),
-        *(f"trainer.device={'cuda' if ON_GPU else 'cpu'}", "checkpoint.save_contents=[model]"),
-    ]
+    line = sft_arguments(paths[False], shared_path / f"chat-{dist.get_rank()}.parquet")
+    runs = itertools.count()
 
     def load(parameters, weights):
         for parameter, weight in zip(parameters, weights, strict=True):
@@ -519,10 +519,6 @@ def train_sft(paths, shared_path):
     def train(dtype, fused, follows=None):
         record, printed, folder = Run(), io.StringIO(), shared_path / f"run-{next(runs)}"
         record.weights = []
-
-        def with_dtype(config, check=McoreEngineConfig.__post_init__):
-            check(config)  # which allows only 16 bits
-            vars(config)["dtype"] = dtype
 
         def step(*, model, forward_only, **options):
             parameters = list(model[0].parameters())
@@ -544,7 +540,7 @@ def train_sft(paths, shared_path):
             fresh_process(),
             watching(record, VOCABULARY // 2),
             contextlib.redirect_stdout(printed),
-            mock.patch.object(McoreEngineConfig, "__post_init__", with_dtype),
+            engines_in(dtype),
             mock.patch(f"{Engine.__module__}.get_forward_backward_func", lambda: step),
         ):
             SFTTrainer(config).fit()

@@ -1,7 +1,7 @@
 """verl's training worker on a tiny Qwen3, and batches as its trainers make them.
 
 Without a GPU and Transformer Engine, its layers are replaced by torch's, whose attention ignores
-other ranks' tokens. There is no Ray cluster and no rollout server.
+other ranks' tokens. There is no rollout server.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import sys
 import types
 from unittest import mock
 
+import pandas
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ import transformers
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from verl.models.mcore import registry
 from verl.plugin.platform.platform_cuda import PlatformCUDA
+from verl.single_controller.ray import RayWorkerGroup
 from verl.trainer.config import CheckpointConfig
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import reduce_metrics
@@ -89,6 +91,7 @@ def fresh_process():
         mock.patch.object(Engine, "_lm_head_logits_processor", Engine._lm_head_logits_processor),
         mock.patch.object(TrainingWorker, "train_batch", TrainingWorker.train_batch),
         mock.patch.object(EngineRegistry, "new", vars(EngineRegistry)["new"]),
+        mock.patch.object(RayWorkerGroup, "_create_worker", RayWorkerGroup._create_worker),
         mock.patch.dict(vars(registry)),
         mock.patch.dict({} if WITH_BRIDGE else _MBRIDGES_NAMES),
         mock.patch.dict("os.environ", VERL_ENGINE_DEVICE="cuda", WORLD_SIZE=str(RANKS)),
@@ -130,7 +133,7 @@ def build_worker(job, path, fused):
         pipeline_model_parallel_size=job.pp,
         context_parallel_size=job.cp,
     )
-    vars(engine)["dtype"] = job.dtype  # verl offers only 16 bits, which would hide small errors
+    vars(engine)["dtype"] = job.dtype
     model = configs.HFModelConfig(path=path, external_lib=SWITCH if fused else None, **job.model)
     optimizer = configs.McoreOptimizerConfig(lr=1e-3, total_training_steps=10, clip_grad=1e9)
     config = TrainingWorkerConfig(
@@ -140,6 +143,41 @@ def build_worker(job, path, fused):
     worker = TinkerTrainingWorker(config)  # which only adds methods
     worker.reset()
     return worker
+
+
+def engines_in(dtype):
+    """verl's own check allows only 16 bits, which would hide small errors."""
+
+    def with_dtype(config, check=configs.McoreEngineConfig.__post_init__):
+        check(config)
+        vars(config)["dtype"] = dtype
+
+    return mock.patch.object(configs.McoreEngineConfig, "__post_init__", with_dtype)
+
+
+def engine_arguments(key):
+    """For verl's command line."""
+    return [
+        *(f"{key}.tensor_model_parallel_size=2", f"{key}.vanilla_mbridge={not WITH_BRIDGE}"),
+        *(f"++{key}.override_transformer_config.{name}={it}" for name, it in OVERRIDES.items()),
+    ]
+
+
+def sft_arguments(path, data):
+    """Writes conversations to `data`, and returns a command line that trains six steps on them."""
+
+    def conversation(n):
+        question, answer = (" ".join(str(n * k * 37 % 250) for k in range(n)) for n in (n, 13 - n))
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+    pandas.DataFrame({"messages": [conversation(n) for n in range(1, 13)]}).to_parquet(data)
+    return [
+        *("engine=megatron", "optim=megatron", "optim.lr=1e-2", f"model.path={path}"),
+        *engine_arguments("engine"),
+        *(f"data.train_files={data}", f"data.val_files={data}", "data.train_batch_size=4"),
+        *("data.num_workers=0", "trainer.total_epochs=2", "trainer.logger=[console]"),
+        *(f"trainer.device={'cuda' if ON_GPU else 'cpu'}", "checkpoint.save_contents=[model]"),
+    ]
 
 
 def actor_config(**options):
@@ -230,22 +268,31 @@ def fused_lines(printed):
     return re.findall(r"megatron_xent: the LM head is fused.*", "".join(texts))
 
 
+def last_gradients(engine):
+    """Returns a dictionary that each step of the optimizer fills."""
+    gradients, step = {}, engine.optimizer_step
+
+    def record_and_step():
+        for name, parameter in engine.module[0].named_parameters():
+            if parameter.requires_grad:
+                gradients[name] = parameter.main_grad.clone()
+        return step()
+
+    engine.optimizer_step = record_and_step
+    return gradients
+
+
+def metrics_of(output):
+    metrics = {} if output is None else reduce_metrics(tu.get(output, "metrics"))
+    return {name: x for name, x in metrics.items() if not name.startswith(("perf", "mfu"))}
+
+
 def update(loss, **settings):
     def work(worker):
-        gradients, engine, step = {}, worker.engine, worker.engine.optimizer_step
-
-        def record_and_step():
-            for name, parameter in engine.module[0].named_parameters():
-                if parameter.requires_grad:
-                    gradients[name] = parameter.main_grad.clone()
-            return step()
-
-        engine.optimizer_step = record_and_step
+        gradients = last_gradients(worker.engine)
         worker.set_loss_fn(loss)
         output = worker.train_mini_batch(batch_for(loss, num_mini_batch=1, **settings))
-        metrics = {} if output is None else reduce_metrics(tu.get(output, "metrics"))
-        metrics = {name: x for name, x in metrics.items() if not name.startswith(("perf", "mfu"))}
-        return metrics, gradients
+        return metrics_of(output), gradients
 
     return work
 
