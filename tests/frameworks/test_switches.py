@@ -99,6 +99,7 @@ def test_a_missing_package_is_not_blamed_on_the_version(framework, path):
 def test_importing_the_package_imports_no_framework(tmp_path):
     for name in ("mcore_bridge", "miles", "modelopt", "slime", "swift", "verl"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit(__name__)")
-    check = "import sys, megatron_xent.frameworks; assert 'megatron' not in sys.modules"
+    check = "import sys, megatron_xent.frameworks.miles_backend\n"
+    check += "assert 'megatron' not in sys.modules"
     result = jobs.python("-c", check, path=[tmp_path])
     assert result.code == 0, result.output

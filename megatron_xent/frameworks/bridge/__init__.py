@@ -3,15 +3,17 @@
 import re
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from megatron_xent import LazyLogits
 from megatron_xent.frameworks._environment import head_options, without_backward
 from megatron_xent.frameworks._hosts import BRIDGE
 from megatron_xent.frameworks.bridge._modelopt import distillation_model_in, fuse_distillation
-from megatron_xent.mcore import HeadOptions, attach_loss_mask, patch_model
+from megatron_xent.mcore import HeadOptions, attach_loss_mask, leave_stock, patch_model
 from megatron_xent.patching import wrap_once
 
 __all__ = ["FusedLMHead"]
@@ -20,6 +22,7 @@ _TRAINING = "megatron.bridge.training"
 _Callback: Any = BRIDGE.require(f"{_TRAINING}.callbacks:Callback")
 # Not in the callback, which a launcher may pickle.
 _fused_with: weakref.WeakKeyDictionary[Module, object] = weakref.WeakKeyDictionary()
+_in_evaluation: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 class FusedLMHead(_Callback):
@@ -59,7 +62,7 @@ class FusedLMHead(_Callback):
         for chunk in context.model:
             if (student := distillation_model_in(chunk)) is not None:
                 fuse_distillation(student, self._options)
-                chunk.register_forward_hook(_real_output)
+                chunk.register_forward_hook(partial(_real_output, student, self._options["strict"]))
             else:
                 patch_model(chunk, announce=True, **self._options)
         _fused_with[context.model[0]] = self
@@ -67,10 +70,24 @@ class FusedLMHead(_Callback):
     # With `validation.skip_train`, these are the first events.
     on_eval_start = on_test_start = on_train_start
 
+    def on_eval_step_start(self, context: Any) -> None:
+        _in_evaluation.update(context.model)
 
-def _real_output(chunk: Module, args: tuple, output: Any) -> Any:
+    def on_eval_step_end(self, context: Any) -> None:
+        _in_evaluation.difference_update(context.model)
+
+    on_test_step_start, on_test_step_end = on_eval_step_start, on_eval_step_end
+
+
+def _real_output(student: Any, strict: bool, chunk: Module, args: tuple, output: Any) -> Any:
     """Only ModelOpt's loss asks for lazy logits. A call without labels still returns real ones."""
-    return output.materialize() if isinstance(output, LazyLogits) else None
+    if not isinstance(output, LazyLogits):
+        return None
+    # A call outside the trainer's steps may be inference, which strict lets through.
+    is_for_a_loss = student.training or torch.is_grad_enabled() or chunk in _in_evaluation
+    with student.hide_teacher_model():
+        leave_stock(student, "the student is called without `labels`", strict and is_for_a_loss)
+    return output.materialize()
 
 
 def _gpt_step_passes_mask() -> bool:

@@ -112,7 +112,10 @@ class Switch:
         loss = getattr(losses, f"{self._args.loss_type}_function", None)
         if not (self._options["strict"] or is_from(self.host.name, loss)):
             return may_read_logits("a custom loss")
-        if chunk not in self._has_run_a_pass and any(map(rollout.get, _PASS_RESULTS)):
+        # With another --opd-type, the teacher's log-probs come from a server.
+        has_teacher = self._args.use_opd and self._args.opd_type == "megatron"
+        had_passes = has_teacher or any(map(rollout.get, _PASS_RESULTS))
+        if had_passes and chunk not in self._has_run_a_pass:
             return (
                 "in the first rollout, since its log-prob passes ran before any hook: give "
                 "--custom-megatron-before-log-prob-hook-path too"

@@ -264,6 +264,16 @@ class Cases:
         (warning,) = run.warnings
         assert "before-log-prob-hook-path" in warning
 
+    def test_the_step_flag_alone_reports_a_teachers_pass(self, driver):
+        def add_teacher(actor):
+            vars(actor.args).update(use_opd=True, opd_type="megatron")
+            actor.weights_backuper.backup("teacher")
+
+        run = driver.run(f"{TP} --use-rollout-logprobs {driver.step_flag}", prepare=add_teacher)
+        assert [[*results] for results in run.passes] == [["teacher_log_probs"]] * ROLLOUTS
+        (warning,) = run.warnings
+        assert "before-log-prob-hook-path" in warning
+
     def test_the_step_flag_alone_fuses_a_run_without_passes(self, driver):
         flags = f"{TP} {SFT}"
         assert_fused(driver.run(f"{flags} {driver.step_flag}"), driver.run(flags))

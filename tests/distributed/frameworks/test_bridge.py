@@ -245,14 +245,6 @@ def step_without_labels(state, batches, model):
 
 
 @slow
-def test_a_step_that_takes_logits_stays_stock():
-    def config():
-        return configure(provider(), steps=1)
-
-    check_stays_stock(config, "without `labels`", step=step_without_labels)
-
-
-@slow
 def test_a_value_head_only_warns_under_strict(monkeypatch):
     def config():
         model = provider()
@@ -434,13 +426,30 @@ def test_a_distilled_model_gives_real_logits_to_a_call_without_labels():
         @torch.no_grad()
         def on_train_start(self, context):
             tokens = torch.arange(16).view(2, 8)
-            results.append(context.model[0](tokens, tokens % 8, None))
+            results.append(context.model[0].eval()(tokens, tokens % 8, None))
+            context.model[0].train()
 
     results = []
-    for switch in ([], [FusedLMHead()]):
-        train(configure(distilling()), *switch, Sampling())
-    assert type(results[1]) is torch.Tensor
+    train(configure(distilling(), steps=1), Sampling())
+    run = train(configure(distilling(), steps=1), FusedLMHead(strict=True), Sampling())
+    (warning,) = run.warnings
+    assert "without `labels`" in warning and type(results[1]) is torch.Tensor
     torch.testing.assert_close(*results)
+
+
+@slow
+@pytest.mark.parametrize("model", [provider, distilling], ids=["gpt", "student"])
+@pytest.mark.parametrize("skip_train", [False, True], ids=["training", "evaluation"])
+def test_a_step_that_takes_logits_is_never_silent(model, skip_train):
+    def run(*switch):
+        config = configure(model(), steps=1, skip_train=skip_train)
+        return train(config, *switch, step=step_without_labels)
+
+    ours = run(FusedLMHead())
+    assert_stock_because(ours, "without `labels`")
+    assert_same(ours, run())
+    with pytest.raises(RuntimeError, match="strict.*without `labels`"):
+        run(FusedLMHead(strict=True))
 
 
 @slow

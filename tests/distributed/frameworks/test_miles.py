@@ -2,11 +2,14 @@
 
 import contextlib
 import inspect
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+
+from megatron_xent.frameworks import miles_backend
 
 pytest.register_assert_rewrite("tests.distributed.frameworks.slime_cases")
 
@@ -146,3 +149,27 @@ class TestMiles(Cases):
     def test_true_on_policy_stays_stock(self, driver):
         fused, _ = compare(driver, f"{TP} {GRPO}", true_on_policy_mode=True, lengths=LONG, **BF16)
         assert_stock(fused, "--true-on-policy-mode")
+
+    @pytest.mark.parametrize("backend", ["megatron", "fsdp"])
+    def test_the_fsdp_back_end_warns_once_or_under_strict_fails(self, driver, monkeypatch, backend):
+        arguments, metrics = map(driver.module, ("utils.arguments", "ray.rollout.metrics"))
+        flags = f"train.py --rollout-batch-size 4 --train-backend {backend} {driver.init_flag} "
+        flags += f"--custom-rollout-log-function-path {miles_backend.__name__}.check"
+        monkeypatch.setattr("sys.argv", flags.split())
+        parse = driver.module("backends.fsdp_utils.arguments").load_fsdp_args
+        args = parse(arguments.get_miles_extra_args_provider())
+        args.load_debug_rollout_data = "a file"  # so that miles computes no metrics
+
+        def end_a_rollout():
+            metrics.log_rollout_data(0, args, [], {}, 0.0)
+
+        monkeypatch.setenv("MEGATRON_XENT_STRICT", "1")
+        refused = pytest.raises(RuntimeError, match="back end is fsdp.*strict")
+        with refused if backend == "fsdp" else contextlib.nullcontext():
+            end_a_rollout()
+        monkeypatch.delenv("MEGATRON_XENT_STRICT")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            end_a_rollout()
+            end_a_rollout()
+        assert ["stays stock" in str(it.message) for it in caught] == [True] * (backend == "fsdp")
+        assert miles_backend.check(0, args) is False

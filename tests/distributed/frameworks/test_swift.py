@@ -443,6 +443,37 @@ assert not [name for name in sys.modules if name.startswith(("megatron", "swift.
         assert result.code == 0, result.output
 
 
+WITHOUT_MEGATRON = """
+import sys
+from swift.pipelines import sft_main
+from swift.trainers import Seq2SeqTrainer
+Seq2SeqTrainer.__init__ = lambda *args, **kwargs: sys.exit("has its trainer")
+sft_main(sys.argv[1:])
+"""
+
+
+@slow
+@pytest.mark.parametrize("strict", ["0", "1"])
+def test_swifts_own_trainer_warns_or_under_strict_fails(folder, tmp_path, strict):
+    if dist.get_rank() > 0:
+        return
+    flags = f"--model {folder}/policy --dataset {folder}/chat.jsonl --output_dir {tmp_path}"
+    flags += " --model_type qwen3 --template qwen3_nothinking --use_hf true --check_model false"
+    flags += f" --use_cpu true --report_to none --external_plugins {switch.PLUGIN}"
+    with outside_torchrun():
+        result = jobs.python("-c", WITHOUT_MEGATRON, *flags.split(), MEGATRON_XENT_STRICT=strict)
+    kind = "RuntimeError" if strict == "1" else "UserWarning"
+    line = f"{kind}: megatron_xent: the LM head stays stock: the command is `swift`"
+    assert result.output.count(line) == 1, result.output[-5000:]
+    assert result.output.endswith("has its trainer\n") == (strict == "0")
+
+
+def outside_torchrun():
+    launchers = ("TORCHELASTIC", "RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_")
+    outside = {name: value for name, value in os.environ.items() if not name.startswith(launchers)}
+    return mock.patch.dict(os.environ, outside, clear=True)
+
+
 @slow
 def test_the_megatron_command(folder, tmp_path):
     """As a user runs it: swift starts its own ranks and data workers, and saves a checkpoint."""
@@ -457,9 +488,7 @@ def test_the_megatron_command(folder, tmp_path):
     )
     flags = f"--dataset {{0}}/chat.jsonl --output_dir {tmp_path}/out --dataloader_num_workers 1"
     flags += " --dataloader_multiprocessing_context spawn --no_save_optim true --no_save_rng true"
-    launchers = ("TORCHELASTIC", "RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_")
-    outside = {name: value for name, value in os.environ.items() if not name.startswith(launchers)}
-    with mock.patch.dict(os.environ, outside, clear=True):
+    with outside_torchrun():
         plugin = jobs.python("-m", "megatron_xent.frameworks.swift").output.rstrip("\n")
         result = jobs.python(
             *("-m", "swift.cli._megatron.main", "sft", *command_line(folder, flags)),
