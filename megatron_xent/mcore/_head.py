@@ -9,7 +9,7 @@ import torch
 from megatron.core.utils import get_pg_size
 from torch import Tensor
 
-from megatron_xent import LazyLogits
+from megatron_xent import DenseLogits, LazyLogits
 from megatron_xent.mcore._deferred_dw import take_over_deferral
 from megatron_xent.mcore._layer import FusedOutputLayer
 from megatron_xent.mcore._obstacles import Survey, fingerprint, take_survey, width_of
@@ -104,6 +104,11 @@ class Head:
     def group_of(self, logits: Tensor) -> Any:
         """The group over which real logits are split. Gathered ones have none."""
         return None if logits.shape[-1] == self.width else self.group
+
+    def dense(self, logits: Tensor, temperature: float | Tensor = 1.0) -> DenseLogits:
+        """Real logits of this head, for the core's losses."""
+        size, group = self.options.vocab_size, self.group_of(logits)
+        return DenseLogits(logits, temperature=temperature, vocab_size=size, group=group)
 
     def announce(self, plan: str, has_backward: bool) -> None:
         """Print the first call's plan. With FP8 or samples, print the first backward's too."""

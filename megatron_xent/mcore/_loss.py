@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_xent import DenseLogits, LazyLogits
+from megatron_xent import LazyLogits
 from megatron_xent._engine.stream import Guess
 from megatron_xent._inputs.logits import Logits
 from megatron_xent._inputs.read_back import is_capturing
@@ -25,8 +25,7 @@ from megatron_xent.mcore._labels import (
 from megatron_xent.mcore._obstacles import LOSS
 from megatron_xent.mcore._options import first_of, mask_padding_of, with_first
 from megatron_xent.mcore._reporter import replica_group
-from megatron_xent.mcore._training import stats
-from megatron_xent.mcore._training.offline_distillation import only_logs_the_label_loss
+from megatron_xent.mcore._training import offline_distillation, stats
 
 
 @torch.compiler.disable(reason="lazy logits, and a write to main_grad, can't be traced")
@@ -79,10 +78,7 @@ def compute_loss(
         logits = _masked_again(call, logits)
         is_ours = (terms or call.skips_linear_fusion) and not obstacle
         if is_ours or logs:
-            values, group = logits if is_ours else logits.detach(), head.group_of(logits)
-            dense = admitted(
-                "logits", DenseLogits(values, vocab_size=options.vocab_size, group=group)
-            )
+            dense = admitted("logits", head.dense(logits if is_ours else logits.detach()))
             tokens = _count(call, dense, labels, mask)
             losses = token_losses(dense, tokens, argmax=return_argmax or logs, **terms)
         if not is_ours:
@@ -138,7 +134,7 @@ def _count(call: Call, logits: Logits, labels: Tensor, mask: Tensor | None) -> T
     else:
         if not (is_main and call.has_clean_labels):
             labels = drop_masked_outliers(labels, mask, call.head.real_size)
-        if is_main and call.survey.is_student and only_logs_the_label_loss():
+        if is_main and call.survey.is_student and offline_distillation.only_logs_the_label_loss():
             mask = torch.zeros_like(labels)  # so that it costs one GEMM, and keeps nothing
         tokens = count_labels(logits, labels, config, call.options.forecast(mask))
     # Now, since Megatron checks the loss before backward, and blames a NaN on the hardware.
@@ -197,6 +193,8 @@ def _require_terms(call: Call, result: Any) -> None:
     """A model's own loss method may have them only if the model returns our losses as they are."""
     survey, terms = call.survey, call.options.loss_terms(call.model.training)
     if not terms or (call.regularised is not None and not survey.has_own_loss):
+        return
+    if offline_distillation.has_zero_loss(call.model):
         return
     if call.regularised is None or call.regularised is not result:
         cause = survey.loss_obstacle or (

@@ -16,7 +16,7 @@ from typing import Any
 from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
 
-from megatron_xent import DenseLogits, LazyLogits
+from megatron_xent import LazyLogits
 from megatron_xent._engine.saved import without_selective_checkpointing
 from megatron_xent._inputs.logits import Logits, shard_of
 from megatron_xent._inputs.tokens import Tokens, count_tokens
@@ -126,17 +126,11 @@ def _distil(
     temperature: float,
     tokens: Tokens,
     label_weight: float,
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
+    **terms: Any,
 ) -> tuple[Tensor, TokenLosses]:
     """Each token's KL, whose gradient includes `label_weight` times the cross-entropy's."""
-    wanted = Wanted(
-        argmax=True,
-        shard_max=True,
-        loss=True,
-        label_smoothing=float(label_smoothing),
-        z_loss=float(z_loss),
-    )
+    terms = {name: float(value) for name, value in terms.items()}
+    wanted = Wanted(argmax=True, shard_max=True, loss=True, **terms)
     with without_selective_checkpointing():
         out = run_with_hard_labels(student, teacher, temperature, tokens, wanted, label_weight)
     assert out.loss is not None and out.divergence is not None and out.label_loss is not None
@@ -149,8 +143,7 @@ def _described(call: Any, logits: Tensor) -> Logits:
     if isinstance(logits, LazyLogits):
         return admitted("logits", logits)
     _meet(logits)
-    size, group = call.options.vocab_size, call.head.group_of(logits)
-    return admitted("logits", DenseLogits(logits, vocab_size=size, group=group))
+    return admitted("logits", call.head.dense(logits))
 
 
 def _scale(temperature: float, loss_scale: float | None) -> float:

@@ -182,14 +182,13 @@ def model_logits(
         logits = first_of(model(*args, **kwargs))
         if not (head.is_logits(logits) and logits.dim() == 3):
             raise RuntimeError("the model's forward returns something other than its logits")
-        logits, group = logits.transpose(0, 1), head.group_of(logits)
+        logits = logits.transpose(0, 1)
     finally:
         DESCRIBED.reset(token)
         if not is_patched:
             detach_head(chunk)
     if not isinstance(logits, LazyLogits):
-        size = head.options.vocab_size
-        return DenseLogits(logits, temperature=temperature, vocab_size=size, group=group)
+        return head.dense(logits, temperature)
     linear = describe(logits, temperature)
     plain = dataclasses.replace(linear, _origin=None)  # which a graph can take
     return plain if plain.shape == linear.shape else linear

@@ -138,6 +138,7 @@ def _teacher(inputs: Inputs, options: Options) -> Step:
 
 
 def _student(inputs: Inputs, alpha: float, options: Options) -> Step:
+    from megatron.training import global_vars
     from megatron.training.distillation import cached_logits_loss as module
 
     values, ids = _teacher(Inputs(0.5 * inputs.hidden.detach(), inputs.weight, inputs.labels), {})()
@@ -148,7 +149,9 @@ def _student(inputs: Inputs, alpha: float, options: Options) -> Step:
     mask = torch.ones_like(labels, dtype=torch.float32)
 
     def step() -> object:
-        module._ACTIVE_STUDENT_LOGITS_CAPTURE = capture  # each contender has its own
+        # Each contender has its own of these.
+        module._ACTIVE_STUDENT_LOGITS_CAPTURE = capture
+        global_vars._GLOBAL_ARGS = SimpleNamespace(logits_load_loss_alpha=alpha)
         total, count, _ = loss(
             mask, model(labels, None, None, labels=labels, loss_mask=mask), model
         )

@@ -1,7 +1,7 @@
 """Megatron's offline distillation: `--logits-save-dir` and `--logits-load-dir`.
 
 Both hook the output layer, and so get lazy logits. Only the functions that read values are
-replaced here. The files, the top-p cut and the loss's formula stay Megatron's.
+replaced here. The files and the top-p cut stay Megatron's.
 """
 
 import copy
@@ -13,15 +13,14 @@ import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor
 
-from megatron_xent import LazyLogits, token_stats
+from megatron_xent import LazyLogits, TopK, distillation_loss, token_stats
 from megatron_xent._inputs.logits import shard_of
 from megatron_xent.mcore._obstacles import LOSS, MEGATRON
 from megatron_xent.patching import wrap_once
 
 _SAVER = "megatron.training.distillation.logits_saver"
 _LOADER = "megatron.training.distillation.cached_logits_loss"
-_ALPHA = "_megatron_xent_alpha"  # an attribute of the student's capture
-_NO_PROBABILITY = -1e4  # a log-prob that is finite, since the loss multiplies it by 0
+_ALPHA = "logits_load_loss_alpha", "logits_load_kd_loss_alpha"  # from 0.21 on, and before
 
 
 def install(model: Any) -> None:
@@ -30,14 +29,16 @@ def install(model: Any) -> None:
         uses = ["_apply_topp_truncation", "_save_dtype", "_MAX_VOCAB_SIZE"]
         MEGATRON.require(f"{_SAVER}:LogitsSaverHooks._process_single_microbatch", uses=uses)
         wrap_once(type(saver), "_process_single_microbatch", _top_k)
-        if getattr(vars(model).get(LOSS), "__name__", "") == "_compute_zero_language_model_loss":
+        if has_zero_loss(model):
             wrap_once(model, LOSS, _zero_loss)
     if _capture() is not None:
-        loader = sys.modules[_LOADER]
-        MEGATRON.require(f"{_LOADER}:topk_kl_div", takes=["tp_size", "tp_rank", "tp_group"])
-        wrap_once(loader, "topk_kl_div", _top_k_kl)
-        MEGATRON.require(f"{_LOADER}:LossFuncCallable.__call__", uses=["alpha"])
-        wrap_once(loader.LossFuncCallable, "__call__", _note_alpha)
+        MEGATRON.require(f"{_LOADER}:topk_kl_div", takes=["tp_rank", "add_ghost_token"])
+        wrap_once(sys.modules[_LOADER], "topk_kl_div", _top_k_kl)
+
+
+def has_zero_loss(model: Any) -> bool:
+    """Whether the saver has replaced a teacher's loss, which nobody needs, with zeros."""
+    return getattr(vars(model).get(LOSS), "__name__", "") == "_compute_zero_language_model_loss"
 
 
 def is_student(layer: Any) -> bool:
@@ -51,8 +52,9 @@ def awaits_its_loss(logits: Tensor) -> bool:
 
 
 def only_logs_the_label_loss() -> bool:
-    """As with the default `kd_loss_alpha` of 1. A forecast, from the last micro-batch."""
-    return getattr(_capture(), _ALPHA, None) == 1
+    """As with the default `--logits-load-kd-loss-alpha` of 1."""
+    arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    return any(getattr(arguments, name, None) == 1 for name in _ALPHA)
 
 
 def saver_checkpoint() -> Callable[[], None]:
@@ -74,7 +76,7 @@ def _active(module: str, getter: str) -> Any:
     return getattr(sys.modules[module], getter)() if module in sys.modules else None
 
 
-def _top_k(stock: Callable, saver: Any, /, logits: Tensor) -> tuple[Tensor, Tensor] | None:
+def _top_k(stock: Callable, saver: Any, /, logits: Tensor) -> tuple[Tensor, ...] | None:
     """The teacher's log-probs and ids on the first tensor-parallel rank, and None on the others."""
     module, width = sys.modules[_SAVER], logits.shape[-1] * saver.tp_size
     if not isinstance(logits, LazyLogits) or width > module._MAX_VOCAB_SIZE:  # which stock refuses
@@ -88,7 +90,8 @@ def _top_k(stock: Callable, saver: Any, /, logits: Tensor) -> tuple[Tensor, Tens
     ids = top.ids.masked_fill(is_filler, module.CACHED_LOGITS_INDEX_SENTINEL)
     if saver.p is not None:
         values, ids = saver._apply_topp_truncation(values, ids)
-    return values.to(saver._save_dtype), ids
+    packed = module.pack_indices(ids) if hasattr(module, "pack_indices") else [ids]  # before 0.21
+    return values.to(saver._save_dtype), *packed
 
 
 def _zero_loss(stock: Callable, /, labels: Tensor, logits: Tensor) -> Tensor:
@@ -102,12 +105,6 @@ def _zero_loss(stock: Callable, /, labels: Tensor, logits: Tensor) -> Tensor:
     return stock(labels, getattr(LanguageModule, LOSS)(model, labels, logits).t()[..., None])
 
 
-def _note_alpha(stock: Callable, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (capture := _capture()) is not None:
-        setattr(capture, _ALPHA, loss.alpha)
-    return stock(loss, *args, **kwargs)
-
-
 def _top_k_kl(
     stock: Callable,
     /,
@@ -117,22 +114,23 @@ def _top_k_kl(
     tp_size: int,
     tp_rank: int,
     tp_group: Any,
-    *args: Any,
-    **kwargs: Any,
+    add_ghost_token: bool = False,
 ) -> Tensor:
-    """Megatron's own loss, over a vocabulary of K + 1: the teacher's ids, and all the others."""
-    logits, teacher, ids = student_logits, teacher_topk_logprobs, teacher_topk_indices
-    if not isinstance(logits, LazyLogits):
-        return stock(logits, teacher, ids, tp_size, tp_rank, tp_group, *args, **kwargs)
-    is_filler = teacher.float() == sys.modules[_LOADER].CACHED_LOGITS_LOGPROB_SENTINEL
+    """The forward KL over the teacher's ids and a "ghost token" for the rest, as [b, s].
+
+    Stock does not renormalise the teacher, whose rounded probabilities have a total near 1. So its
+    loss is total * (KL + log(total)), with the KL of the renormalised teacher.
+    """
+    logits, log_probs, ids = student_logits, teacher_topk_logprobs.float(), teacher_topk_indices
+    if not (isinstance(logits, LazyLogits) and add_ghost_token):  # which the trainer always adds
+        return stock(logits, log_probs, ids, tp_size, tp_rank, tp_group, add_ghost_token)
+    rest = (1 - log_probs.exp().sum(-1, keepdim=True)).clamp(min=0)
     # Stock leaves out an id that no rank has, as from a teacher with more padding.
-    is_left_out = is_filler | (ids >= shard_of(logits._source.linear).vocab_size)
-    listed = token_stats(logits, log_probs_at=ids.masked_fill(is_left_out, -1)).log_probs_at
-    assert listed is not None
-    listed = listed.masked_fill(is_left_out, _NO_PROBABILITY)
-    rest = (1 - listed.exp().sum(-1, keepdim=True)).clamp(min=torch.finfo(listed.dtype).tiny)
-    places = torch.arange(ids.shape[-1], device=ids.device).where(~is_left_out, -1)
-    buckets = torch.cat([listed, rest.log()], -1)
-    losses = stock(buckets, teacher, places, 1, 0, None, *args, **kwargs)
+    is_left_out = ids >= shard_of(logits._source.linear).vocab_size
+    log_probs = log_probs.masked_fill(is_left_out, -torch.inf)
+    total = (log_probs.exp().sum(-1, keepdim=True) + rest).clamp(min=torch.finfo(rest.dtype).tiny)
+    teacher = TopK(ids, log_probs - total.log())
+    divergence = distillation_loss(logits, teacher, reduction="none").loss
+    losses = (total[..., 0] * (divergence + total[..., 0].log())).t().contiguous()
     # The caller sums the ranks' values out of autograd's sight, so each rank keeps its gradient.
     return losses - losses.detach() if tp_rank else losses

@@ -12,7 +12,7 @@ from typing import Any
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor
 
-from megatron_xent import DenseLogits, LazyLogits, token_stats
+from megatron_xent import LazyLogits, token_stats
 from megatron_xent.mcore._head import HEAD, SCORED
 from megatron_xent.mcore._obstacles import MEGATRON
 from megatron_xent.patching import unwrapped, wrap_once
@@ -47,10 +47,9 @@ def _selective_log_softmax(stock: Callable, /, logits: Tensor, index: Tensor) ->
     head = SCORED.get()
     if isinstance(logits, LazyLogits):
         log_probs = token_stats(logits, index).log_prob
-    elif head is not None and (group := head.group_of(logits)) is not None:
+    elif head is not None and head.group_of(logits) is not None:
         # The head went stock only once its gather had been turned off.
-        shard = DenseLogits(logits, vocab_size=head.options.vocab_size, group=group)
-        log_probs = token_stats(shard, index).log_prob
+        log_probs = token_stats(head.dense(logits), index).log_prob
     else:
         return stock(logits, index)
     assert log_probs is not None
