@@ -116,7 +116,7 @@ def machine(results: Results) -> str:
 
 
 def shapes(results: Results) -> str:
-    runs = {**{it: it for it in LETTERS}, "large": "losses:large"}
+    runs = {**{it: it for it in LETTERS}, "F": "mtp_kl:F", "large": "losses:large"}
     floor = partial(results.cell, "{milliseconds:.3g} ms", name="floor")
     rows = ([it, _sizes(it), floor(run)] for it, run in runs.items())
     return markdown(["Shape", "Tokens × hidden × vocabulary", "Floor"], rows, words=2)
@@ -186,6 +186,22 @@ def distillation(results: Results) -> str:
     return _beside(results, "Liger", rows)
 
 
+def trainers(results: Results) -> str:
+    def row(label: str, run: str, name: str) -> list[str]:
+        names = f"stock {name}", f"TE {name}", f"{name} in Megatron", f"sampled {name} in Megatron"
+        return [label, *(results.cell("{milliseconds:.0f} / {peak_mib}", run, it) for it in names)]
+
+    rows = [
+        row("`get_logprobs` with backward, at F", "train_rl:F", "training"),
+        row("Without backward", "train_rl:F", "old policy"),
+        row("The main head and one MTP head with its KL, at F", "mtp_kl:F", "step"),
+        row("An offline teacher's top 64, at A", "offline:A", "teacher"),
+        row("Its student", "offline:A", "student"),
+        row("Its student with an alpha of 0.9", "offline:A", "student with labels"),
+    ]
+    return _table(["ms / MiB", "Stock", "TE's loss", "Ours", "128 samples"], rows)
+
+
 def steps(results: Results) -> str:
     rows = []
     for file, model in MODELS.items():
@@ -231,7 +247,7 @@ def headline(results: Results) -> str:
 
 
 _OF_THE_HEAD = machine, shapes, cross_entropy, variants, losses, small_calls, rl, distillation
-_OTHERS = steps, backwards, sampled, headline
+_OTHERS = trainers, steps, backwards, sampled, headline
 TABLES = {table.__name__: table for table in (*_OF_THE_HEAD, *_OTHERS)}
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.S)
 

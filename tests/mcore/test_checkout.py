@@ -69,7 +69,7 @@ def test_offline_distillation(tmp_path):
         folder = tmp_path / str(len(teacher))
         saving = (
             *("--logits-save-dir", folder, "--logits-save-top-k", 16, "--freeze-all-layers"),
-            *("--save", folder / "run", "--save-interval", 4, "--async-save"),
+            *("--save", tmp_path, "--save-interval", 4, "--async-save"),
             *("--use-persistent-ckpt-worker", "--async-strategy", "mcore"),
         )
         pretrain(*saving, *teacher)

@@ -190,9 +190,12 @@ def build_model(setup=SHARDED, seed=0):
 def layer_spec(setup, config):
     experts = {"num_experts": config.num_moe_experts}
     if WITH_TE:
-        return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**experts)
-    spec = gpt_layer_specs.get_gpt_layer_local_spec(**experts)
-    if setup.cp > 1 or setup.packed:  # which only Transformer Engine's attention can do
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**experts)
+        can_attend = setup.cp == 1 or setup.dtype != torch.float32
+    else:
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(**experts)
+        can_attend = setup.cp == 1 and not setup.packed
+    if not can_attend:
         spec.submodules.input_layernorm = IdentityOp
         causal = spec.submodules.self_attention.params  # which MTP's layer checks
         spec.submodules.self_attention = ModuleSpec(IdentityOp, params=causal)
