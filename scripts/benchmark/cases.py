@@ -257,7 +257,7 @@ def distillation(shape: Shape) -> list[Contender]:
     def loss(theirs: mx.LinearLogits | mx.TopK, **options: object) -> torch.Tensor:
         return mx.distillation_loss(logits_of(student), theirs, **options).loss
 
-    kinds = ("forward_kl", "reverse_kl", "jsd")
+    kinds = ("forward_kl", "reverse_kl", "jsd", "total_variation")
     mixed = partial(loss, top_k, labels=student.labels, label_weight=0.5)
     return [
         Contender("floor", student.floor),

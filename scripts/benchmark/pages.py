@@ -181,6 +181,7 @@ def distillation(results: Results) -> str:
         "A linear teacher, forward KL": ("distillation:A", "forward_kl", "Liger forward KL"),
         "Reverse KL": ("distillation:A", "reverse_kl", ""),
         "JSD": ("distillation:A", "jsd", "Liger JSD"),
+        "Total variation": ("distillation:A", "total_variation", ""),
         "A top-64 teacher": ("distillation:A", "top 64", ""),
     }
     return _beside(results, "Liger", rows)

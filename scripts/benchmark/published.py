@@ -6,7 +6,7 @@ _ALL = f"{_SWEEP},sampled,FP8,CCE,verl,PyTorch"
 RUNS = {
     "losses:small": "*",
     "losses:large": "*",
-    "distillation:A": "forward_kl,reverse_kl,jsd,top 64,Liger*",
+    "distillation:A": "forward_kl,reverse_kl,jsd,total_variation,top 64,Liger*",
     "options:B": "softcap",
     "A": _ALL,
     "B": _ALL,

@@ -38,6 +38,8 @@ from megatron.core import parallel_state
 
 from megatron_xent._backward.linear import LinearGradients
 
+if RELEASE < (0, 19):  # whose own megatron.training, if it has one, lacks this
+    pytest.skip("needs megatron-core 0.19", allow_module_level=True)
 distillation = pytest.importorskip("megatron.training.distillation")
 cached_logits_loss, logits_saver = distillation.cached_logits_loss, distillation.logits_saver
 global_vars = pytest.importorskip("megatron.training.global_vars")
