@@ -193,7 +193,7 @@ def test_interpreted(device, group, request, layout, form, kind, budget):
         pytest.skip("the kernels are the default here")
     request.getfixturevalue("triton_device")
     pair = Pair(device, group, layout, form, shape=(4, 2))
-    pair.compare(*pair.losses(kind, budget * pair.whole.labels.numel() // 8), 5e-3)
+    pair.compare(*pair.losses(kind, budget * pair.labels.numel() // 8), 5e-3)
 
 
 @pytest.mark.parametrize("form", ["linear", "probabilities"])
