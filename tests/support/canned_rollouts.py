@@ -28,10 +28,16 @@ def rollouts(model, inference_model, optimizer, prompts, group_size):
             generation_mask=[[place > 1 for place in range(len(tokens))]],
             logprobs=[[-5.0] * (len(tokens) - 2)],
             env_id="canned",
+            # Only the dev branch needs these.
+            policy_epoch=[[(0, 0)]],
+            kv_cache_epoch=[[(0, 0)]],
+            num_evictions=[0],
         )
 
-    groups = [[rollout(float(it)) for it in range(group_size)] for _ in range(prompts)]
-    return [RolloutGroup(rollouts=group) for group in groups], {}
+    each = [[rollout(float(it)) for it in range(group_size)] for _ in range(prompts)]
+    groups = [RolloutGroup(rollouts=group) for group in each]
+    has_ledger = hasattr(rl_utils().get_rl_runtime_state(), "request_ledger")
+    return (groups, {}) if has_ledger else groups
 
 
 def attend_across_sequences():
