@@ -9,7 +9,6 @@ import pytest
 from tests.support.custom_heads import in_loss_method, loss_in_forward, smoothed
 from tests.support.megatron_models import (
     MTP,
-    RELEASE,
     SHARDED,
     build_model,
     make_batch,
@@ -30,6 +29,7 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.tensor_parallel import layers, vocab_parallel_cross_entropy
 
 from megatron_xent.mcore import patch_model
+from megatron_xent.patching import unwrapped
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -72,7 +72,9 @@ def test_model_logits_do_not_mind_the_slot():
 
 def replace_function():
     home = importlib.import_module(vocab_parallel_cross_entropy.__module__)
-    owner = home if RELEASE >= (0, 20) else tensor_parallel
+    # Until some time in 0.20, the loss method looked the function up in this package.
+    names = unwrapped(LanguageModule.compute_language_model_loss).__code__.co_names
+    owner = tensor_parallel if "tensor_parallel" in names else home
     return mock.patch.object(owner, "vocab_parallel_cross_entropy", smoothed), "smoothed"
 
 

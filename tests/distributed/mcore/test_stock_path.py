@@ -160,8 +160,8 @@ def test_a_replaced_class_forward_is_honoured():
     assert_same_training(run, stock)
 
 
-@needs_release(0, 20)
 def test_a_tensor_observer_sees_real_logits():
+    pytest.importorskip("megatron.core.tensor_observation")
     from megatron.core.tensor_observation import capture_tensor_observations
 
     seen = []
