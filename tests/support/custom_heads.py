@@ -4,11 +4,13 @@ import types
 
 import torch
 
-from tests.support.megatron_models import SHARDED
+from tests.support.megatron_models import SHARDED, VOCABULARY
 from tests.support.megatron_training import call_model
 
 # isort: split
 from megatron.core.tensor_parallel import ColumnParallelLinear, vocab_parallel_cross_entropy
+
+_WINNERS = 1, VOCABULARY - 2
 
 
 def add_bias(chunk, skip_bias_add=False):
@@ -25,6 +27,19 @@ def add_bias(chunk, skip_bias_add=False):
     layer.bias.data.normal_()
     layer.bias.requires_grad_(not skip_bias_add)
     chunk.output_layer = layer
+
+
+def favour_winners(chunk):
+    """Two ids on different shards win every row."""
+    add_bias(chunk)
+    bias = chunk.output_layer.bias
+    ids = torch.arange(len(bias)) + torch.distributed.get_rank() * len(bias)
+    bias.data.copy_(8.0 * torch.isin(ids, torch.tensor(_WINNERS)))
+
+
+def call_with_winners(model, batch):
+    labels = torch.tensor(_WINNERS).cuda()[batch["labels"] % 2]
+    return call_model(model, {**batch, "labels": labels})
 
 
 class Adapter(torch.nn.Module):

@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from tests.support.custom_heads import add_bias, cap, in_layer, in_loss_method
+from tests.support.custom_heads import (
+    add_bias,
+    call_with_winners,
+    cap,
+    favour_winners,
+    in_layer,
+    in_loss_method,
+)
 from tests.support.megatron_models import (
     MTP,
     MUP,
@@ -11,7 +18,6 @@ from tests.support.megatron_models import (
     RANKS,
     SEQUENCE_PARALLEL,
     SHARDED,
-    VOCABULARY,
     Setup,
     case,
     needs_ranks,
@@ -23,7 +29,6 @@ from tests.support.megatron_training import (
     assert_fused,
     assert_same_training,
     assert_stock_because,
-    call_model,
     check_parity,
 )
 
@@ -87,19 +92,8 @@ def test_the_cross_entropy_takes_no_gemm_of_its_own(monkeypatch):
 
 @pytest.mark.parametrize("ce_weight", [0.4, 0.0])
 def test_acceptance_counts_come_from_the_true_argmax(ce_weight):
-    winners = torch.tensor([1, VOCABULARY - 2])
-
-    def favour_winners(chunk):
-        add_bias(chunk)
-        bias = chunk.output_layer.bias
-        ids = torch.arange(len(bias)) + torch.distributed.get_rank() * len(bias)
-        bias.data.copy_(8.0 * torch.isin(ids, winners))
-
-    def call(model, batch):
-        return call_model(model, {**batch, "labels": winners.cuda()[batch["labels"] % 2]})
-
     setup = SHARDED.but(config={**HOT, "mtp_ce_loss_weight": ce_weight}, prepare=favour_winners)
-    metrics = check_parity(setup, call=call).metrics[0]
+    metrics = check_parity(setup, call=call_with_winners).metrics[0]
     assert (
         (metrics["correct_values"] > 0) & (metrics["correct_values"] < metrics["total_values"])
     ).all()

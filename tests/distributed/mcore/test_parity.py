@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.custom_heads import add_bias
+from tests.support.custom_heads import add_bias, call_with_winners, favour_winners
 from tests.support.megatron_models import (
     FINE_GRAINED,
     MOE,
@@ -14,7 +14,6 @@ from tests.support.megatron_models import (
     RANKS,
     SEQUENCE_PARALLEL,
     SHARDED,
-    VOCABULARY,
     WITH_TE,
     Setup,
     case,
@@ -132,19 +131,7 @@ def _is_last_rank():
 
 @needs_release(0, 19)
 def test_mtp_acceptance_counts_come_from_the_true_argmax():
-    """Two ids on different shards win every row, and the labels are drawn from those two."""
-    winners = torch.tensor([1, VOCABULARY - 2])
-
-    def favour_winners(chunk):
-        add_bias(chunk)
-        bias = chunk.output_layer.bias
-        ids = torch.arange(len(bias)) + torch.distributed.get_rank() * len(bias)
-        bias.data.copy_(8.0 * torch.isin(ids, winners))
-
-    def call(model, batch):
-        return call_model(model, {**batch, "labels": winners.cuda()[batch["labels"] % 2]})
-
-    run = check_parity(SHARDED.but(config=MTP, prepare=favour_winners), call=call)
+    run = check_parity(SHARDED.but(config=MTP, prepare=favour_winners), call=call_with_winners)
     counts = {name: values for name, values in run.metrics[0].items() if "loss" not in name}
     correct, total = counts["correct_values"], counts["total_values"]
     assert ((correct > 0) & (correct < total)).all()
