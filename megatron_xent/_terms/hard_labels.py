@@ -13,7 +13,7 @@ from megatron_xent._backward.gradient import Collector, Last
 from megatron_xent._plan.budget import Plan
 from megatron_xent._plan.head import Head
 from megatron_xent._terms.divergence import DivergenceState, DivergenceTerm
-from megatron_xent._terms.softmax import merge_ranks, new_summary
+from megatron_xent._terms.softmax import combine_ranks, new_summary
 from megatron_xent.kernels.blocks import Block, Rows, Values
 from megatron_xent.kernels.interface import SoftmaxRows
 from megatron_xent.kernels.tables import Coefficient, Results, Wanted
@@ -45,7 +45,7 @@ class HardLabels(NamedTuple):
             own, summary = head._replace(scale=student.scale), new_summary(student)
             if head.shard.columns:
                 head.kernels.summarize(student, labels, None, self.wanted, summary)
-            softmax, results = merge_ranks(own, summary, labels, self.wanted)
+            softmax, results = combine_ranks(own, summary, labels, self.wanted)
             parts.append((results, rows := SoftmaxRows(summary, softmax, None)))
             if kept is not None and self.weight:
                 table = self._coefficients(own, rows, labels, torch.ones_like(own.scale))

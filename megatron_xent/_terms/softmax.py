@@ -111,22 +111,12 @@ def combine_ranks(
     """The `Softmax` table and the results, from every rank's `Summary`."""
     shard = head.shard
     summaries = summary if shard.ranks == 1 else shard.stack(summary)
-    return head.kernels.combine(summaries, labels, head.scale, wanted, shard.vocab_size)
-
-
-def merge_ranks(
-    head: Head,
-    summary: Tensor,
-    labels: Tensor,
-    wanted: Wanted,
-) -> tuple[Tensor, Results]:
-    """`combine_ranks`, with this rank's own largest logit if that is wanted."""
-    softmax, results = combine_ranks(head, summary, labels, wanted)
+    softmax, results = head.kernels.combine(summaries, labels, head.scale, wanted, shard.vocab_size)
     if not wanted.shard_max:
         return softmax, results
     own, best = head.kernels.combine(summary, labels.clamp(min=NO_LABEL), head.scale, wanted)
     assert best.argmax is not None
-    top, column = own[Softmax.TOP].to(head.scale.dtype), best.argmax - head.shard.first_id
+    top, column = own[Softmax.TOP].to(head.scale.dtype), best.argmax - shard.first_id
     return softmax, results._replace(shard_max=top, shard_argmax=column)
 
 
@@ -208,7 +198,7 @@ class SoftmaxTerm(NamedTuple):
 
     def forward(self, head: Head, block: Block) -> tuple[Results, SoftmaxRows]:
         summary, kept = self.summarize(head, block)
-        softmax, results = merge_ranks(head, summary, self.labels, self.wanted)
+        softmax, results = combine_ranks(head, summary, self.labels, self.wanted)
         return results, state_of(head, summary, softmax, kept)
 
     def backward(

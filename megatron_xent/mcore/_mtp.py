@@ -78,9 +78,11 @@ def _roll_teacher(stock: Callable, logits: Tensor | None, /, *args: Any) -> Tens
     if not isinstance(logits, LazyLogits):
         return None if logits is None else stock(logits, *args)
     linear, call = describe(logits), CURRENT.get()
-    hidden = shard_of(linear).start_gather(linear.hidden)() if linear.sequence_parallel else None
+    hidden = linear.hidden
+    if linear.sequence_parallel:
+        hidden = shard_of(linear).start_gather(hidden)()
     # A token that is rolled in is masked, so it does no harm that a bias makes its logits nonzero.
-    hidden = stock(linear.hidden if hidden is None else hidden, *args)
+    hidden = stock(hidden, *args)
     linear = dataclasses.replace(
         linear, hidden=hidden, sequence_parallel=False, _stamp=None, _stamped=None
     )

@@ -25,8 +25,10 @@ def install() -> None:
     if (rl_utils := sys.modules.get(_MODULE)) is None:
         return
     try:
-        stock = unwrapped(MEGATRON.require(f"{_MODULE}:{_PASS}", takes=["model"], uses=[_SCORER]))
+        stock = MEGATRON.require(f"{_MODULE}:{_PASS}", takes=["model"], uses=[_SCORER])
     except RuntimeError:  # pretraining imports it too. A pass that it leaves stock will say so
+        return
+    if unwrapped(stock) is not stock:  # done before, so later imports have got the wrapper
         return
     wrap_once(rl_utils, _SCORER, _selective_log_softmax)
     for module in list(sys.modules.values()):  # `train_rl.py` has imported the function by name

@@ -41,6 +41,8 @@ from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import layers
 
+from megatron_xent.patching import unwrapped
+
 pytestmark = pytest.mark.usefixtures("megatron")
 
 
@@ -48,7 +50,7 @@ pytestmark = pytest.mark.usefixtures("megatron")
 def script(megatron, monkeypatch):
     """Like `train_rl.py`, it has imported `get_logprobs` by name before any model is built."""
     module, utilities = types.ModuleType("train_rl"), rl_utils()
-    module.get_logprobs = getattr(utilities.get_logprobs, "__wrapped__", utilities.get_logprobs)
+    module.get_logprobs = utilities.get_logprobs = unwrapped(utilities.get_logprobs)
     monkeypatch.setitem(sys.modules, "train_rl", module)
     monkeypatch.setattr(
         utilities, "get_nvtx_range", lambda: lambda *_, **__: contextlib.nullcontext()
