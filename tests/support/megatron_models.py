@@ -228,14 +228,15 @@ def _hybrid(setup, config, stage, arguments):
     attention = layer_spec(setup, config)
     attention.submodules.pre_mlp_layernorm = attention.submodules.mlp = IdentityOp
     attention.submodules.mlp_bda = IdentityFuncOp
+    submodules, mtp_heads = Submodules(attention_layer=attention), config.mtp_num_layers or 0
+    if mtp_heads:
+        submodules.mtp_block_spec = gpt_layer_specs.get_gpt_mtp_block_spec(
+            config, attention, use_transformer_engine=WITH_TE, vp_stage=stage
+        )
     # The stack's final norm is always Transformer Engine's.
-    spec = ModuleSpec(
-        Stack,
-        params={"post_layer_norm": WITH_TE},
-        submodules=Submodules(attention_layer=attention),
-    )
+    spec = ModuleSpec(Stack, params={"post_layer_norm": WITH_TE}, submodules=submodules)
     if RELEASE >= (0, 17):
-        arguments["hybrid_layer_pattern"] = "|".join("*" * setup.pp)
+        arguments["hybrid_layer_pattern"] = "|".join("*" * setup.pp) + "/*" * mtp_heads
     else:
         arguments.update(hybrid_override_pattern="*" * setup.pp, hybrid_attention_ratio=1.0)
     return Model(config, spec, **arguments)

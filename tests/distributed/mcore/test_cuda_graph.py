@@ -10,9 +10,11 @@ from tests.support import megatron_training
 from tests.support.custom_heads import cap, in_layer
 from tests.support.megatron_models import (
     LENGTH,
+    MTP,
     SEQUENCE_PARALLEL,
     VOCABULARY,
     Setup,
+    case,
     needs_release,
     needs_te,
 )
@@ -55,7 +57,7 @@ def ddp_on_capture_stream(*arguments):
 
 
 def train_in_graph(setup, options, implementation="full_iteration", **keywords):
-    config = {"cuda_graph_impl": implementation, "use_te_rng_tracker": True}
+    config = {**setup.config, "cuda_graph_impl": implementation, "use_te_rng_tracker": True}
     trainer = Trainer(setup.but(config=config), options, wrapper=ddp_on_capture_stream, **keywords)
     trainer.schedule = full_cuda_graph.FullCudaGraphWrapper(trainer.schedule, 1)
     run = trainer.train()
@@ -73,8 +75,13 @@ def check_graph(setup, options, implementation="full_iteration"):
 
 @pytest.mark.parametrize(
     "setup",
-    [Setup(), SEQUENCE_PARALLEL.but(tied=True), SEQUENCE_PARALLEL.but(prepare=in_layer(cap))],
-    ids=["data-parallel", "sp-tied", "capped"],
+    [
+        case("data-parallel", Setup()),
+        case("sp-tied", SEQUENCE_PARALLEL.but(tied=True)),
+        case("capped", SEQUENCE_PARALLEL.but(prepare=in_layer(cap))),
+        case("mtp", SEQUENCE_PARALLEL.but(config=MTP)),
+        case("mtp-kl", SEQUENCE_PARALLEL.but(config={**MTP, "mtp_kl_loss_weight": 0.7})),
+    ],
 )
 def test_full_iteration_cuda_graph(setup, graph_safe_rng):
     check_graph(setup, {})

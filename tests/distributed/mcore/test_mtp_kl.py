@@ -63,6 +63,7 @@ HOT = {**KL, "mtp_kd_logit_temperature": 2.0, "mtp_ce_loss_weight": 0.4}
         case("pp-tied", PIPELINED.but(config=HOT, tied=True), needs_ranks),
         case("cp", Setup(cp=RANKS, config=HOT), needs_ranks),
         case("cp-packed", Setup(cp=RANKS, config=HOT, packed=True), needs_ranks),
+        case("hybrid", SEQUENCE_PARALLEL.but(config=HOT, kind="hybrid")),
         case("capped-layer", SEQUENCE_PARALLEL.but(config=HOT, prepare=in_layer(cap))),
         case("own-loss", SHARDED.but(config=HOT, prepare=in_loss_method(lambda z: z * 2))),
     ],

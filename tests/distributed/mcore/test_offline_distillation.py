@@ -200,6 +200,7 @@ def test_a_second_run_saves_no_tokens_twice(configure, shared_path):
         pytest.param(
             SHARDED.but(config=MUP), 0.6, {"save_dtype": "bf16"}, id="mup", marks=needs_mup
         ),
+        pytest.param(SHARDED.but(kind="hybrid", prepare=add_bias), 0.6, {}, id="hybrid"),
         pytest.param(PIPELINED, 0.6, {}, id="pp", marks=needs_ranks),
         pytest.param(Setup(cp=RANKS), 1.0, {}, id="cp", marks=needs_ranks),
     ],

@@ -116,6 +116,7 @@ class Policy(Trainer):
         case("pp", PIPELINED, needs_ranks),
         case("mup", SHARDED.but(config=MUP), needs_mup),
         case("mtp", SEQUENCE_PARALLEL.but(config=MTP), needs_release(0, 21)),
+        case("hybrid", SEQUENCE_PARALLEL.but(kind="hybrid"), needs_release(0, 18)),
         case("dp-capped", Setup(prepare=in_layer(cap))),
     ],
 )
