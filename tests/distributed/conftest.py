@@ -52,6 +52,8 @@ def device():
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     # Transformer Engine would round fp32 products to TF32, which hides small errors.
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+    # Once a test has captured a CUDA graph, a connection that NCCL makes on first use can hang.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     device = claim_device()
     if UNDER_TORCHRUN:
         store, _, _ = next(dist.rendezvous("env://", timeout=PATIENCE))

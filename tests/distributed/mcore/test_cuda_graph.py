@@ -31,6 +31,7 @@ from megatron.core import full_cuda_graph
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from megatron_xent._engine.stream import Stream
 
@@ -56,11 +57,19 @@ def ddp_on_capture_stream(*arguments):
     return model
 
 
+class KeptMetrics(dict):
+    """A replay adds MTP's metrics to the tensors of the capture, so Megatron only zeroes them."""
+
+    def clear(self):
+        MTPLossLoggingHelper.clean_metrics_in_tracker()
+
+
 def train_in_graph(setup, options, implementation="full_iteration", **keywords):
     config = {**setup.config, "cuda_graph_impl": implementation, "use_te_rng_tracker": True}
     trainer = Trainer(setup.but(config=config), options, wrapper=ddp_on_capture_stream, **keywords)
     trainer.schedule = full_cuda_graph.FullCudaGraphWrapper(trainer.schedule, 1)
-    run = trainer.train()
+    with mock.patch.object(MTPLossLoggingHelper, "tracker", KeptMetrics()):
+        run = trainer.train()
     assert trainer.schedule.cuda_graph["training"] is not None
     return run
 
