@@ -127,6 +127,7 @@ def install():
     cpu_megatron.install()
     torch.jit._state.disable()  # TorchScript, which transformers uses, fails on those shims
     let_gloo_gather_scalars()
+    let_gloo_average_metrics()
     replace_transformer_engine()
     adapt_mcore_bridge()
 
@@ -136,6 +137,13 @@ def let_gloo_gather_scalars():
     dist.all_gather_into_tensor = lambda whole, part, *args, **kwargs: gather(
         whole, torch.atleast_1d(part), *args, **kwargs
     )
+
+
+def let_gloo_average_metrics():
+    """swift's DPO metrics require grad. gloo's thread divides them in place while the caller
+    also rewrites their autograd history, which now and then is a segmentation fault."""
+    reduce = dist.all_reduce
+    dist.all_reduce = lambda tensor, *args, **kwargs: reduce(tensor.detach(), *args, **kwargs)
 
 
 def adapt_mcore_bridge():
