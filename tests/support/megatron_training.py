@@ -173,16 +173,20 @@ class Trainer:
             seed = (step * self.microbatches + index) * RANKS + replica
             batch = make_batch(seed, LENGTH // self.setup.cp, 1 if self.setup.packed else BATCH)
             if self.setup.packed:
-                cut = 4 * self.setup.cp
-                starts = torch.tensor([0, cut, LENGTH], dtype=torch.int32).cuda()
-                batch["packed_seq_params"] = PackedSeqParams(
-                    qkv_format="thd",
-                    cu_seqlens_q=starts,
-                    cu_seqlens_kv=starts,
-                    max_seqlen_q=LENGTH - cut,
-                    max_seqlen_kv=LENGTH - cut,
-                )
+                batch["packed_seq_params"] = self._packing()
             yield batch
+
+    def _packing(self):
+        """A short sequence and a long one."""
+        cut = 4 * self.setup.cp
+        starts = torch.tensor([0, cut, LENGTH], dtype=torch.int32).cuda()
+        return PackedSeqParams(
+            qkv_format="thd",
+            cu_seqlens_q=starts,
+            cu_seqlens_kv=starts,
+            max_seqlen_q=LENGTH - cut,
+            max_seqlen_kv=LENGTH - cut,
+        )
 
     def _forward_step(self, batches, model, return_schedule_plan=False):
         batch = next(batches)

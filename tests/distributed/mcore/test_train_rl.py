@@ -38,7 +38,6 @@ from tests.support.megatron_training import (
 
 # isort: split
 from megatron.core import parallel_state
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import layers
 
 from megatron_xent.patching import unwrapped
@@ -79,15 +78,7 @@ class Policy(Trainer):
             yield make_batch(index * RANKS + parallel_state.get_data_parallel_rank(), LENGTH, 1)
 
     def _forward_step(self, batches, model):
-        batch, cut = next(batches), 4 * self.setup.cp
-        starts = torch.tensor([0, cut, LENGTH], dtype=torch.int32).cuda()
-        packing = PackedSeqParams(
-            qkv_format="thd",
-            cu_seqlens_q=starts,
-            cu_seqlens_kv=starts,
-            max_seqlen_q=LENGTH - cut,
-            max_seqlen_kv=LENGTH - cut,
-        )
+        batch, packing = next(batches), self._packing()
         # The old policy's and the reference's passes are the module's own.
         owner = sys.modules["train_rl"] if model.training else rl_utils()
         arguments = batch["input_ids"], batch["position_ids"]
